@@ -1,0 +1,4 @@
+# @package models
+resnet18:
+  torchvision: resnet18
+  aliases: [resnet]

@@ -1,0 +1,26 @@
+"""The entry point: parses arguments, and turns lowtide's errors into one message and an exit code."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from lowtide import __version__
+from lowtide.cli import check, pack, plan
+from lowtide.core.errors import LowtideError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="lowtide", description="Fit a PyTorch step in less memory.")
+    parser.add_argument("--version", action="version", version=f"lowtide {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    for command in (plan, check, pack):
+        command.register(commands)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except LowtideError as error:
+        print(f"lowtide {options.command}: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    return 0

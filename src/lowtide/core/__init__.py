@@ -1,0 +1,1 @@
+"""Graphs, costs, plans, their files and the checker. Nothing here imports torch."""

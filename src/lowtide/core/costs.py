@@ -1,0 +1,97 @@
+"""What each operator and transfer costs on one device, and whether that was measured."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from lowtide.core.errors import InputError
+from lowtide.core.graph import Graph, Operator
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One allocation that a kernel makes, and where it belongs."""
+
+    size_bytes: int
+    result: int | None = None
+    """The position in `Operator.makes` of the storage that holds it; None for the workspace."""
+    offset_bytes: int | None = 0
+    """Its place within that block; None if it outlives the operator and must stay outside the arena."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    time_s: float
+    workspace_bytes: int = 0
+    measured: bool = False
+    requests: tuple[Request, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Transfers:
+    """The default is MODeL's: 16 GB/s each way, with no overlap."""
+
+    spill_bytes_per_s: float = 16e9
+    fetch_bytes_per_s: float = 16e9
+    latency_s: float = 0.0
+    overlap: bool = False
+    """Transfers run on a copy engine of their own, one at a time, beside compute."""
+    refault_bytes_per_s: float = 2e9
+    """How fast released arena pages come back."""
+    measured: bool = False
+
+    def spill_s(self, size_bytes: int) -> float:
+        return self.latency_s + size_bytes / self.spill_bytes_per_s
+
+    def fetch_s(self, size_bytes: int) -> float:
+        return self.latency_s + size_bytes / self.fetch_bytes_per_s
+
+
+@dataclass(frozen=True)
+class Costs:
+    graph_digest: str
+    operators: tuple[Cost, ...]
+    transfers: Transfers = Transfers()
+    device: str = "cpu"
+    hardware: str = ""
+
+    def __post_init__(self) -> None:
+        for index, cost in enumerate(self.operators):
+            if not 0 <= cost.time_s < math.inf or cost.workspace_bytes < 0:
+                raise InputError(f"operator {index} has a negative or infinite cost")
+        rates = self.transfers.spill_bytes_per_s, self.transfers.fetch_bytes_per_s, self.transfers.refault_bytes_per_s
+        if not all(rate > 0 for rate in rates):
+            raise InputError("transfer rates must be above zero")
+
+    @cached_property
+    def total_s(self) -> float:
+        """The time of one run of every operator."""
+        return math.fsum(cost.time_s for cost in self.operators)
+
+    @property
+    def basis(self) -> str:
+        """`measured`, `estimated`, or `partly estimated` where some operators could not be run."""
+        measured = {cost.measured for cost in self.operators}
+        return "partly estimated" if len(measured) == 2 else "measured" if True in measured else "estimated"
+
+
+@dataclass(frozen=True, slots=True)
+class Roofline:
+    """Time as a launch cost, plus arithmetic or memory traffic, whichever takes longer."""
+
+    flops_per_s: float
+    bytes_per_s: float
+    launch_s: float
+
+    def time_s(self, operator: Operator) -> float:
+        return self.launch_s + max(operator.flops / self.flops_per_s, operator.moved_bytes / self.bytes_per_s)
+
+
+ROOFLINES = {"cpu": Roofline(1e11, 2e10, 5e-6), "cuda": Roofline(2e13, 1.5e12, 8e-6)}
+"""Nominal figures for a small CPU and a data-centre GPU in float32."""
+
+
+def estimate(graph: Graph, device: str = "cpu") -> Costs:
+    """Costs with no kernel run: roofline times, and no workspaces."""
+    operators = tuple(Cost(ROOFLINES[device].time_s(operator)) for operator in graph.operators)
+    return Costs(graph.digest, operators, device=device)

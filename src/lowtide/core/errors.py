@@ -1,0 +1,45 @@
+"""The errors that lowtide raises on purpose. Each message names the cause and the way out."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LowtideError(Exception):
+    """Anything that the command line reports as one message, with no traceback."""
+
+    exit_code = 2
+
+
+class InputError(LowtideError, ValueError):
+    """A file, setting or argument that cannot be used."""
+
+
+class CaptureError(LowtideError):
+    """The step does something that a plan cannot replay. No state has changed."""
+
+
+class PlanError(LowtideError):
+    """The checker rejected a plan."""
+
+    exit_code = 1
+
+
+class BudgetError(LowtideError):
+    """No plan was found within the budget. `minimum_bytes` is the lowest peak found."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message, minimum_bytes)
+        self.minimum_bytes = minimum_bytes
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
+    """The error for a mistyped name: the name, its nearest match and every valid choice."""
+    valid = sorted(choices)
+    near = difflib.get_close_matches(str(given), valid, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return InputError(f"unknown {what} {given!r}.{hint} Valid choices: {', '.join(valid)}")

@@ -1,0 +1,163 @@
+"""Graphs, profiles and plans as versioned JSON. A file is written whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from lowtide.core.check import check
+from lowtide.core.costs import Costs
+from lowtide.core.errors import InputError, PlanError
+from lowtide.core.graph import Graph
+from lowtide.core.plan import Action, Plan, Step
+from lowtide.core.records import from_json, to_json
+
+VERSION = 1
+MAX_FILE_BYTES = 2**30
+
+
+def cache_folder(purpose: str) -> Path:
+    """Where compiled code and plans are kept between processes. Deleting it costs only time."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lowtide")
+    return Path(os.environ.get("LOWTIDE_CACHE") or usual, purpose)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace the file in one move, so that a killed process leaves the old one or the new one."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+            path.write_text(text, encoding="utf-8")
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(text, encoding="utf-8", newline="")
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**30} GiB")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_json(path: Path) -> Any:
+    content = read_bytes(path)
+    try:
+        return json.loads(content)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{path} is cut off or is not JSON: {error.msg} ({place})") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply: the limit is some hundreds of levels") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON text: {error}") from None
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put the file's name before any complaint about its content."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def write_document(path: Path, kind: str, body: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format": f"lowtide.{kind}", "version": VERSION, **body}) + "\n")
+
+
+def document_body(data: Any, kind: str) -> dict[str, Any]:
+    """The content of a parsed document, once its format and version are known to be readable."""
+    found = data.get("format") if isinstance(data, dict) else None
+    if found != f"lowtide.{kind}":
+        raise InputError(f"this is not a lowtide {kind} file" + (f"; its format is {found!r}" if found else ""))
+    if data.get("version") != VERSION:
+        raise InputError(
+            f"format version {data.get('version')!r} is unknown; this release reads version {VERSION}. "
+            "Upgrade lowtide, or make the file again"
+        )
+    return {key: value for key, value in data.items() if key not in ("format", "version")}
+
+
+def read_document(path: Path, kind: str) -> dict[str, Any]:
+    data = read_json(path)
+    with naming(path):
+        return document_body(data, kind)
+
+
+def write_graph(path: Path, graph: Graph) -> None:
+    write_document(path, "graph", to_json(graph))
+
+
+def read_graph(path: Path) -> Graph:
+    body = read_document(path, "graph")
+    with naming(path):
+        return from_json(Graph, body)
+
+
+def write_costs(path: Path, costs: Costs) -> None:
+    write_document(path, "profile", to_json(costs))
+
+
+def read_costs(path: Path, graph: Graph) -> Costs:
+    body = read_document(path, "profile")
+    with naming(path):
+        costs = from_json(Costs, body)
+        if costs.graph_digest != graph.digest or len(costs.operators) != len(graph.operators):
+            raise InputError("this profile was made for another graph")
+    return costs
+
+
+def write_plan(path: Path, graph: Graph, costs: Costs, plan: Plan, source: dict[str, Any] | None = None) -> None:
+    """Check the plan and store it. `source` records the settings that its graph was captured with."""
+    check(graph, plan, costs)
+    steps = []
+    for step in plan.steps:
+        details = to_json(step)
+        action, index = details.pop("action"), details.pop("index")
+        steps.append({action: graph.operators[index].name if action is Action.RUN else index, **details})
+    figures = to_json(replace(plan, steps=()))
+    del figures["steps"]
+    write_document(path, "plan", figures | ({"source": source} if source else {}) | {"steps": steps})
+
+
+def read_plan(path: Path, graph: Graph) -> Plan:
+    """The stored plan, not yet checked."""
+    body = read_document(path, "plan")
+    body.pop("source", None)
+    if body.get("graph_digest", graph.digest) != graph.digest:
+        raise PlanError(f"{path} was made for another graph; plan this one again")
+    with naming(path):
+        plan = from_json(Plan, body | {"steps": []})
+        if not isinstance(body.get("steps"), list):
+            raise InputError('there is no list of "steps"')
+        operators = {operator.name: index for index, operator in enumerate(graph.operators)}
+        return replace(plan, steps=tuple(_step(data, at, operators) for at, data in enumerate(body["steps"])))
+
+
+_STEP_DETAILS = {field.name for field in fields(Step)} - {"action", "index"}
+
+
+def _step(data: Any, moment: int, operators: dict[str | int, int]) -> Step:
+    actions = [action for action in Action if isinstance(data, dict) and action in data]
+    if len(actions) != 1 or not isinstance(data[actions[0]], str | int):
+        raise InputError(f'steps[{moment}] must name one operator to "run", or one value to "spill" or "fetch"')
+    action, index = actions[0], data[actions[0]]
+    if action is Action.RUN:
+        if index not in operators:
+            raise PlanError(f"step {moment}: cannot run {index!r}, which is not in the graph")
+        index = operators[index]
+    details = {key: value for key, value in data.items() if key in _STEP_DETAILS}
+    return from_json(Step, {"action": action.value, "index": index, **details}, f"steps[{moment}]")

@@ -1,0 +1,191 @@
+"""A whole step as operators over values.
+
+A storage is a block of bytes, and a value is one version of it. An in-place operator destroys one value and makes
+the next in the same bytes, so one rule covers every hazard: an operator finds the values that it reads resident.
+Views are not operators. Operators are listed in eager's order, which is always valid.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+from lowtide.core.errors import InputError
+
+
+class Role(StrEnum):
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    OPTIMIZER_STATE = "optimizer_state"
+    INPUT = "input"
+    ACTIVATION = "activation"
+    GRADIENT = "gradient"
+
+
+class Phase(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    size_bytes: int
+    role: Role = Role.ACTIVATION
+    name: str = ""
+    spillable: bool = True
+    eager_until: int | None = None
+    """The last operator during which eager still holds it, where that is later than its last use."""
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    name: str | int
+    """Unique in its graph; plan files use it."""
+    reads: tuple[int, ...] = ()
+    """Every value that must be resident, each once, including those that it destroys."""
+    makes: tuple[int, ...] = ()
+    """Values in new storages."""
+    writes: tuple[tuple[int, int], ...] = ()
+    """In-place writes, as (destroyed value, next value of the same storage)."""
+    overwrites: int | None = None
+    """A read value whose bytes the only result takes over, whenever this step is that copy's last use."""
+    once: bool = False
+    """It must never be recomputed."""
+    random: bool = False
+    """It draws from a generator: first runs of random operators keep eager's order."""
+    after: tuple[int, ...] = ()
+    """Operators whose first run must come before its own, though no value links them."""
+    target: str = ""
+    phase: Phase = Phase.FORWARD
+    module: str = ""
+    flops: int = 0
+    moved_bytes: int = 0
+    call: Any = None
+    """How to run it, as plain JSON. Only the layers that import torch look inside."""
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return self.makes + tuple(new for _, new in self.writes)
+
+
+@dataclass(frozen=True)
+class Graph:
+    storages: tuple[Storage, ...]
+    values: tuple[int, ...]
+    """The storage of each value."""
+    operators: tuple[Operator, ...]
+    outputs: tuple[int, ...] = ()
+    """Values that are resident when the step ends: results, inputs, and the last version of all state."""
+    alignment_bytes: int | None = 64
+    """None for an abstract graph, whose plans have no addresses."""
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        _validate(self)
+
+    @cached_property
+    def sizes_bytes(self) -> tuple[int, ...]:
+        """The size of each value."""
+        return tuple(self.storages[storage].size_bytes for storage in self.values)
+
+    @cached_property
+    def producers(self) -> dict[int, int]:
+        """The operator that makes each value, in place or not."""
+        return {value: index for index, operator in enumerate(self.operators) for value in operator.results}
+
+    @cached_property
+    def initial(self) -> tuple[int, ...]:
+        """Values that are resident when the step begins. They cannot be recomputed."""
+        return tuple(value for value in range(len(self.values)) if value not in self.producers)
+
+    @cached_property
+    def held_storages(self) -> frozenset[int]:
+        """Storages that exist before the step. Each has one home, so only its latest version can be fetched."""
+        return frozenset(self.values[value] for value in self.initial)
+
+    @cached_property
+    def resident_bytes(self) -> int:
+        """Bytes that exist both before and after the step: weights, optimizer state and inputs."""
+        lasting = self.held_storages & {self.values[value] for value in self.outputs}
+        return sum(self.storages[storage].size_bytes for storage in lasting)
+
+    @cached_property
+    def first_run_order(self) -> tuple[tuple[int, int], ...]:
+        """Pairs (earlier, later) of operators whose first runs are ordered by side effects or the generator."""
+        random = [index for index, operator in enumerate(self.operators) if operator.random]
+        explicit = [(earlier, index) for index, operator in enumerate(self.operators) for earlier in operator.after]
+        return tuple(sorted({*explicit, *zip(random, random[1:], strict=False)}))  # noqa: RUF007
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies all that a plan's validity depends on."""
+        storages = [(storage.size_bytes, storage.spillable) for storage in self.storages]
+        operators = [
+            (op.name, op.reads, op.makes, op.writes, op.overwrites, op.once, op.random, op.after)
+            for op in self.operators
+        ]
+        shape = (storages, self.values, operators, self.outputs, self.alignment_bytes)
+        return hashlib.sha256(repr(shape).encode()).hexdigest()[:32]
+
+
+def _validate(graph: Graph) -> None:
+    """Refuse a graph whose own order cannot run, so that no solver has to."""
+    if graph.alignment_bytes is not None and graph.alignment_bytes < 1:
+        raise InputError(f"the alignment is {graph.alignment_bytes}; it must be at least 1")
+    for index, storage in enumerate(graph.storages):
+        if storage.size_bytes < 0:
+            raise InputError(f"storage {index} has a negative size")
+        if not -1 <= (storage.eager_until or 0) <= len(graph.operators):
+            raise InputError(f"storage {index} is held until an operator that does not exist")
+    for value, home in enumerate(graph.values):
+        if not 0 <= home < len(graph.storages):
+            raise InputError(f"value {value} is in storage {home}, which does not exist")
+    if len(graph.held_storages) != len(graph.initial):
+        raise InputError("two values of one storage have no producer")
+    resident, used, names = set(graph.initial), set(graph.held_storages), set()
+    made: set[int] = set()
+    for index, operator in enumerate(graph.operators):
+        fault = "has the name of an earlier operator" if operator.name in names else None
+        fault = fault or _fault(graph, index, resident, made, used)
+        if fault:
+            raise InputError(f"operator {operator.name!r} {fault}")
+        names.add(operator.name)
+        resident.difference_update(old for old, _ in operator.writes)
+        resident.update(operator.results)
+        made.update(operator.results)
+        used.update(graph.values[value] for value in operator.makes)
+    if missing := set(graph.outputs) - resident:
+        raise InputError(f"output value {min(missing)} does not exist when the step ends")
+
+
+def _fault(graph: Graph, index: int, resident: set[int], made: set[int], used: set[int]) -> str | None:
+    operator = graph.operators[index]
+    reads, results = set(operator.reads), operator.results
+    if len(reads) != len(operator.reads):
+        return "lists a value twice among its reads"
+    if not reads <= resident:
+        return f"reads value {min(reads - resident)}, which does not exist at that point"
+    if not all(0 <= value < len(graph.values) and value not in made for value in results):
+        return "makes a value that is unknown or was made before"
+    if len({graph.values[value] for value in results}) != len(results):
+        return "makes two values in one storage"
+    if any(graph.values[value] in used for value in operator.makes):
+        return "makes a new value in a storage that is already in use"
+    for old, new in operator.writes:
+        if old not in reads or graph.values[old] != graph.values[new]:
+            return f"writes value {old} in place without reading it, or into another storage"
+        if graph.values[old] in graph.held_storages and not operator.once:
+            return "writes to state, so it must be marked `once`"
+    if not all(0 <= earlier < index for earlier in operator.after):
+        return "comes after an operator that is not listed before it"
+    if operator.overwrites is not None:
+        donor = operator.overwrites
+        if donor not in reads or len(operator.makes) != 1 or operator.writes:
+            return "may overwrite only a value that it reads, with its only result"
+        if graph.values[donor] in graph.held_storages:
+            return "may not overwrite state or an input"
+        if graph.sizes_bytes[donor] != graph.sizes_bytes[operator.makes[0]]:
+            return "may not overwrite a value of another size"
+    return None

@@ -1,0 +1,93 @@
+"""Compiles hot loops with numba, and caches them by the content of their source.
+
+Numba's own cache is keyed by a file's path and age, so every clone and every queued experiment would compile
+again. A kernel may call only kernels and constants from files of its own folder that define kernels: those files
+are the key.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import caching, event
+
+from lowtide.core.files import cache_folder
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _CompileTimer(event.Listener):
+    """Adds up the time spent compiling, which no solver's deadline should pay for."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.started_s = self.total_s = 0.0
+
+    def on_start(self, _: object) -> None:
+        if not self.depth:
+            self.started_s = time.monotonic()
+        self.depth += 1
+
+    def on_end(self, _: object) -> None:
+        self.depth -= 1
+        if not self.depth:
+            self.total_s += time.monotonic() - self.started_s
+
+
+_TIMER = _CompileTimer()
+event.register("numba:compile", _TIMER)
+
+
+def clock_s() -> float:
+    """Monotonic seconds, less the time spent compiling kernels."""
+    return (_TIMER.started_s if _TIMER.depth else time.monotonic()) - _TIMER.total_s
+
+
+@cache
+def _folder_digest(folder: Path) -> str:
+    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return hashlib.sha256(b"".join(source for source in sources if b"\n@kernel" in source)).hexdigest()[:16]
+
+
+class _Locator(caching._CacheLocator):
+    def __init__(self, function: Any, file: str) -> None:
+        self._py_file, self._line = file, function.__code__.co_firstlineno
+        self._folder = Path(file).parent
+
+    def get_cache_path(self) -> str:
+        return str(cache_folder("kernels") / f"{self._folder.name}-{self.get_source_stamp()}")
+
+    def get_source_stamp(self) -> str:
+        return _folder_digest(self._folder)
+
+    def get_disambiguator(self) -> str:
+        return str(self._line)
+
+    @classmethod
+    def from_function(cls, function: Any, file: str) -> "_Locator | None":
+        locator = cls(function, file)
+        try:
+            locator.ensure_cache_path()
+        except OSError:
+            return None
+        return locator
+
+
+class _CacheImpl(caching.CompileResultCacheImpl):
+    _locator_classes = (_Locator,)
+
+
+class _Cache(caching.FunctionCache):
+    _impl_class = _CacheImpl
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, without the GIL. With no writable cache folder, each process compiles its own."""
+    compiled = numba.njit(function, nogil=True, error_model="numpy")
+    if _Locator.from_function(function, function.__code__.co_filename):
+        compiled._cache = _Cache(function)
+    return cast(F, compiled)

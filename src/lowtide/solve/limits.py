@@ -1,0 +1,33 @@
+"""What a solve may spend. One absolute deadline is passed down, so nested passes cannot add up past it."""
+
+from dataclasses import dataclass, replace
+
+from lowtide.solve.compiled import clock_s
+
+
+@dataclass(frozen=True)
+class Limits:
+    deadline_s: float
+    """On `clock_s`, which stands still while a kernel is compiled for the first time."""
+    solver: str | None = None
+    """The Pyomo solver for the ILPs; None leaves them out."""
+    order_gap: float = 0.005
+    address_gap: float = 0.001
+    overhead_gap: float = 0.01
+    seed: int = 0
+
+    @classmethod
+    def after(cls, timeout_s: float, solver: str | None = None) -> "Limits":
+        return cls(clock_s() + timeout_s, solver)
+
+    @property
+    def remaining_s(self) -> float:
+        return max(0.0, self.deadline_s - clock_s())
+
+    @property
+    def expired(self) -> bool:
+        return clock_s() >= self.deadline_s
+
+    def share(self, fraction: float) -> "Limits":
+        """These limits, for a pass that may use this much of the time that is left."""
+        return replace(self, deadline_s=clock_s() + fraction * self.remaining_s)
