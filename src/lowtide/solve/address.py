@@ -1,0 +1,175 @@
+"""Gives a plan its addresses, and works out its promise: the resident arena plus all that is outside it.
+
+Blocks that exist before the step or outlast it are outside the arena. If their total barely changes, the rest is
+packed alone. If it does, the rest is packed over that total as a floor and then turned upside down, so that the arena
+is short whenever much is outside it, and the pages above are released just in time.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lowtide.core.costs import Costs
+from lowtide.core.graph import Graph
+from lowtide.core.plan import Action, Plan, Solve, Step
+from lowtide.core.simulate import Block, added_s, blocks, live_bytes
+from lowtide.solve.compiled import clock_s
+from lowtide.solve.limits import Limits
+from lowtide.solve.pack import Layout, Problem, make_problem, pack
+from lowtide.solve.pack.first_fit import first_fit
+from lowtide.solve.pack.problem import Ints
+
+SMALL_FRAGMENTATION = 0.004
+"""Within a budget, gaps of this share of the peak are not worth more search."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Demand:
+    """What a plan asks of memory. The arena's blocks are numbered, and the packer counts in units of alignment."""
+
+    by_step: Problem
+    """The arena's blocks in bytes, with one section for each step."""
+    unit_bytes: int
+    outside_bytes: Ints
+    """At each step. The last also answers for the time between calls, as nothing is released after it."""
+
+    def problem(self, floor_bytes: Ints | None = None) -> Problem:
+        floor = None if floor_bytes is None else -(-floor_bytes // self.unit_bytes)
+        sizes = -(-self.by_step.size // self.unit_bytes)
+        return make_problem(self.by_step.first, self.by_step.end, sizes, floor=floor)
+
+    def tops_bytes(self, offsets: Ints) -> Ints:
+        """The highest address in use at each step."""
+        return self.by_step.skyline(offsets * self.unit_bytes + self.by_step.size)
+
+
+@dataclass(frozen=True, eq=False)
+class _Placement:
+    offsets: Ints
+    releases: dict[int, int]
+    promise_bytes: int
+    refault_bytes: int
+    method: str
+
+
+def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: int | None = None) -> Plan:
+    """The plan with offsets, releases and its promise, which may be over `budget_bytes`.
+
+    A graph with no alignment has no addresses, and its plan comes back as it is.
+    """
+    if graph.alignment_bytes is None:
+        return plan
+    started_s, count = clock_s(), len(plan.steps)
+    found = blocks(graph, plan.steps)
+    inside = [block for block in found if block.first >= 0 and block.last < count]
+    packed = [block for block in inside if block.size_bytes]
+    outside = live_bytes((block for block in found if block.first < 0 or block.last == count), count)
+    if count:
+        outside[count] = max(outside[count], outside[0])
+        spans = np.array([(b.first, b.last + 1, b.size_bytes) for b in packed], np.int64).reshape(-1, 3).T.copy()
+        ones = np.ones(len(packed), np.int64)
+        by_step = Problem(spans[0], spans[1], spans[2], ones, -ones, np.zeros(count, np.int64))
+        demand = _Demand(by_step, graph.alignment_bytes, np.array(outside[1:-1], np.int64))
+        best = _choose(demand, limits, budget_bytes)
+    else:
+        best = _Placement(np.zeros(0, np.int64), {}, outside[0], 0, "greedy")
+
+    offsets_bytes = iter((best.offsets * graph.alignment_bytes).tolist())
+    addresses = [(block, next(offsets_bytes) if block.size_bytes else 0) for block in inside]
+    time_s = plan.time_s
+    if plan.arena_peak_bytes is not None:  # it was placed before, and its time holds those releases
+        time_s = costs.total_s + sum(added_s(graph, costs, plan.steps))
+    elapsed_s = clock_s() - started_s
+    solve = Solve("address", best.method, best.promise_bytes, plan.peak_bytes, "layouts of these steps", elapsed_s)
+    return replace(
+        plan,
+        steps=_addressed(graph, plan.steps, addresses, best.releases),
+        arena_peak_bytes=best.promise_bytes,
+        time_s=time_s + best.refault_bytes / costs.transfers.refault_bytes_per_s,
+        solves=(*plan.solves, solve),
+    )
+
+
+def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None) -> _Placement:
+    """The layout with no releases if it is good enough, and otherwise the lower of the two."""
+    unit, outside = demand.unit_bytes, demand.outside_bytes
+    least, most = int(outside.min()), int(outside.max())
+    flat, floored = demand.problem(), demand.problem(outside - least)
+    bound_bytes = least + floored.bound * unit
+    enough_bytes = int(bound_bytes * (1 + limits.address_gap))
+    if budget_bytes is not None:
+        enough_bytes = max(enough_bytes, min(budget_bytes, int(bound_bytes * (1 + SMALL_FRAGMENTATION))))
+    accepted_bytes = max(enough_bytes, budget_bytes or 0)
+
+    plain = None
+    flat_bound_bytes = most + flat.bound * unit
+    if flat_bound_bytes <= accepted_bytes:
+        steady = most - least <= max(unit, limits.address_gap * bound_bytes)
+        goal_bytes = min(accepted_bytes, max(enough_bytes, flat_bound_bytes + (enough_bytes - bound_bytes) // 2))
+        layout = _pack(flat, limits if steady else limits.share(0.5), (goal_bytes - most) // unit)
+        plain = _Placement(layout.offsets, {}, most + int(demand.tops_bytes(layout.offsets).max()), 0, layout.method)
+        if steady or plain.promise_bytes <= accepted_bytes:
+            return plain
+
+    layout = _pack(floored, limits, (enough_bytes - least) // unit)
+    offsets = first_fit(flat, np.argsort(-(layout.offsets + floored.size), kind="stable"))  # mirrored, then settled
+    tops = demand.tops_bytes(offsets)
+    ceiling_bytes = max(int((tops + outside).max()), min(enough_bytes, budget_bytes or enough_bytes))
+    releases = _releases(tops.tolist(), (ceiling_bytes - outside).tolist(), unit)
+    resident, refault_bytes = _resident(tops.tolist(), releases)
+    released = _Placement(offsets, releases, int((outside + resident).max()), refault_bytes, layout.method)
+    if plain is None or released.promise_bytes <= (budget_bytes or 0):
+        return released
+    return plain if plain.promise_bytes <= released.promise_bytes * (1 + limits.address_gap) else released
+
+
+def _pack(problem: Problem, limits: Limits, enough: int) -> Layout:
+    return pack(problem, limits, enough)
+
+
+def _releases(tops: list[int], allowed: list[int], unit_bytes: int) -> dict[int, int]:
+    """The offset to release to before each step that needs it, so that the resident arena is never above `allowed`.
+
+    Each release waits until it must happen, and then serves as many following steps as one release can. O(steps).
+    """
+    releases = {}
+    resident = min(max(tops), allowed[-1])  # the most that the previous call can leave
+    for step in range(len(tops)):
+        if resident > allowed[step]:
+            needed, resident = tops[step], allowed[step]
+            for later in range(step + 1, len(tops)):
+                if max(needed, tops[later]) > min(resident, allowed[later]):
+                    break
+                needed, resident = max(needed, tops[later]), min(resident, allowed[later])
+            releases[step] = resident = max(needed, resident - resident % unit_bytes)
+        resident = max(resident, tops[step])
+    levels, _ = _resident(tops, releases)
+    return {step: offset for step, offset in releases.items() if levels[step - 1] > offset}
+
+
+def _resident(tops: list[int], releases: dict[int, int]) -> tuple[list[int], int]:
+    """The resident arena at each step of any call after the first, and the bytes that such a call faults back in."""
+    level = 0
+    for _ in range(2):
+        levels, refault_bytes = [], 0
+        for step, top in enumerate(tops):
+            kept = min(level, releases.get(step, level))
+            level = max(kept, top)
+            refault_bytes += level - kept
+            levels.append(level)
+    return levels, refault_bytes
+
+
+def _addressed(
+    graph: Graph, steps: tuple[Step, ...], addresses: list[tuple[Block, int]], releases: dict[int, int]
+) -> tuple[Step, ...]:
+    of_value = {birth: offset for block, offset in addresses for birth in block.values}
+    of_workspace = {block.first: offset for block, offset in addresses if not block.values}
+    placed = []
+    for moment, step in enumerate(steps):
+        made = (step.index,) if step.action is Action.FETCH else ()
+        values = graph.operators[step.index].makes if step.action is Action.RUN else made
+        offsets = tuple(of_value.get((moment, value)) for value in values)
+        workspace, release_to = of_workspace.get(moment), releases.get(moment)
+        placed.append(Step(step.action, step.index, step.workspace_bytes, step.overlap, offsets, workspace, release_to))
+    return tuple(placed)

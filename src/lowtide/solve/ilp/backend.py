@@ -1,0 +1,126 @@
+"""The one place that runs a Pyomo model.
+
+Each model is built and solved in a forked child that is killed at the deadline, because neither Pyomo's model
+building nor GLPK keeps to a time limit. Forking costs milliseconds and lets `build` be any closure. Only the forking
+thread exists in the child, so `build` must not use torch or a thread pool; a child that hangs is still killed.
+"""
+
+import contextlib
+import gc
+import importlib
+import logging
+import math
+import os
+import pickle
+import signal
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib.util import find_spec
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lowtide.core.errors import InputError, unknown
+from lowtide.solve.ilp.engines import Outcome, Status, run
+from lowtide.solve.limits import Limits
+
+__all__ = ["Outcome", "Status", "require_solver", "size_unit", "solve", "to_units"]
+
+GRACE_S = 0.5
+"""How long past the deadline a solver has to hand over what it found."""
+MAX_UNITS = 10_000
+_WHEELS = {"glpk": "swiglpk", "highs": "highspy"}
+_PROGRAMS = ("cbc", "cplex", "cplex_direct", "gurobi", "gurobi_direct", "mosek", "scip", "xpress")
+
+
+def size_unit(sizes_bytes: Iterable[int], total_bytes: int | None = None) -> int:
+    """Bytes per integer unit, so that `total_bytes` (by default the sum) is at most about `MAX_UNITS` units.
+
+    Solvers work in floats and give wrong answers on sizes in bytes. Where the sizes' common divisor is large
+    enough, it is the unit and nothing is rounded.
+    """
+    sizes = [int(size) for size in sizes_bytes]
+    divisor = math.gcd(*sizes) or 1
+    total = sum(sizes) if total_bytes is None else total_bytes
+    return divisor * max(1, -(-total // (divisor * MAX_UNITS)))
+
+
+def to_units(size_bytes: int, unit_bytes: int) -> int:
+    """Rounded up, so that what fits in units fits in bytes. A bound needs sizes rounded down instead."""
+    return -(-int(size_bytes) // unit_bytes)
+
+
+@cache
+def require_solver(name: str) -> None:
+    """Raise `InputError` unless this solver can run here."""
+    if not hasattr(os, "fork"):
+        raise InputError("the ILP solvers need a system with fork, such as Linux or macOS; run without a solver")
+    for package in ("pyomo", _WHEELS.get(name, "pyomo")):
+        if find_spec(package) is None:
+            raise InputError(f'solver {name!r} needs the {package} package; run: pip install ".[ilp]"')
+    if name not in _WHEELS and not _pyomo_finds(name):
+        wheels = [solver for solver, package in _WHEELS.items() if find_spec(package)]
+        raise unknown("or uninstalled solver", name, [*wheels, *filter(_pyomo_finds, _PROGRAMS)])
+
+
+def _pyomo_finds(name: str) -> bool:
+    from pyomo.common.log import LoggingIntercept
+    from pyomo.environ import SolverFactory
+
+    with LoggingIntercept(module="pyomo", level=logging.WARNING):
+        return name in SolverFactory and bool(SolverFactory(name).available(exception_flag=False))
+
+
+def solve(build: Callable[[], Any], limits: Limits, gap: float, relax: bool = False) -> Outcome:
+    """Solve the `ConcreteModel` that `build` returns with `limits.solver`, to a relative `gap`.
+
+    With `relax`, integer variables are continuous. An error in `build` or the solver is a `RuntimeError` here.
+    """
+    if limits.solver is None:
+        raise ValueError("these limits name no solver")
+    require_solver(limits.solver)
+    if not limits.expired:  # imported before the fork, so that only the first solve pays
+        importlib.import_module("pyomo.environ")
+        importlib.import_module(_WHEELS.get(limits.solver, "pyomo"))
+    if limits.expired:
+        return Outcome(Status.UNKNOWN)
+    receiver, sender = Pipe(duplex=False)
+    with tempfile.TemporaryDirectory(prefix="lowtide-") as folder, receiver, sender:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+        if not child:
+            _serve(sender, Path(folder), lambda: run(build(), limits, gap, relax, Path(folder)), limits.remaining_s)
+        try:
+            sender.close()
+            answered = receiver.poll(min(limits.remaining_s + GRACE_S, 1e6))
+            answer = pickle.loads(receiver.recv_bytes()) if answered else Outcome(Status.UNKNOWN)
+        except EOFError:  # the solver crashed, or ran out of memory
+            answer = Outcome(Status.UNKNOWN)
+        finally:
+            for kill in (os.killpg, os.kill):  # its group holds any solver program that it started
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+    if isinstance(answer, str):
+        raise RuntimeError(f"the {limits.solver} model failed:\n{answer}")
+    return answer
+
+
+def _serve(sender: Connection, folder: Path, work: Callable[[], Outcome], remaining_s: float) -> NoReturn:
+    """The child's whole life. It never returns into the caller's stack, and ends by itself if orphaned."""
+    try:
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(math.ceil(min(remaining_s, 1e6)) + 2)
+        gc.freeze()  # a collection would copy every page that holds one of the parent's objects
+        log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        sender.send(work())
+    except Exception:  # noqa: BLE001 - the parent raises it
+        sender.send(traceback.format_exc())
+    finally:
+        os._exit(0)
