@@ -114,8 +114,9 @@ def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None) -> _Place
     layout = _pack(floored, limits, (enough_bytes - least) // unit)
     offsets = first_fit(flat, np.argsort(-(layout.offsets + floored.size), kind="stable"))  # mirrored, then settled
     tops = demand.tops_bytes(offsets)
-    ceiling_bytes = max(int((tops + outside).max()), min(enough_bytes, budget_bytes or enough_bytes))
-    releases = _releases(tops.tolist(), (ceiling_bytes - outside).tolist(), unit)
+    lowest_bytes = int((tops + outside).max())
+    spare_bytes = max(0, min(enough_bytes, budget_bytes or enough_bytes) - lowest_bytes)
+    releases = _releases(tops.tolist(), (lowest_bytes + spare_bytes - outside).tolist(), spare_bytes, unit)
     resident, refault_bytes = _resident(tops.tolist(), releases)
     released = _Placement(offsets, releases, int((outside + resident).max()), refault_bytes, layout.method)
     if plain is None or released.promise_bytes <= (budget_bytes or 0):
@@ -127,10 +128,11 @@ def _pack(problem: Problem, limits: Limits, enough: int) -> Layout:
     return pack(problem, limits, enough)
 
 
-def _releases(tops: list[int], allowed: list[int], unit_bytes: int) -> dict[int, int]:
+def _releases(tops: list[int], allowed: list[int], spare_bytes: int, unit_bytes: int) -> dict[int, int]:
     """The offset to release to before each step that needs it, so that the resident arena is never above `allowed`.
 
     Each release waits until it must happen, and then serves as many following steps as one release can. O(steps).
+    The last `spare_bytes` of what is allowed are used only where that saves a release.
     """
     releases = {}
     resident = min(max(tops), allowed[-1])  # the most that the previous call can leave
@@ -141,7 +143,7 @@ def _releases(tops: list[int], allowed: list[int], unit_bytes: int) -> dict[int,
                 if max(needed, tops[later]) > min(resident, allowed[later]):
                     break
                 needed, resident = max(needed, tops[later]), min(resident, allowed[later])
-            releases[step] = resident = max(needed, resident - resident % unit_bytes)
+            releases[step] = resident = max(needed, (resident - spare_bytes) // unit_bytes * unit_bytes)
         resident = max(resident, tops[step])
     levels, _ = _resident(tops, releases)
     return {step: offset for step, offset in releases.items() if levels[step - 1] > offset}
