@@ -1,0 +1,63 @@
+"""The ordering passes, cheapest first. None raises the peak, so there is a valid plan at any deadline."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lowtide.core.costs import Costs
+from lowtide.core.graph import Graph
+from lowtide.core.plan import Plan, Solve
+from lowtide.core.simulate import eager_blocks, live_bytes, run_steps
+from lowtide.solve.compiled import clock_s
+from lowtide.solve.limits import Limits
+from lowtide.solve.order.anneal import anneal
+from lowtide.solve.order.branch import Effort, branch_and_bound, descend
+from lowtide.solve.order.problem import UNLIMITED, Problem, build
+from lowtide.solve.order.schedule import Schedule, peak_bytes, schedule_of
+from lowtide.solve.order.tidy import tidy
+
+_DESCENT_WORK, _DESCENT_WORK_PER_OPERATOR = 10_000_000, 1000
+_CLOSING_WORK = 2_000_000
+"""Spent on closing the gap altogether, even where it is already small enough."""
+_BRANCHING_WORK = 20_000_000
+
+
+def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
+    """An unplaced plan that runs each operator once, and whose peak is never above that of eager's order.
+
+    Among orders with that peak it prefers one that frees early, since recomputation starts from it.
+    """
+    started_s = clock_s()
+    count = len(graph.operators)
+    eager_peak_bytes = max(live_bytes(eager_blocks(graph, costs), count))
+    problem = build(graph, costs)
+    schedule = schedule_of(problem, np.arange(count))
+    first_bytes = peak_bytes(problem, schedule)
+    bound_bytes = _search(problem, schedule, limits)
+    method = "search" if peak_bytes(problem, schedule) < first_bytes else "eager"
+    tidy(problem, schedule, peak_bytes(problem, schedule))
+    found_bytes = peak_bytes(problem, schedule)
+    steps = run_steps(costs, schedule.order.tolist())
+    solve = Solve("order", method, found_bytes, bound_bytes, "every order", clock_s() - started_s)
+    plan = Plan(graph.digest, steps, eager_peak_bytes, found_bytes, costs.total_s, costs.total_s)
+    return replace(plan, order_bound_bytes=bound_bytes, solves=(solve,))
+
+
+def _search(problem: Problem, schedule: Schedule, limits: Limits) -> int:
+    """Improve the schedule in place, and return the bound."""
+    tidy(problem, schedule, problem.edge_bytes)
+    effort = Effort(_DESCENT_WORK + _DESCENT_WORK_PER_OPERATOR * len(schedule.order), limits)
+    bound_bytes = descend(problem, schedule, problem.edge_bytes, UNLIMITED, effort)
+    bound_bytes = branch_and_bound(problem, schedule, bound_bytes, 0.0, Effort(_CLOSING_WORK, limits))
+    if _open(problem, schedule, bound_bytes, limits):
+        anneal(problem, schedule, bound_bytes, limits.share(0.7))
+        effort = Effort(_BRANCHING_WORK, limits)
+        bound_bytes = descend(problem, schedule, bound_bytes, UNLIMITED, effort)
+        bound_bytes = branch_and_bound(problem, schedule, bound_bytes, limits.order_gap, effort)
+    return bound_bytes
+
+
+def _open(problem: Problem, schedule: Schedule, bound_bytes: int, limits: Limits) -> bool:
+    """Whether a gap remains, and time to work on it."""
+    found_bytes = peak_bytes(problem, schedule)
+    return found_bytes - bound_bytes > limits.order_gap * found_bytes and not limits.expired
