@@ -1,6 +1,7 @@
 """`lowtide pack`: offsets for the buffers in a CSV file."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,31 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    import csv
-
     from lowtide.core.budget import parse_bytes
-    from lowtide.core.files import write_text
-    from lowtide.solve.limits import Limits
-    from lowtide.solve.pack import make_problem, pack
+    from lowtide.core.buffers import read_buffers, write_buffers
+    from lowtide.core.errors import BudgetError
+    from lowtide.core.files import naming
 
-    rows = list(csv.DictReader(options.input.read_text().splitlines()))
-    problem = make_problem(*([int(row[name]) for row in rows] for name in ("lower", "upper", "size")))
-    capacity = options.capacity and parse_bytes(options.capacity, "capacity")
-    layout = pack(problem, Limits.after(options.timeout), capacity=capacity)
-    lines = [",".join([*row.values(), str(offset)]) for row, offset in zip(rows, layout.offsets, strict=True)]
-    write_text(options.output, "\n".join([",".join([*rows[0], "offset"]), *lines, ""]))
+    capacity = None if options.capacity is None else parse_bytes(options.capacity, "capacity")
+    table = read_buffers(options.input)
+
+    from lowtide.solve.limits import Limits
+    from lowtide.solve.pack.table import pack_buffers
+
+    with naming(options.input):
+        layout = pack_buffers(table.buffers, Limits.after(options.timeout), capacity)
+    if capacity is not None and layout.height > capacity:
+        if layout.bound > capacity:
+            cause = f"no layout fits in {capacity:,} bytes. That is proven: each needs at least {layout.bound:,}"
+            way_out = "raise --capacity"
+        else:
+            cause = f"the search timed out with no layout in {capacity:,} bytes, though one may exist"
+            way_out = "raise --timeout or --capacity"
+        raise BudgetError(f"{options.input}: {cause}. The lowest found is {layout.height:,}; {way_out}", layout.height)
+    write_buffers(options.output, table, layout.offsets.tolist())
+    quality = "optimal"
+    if layout.height > layout.bound:
+        quality = f"{layout.height / layout.bound - 1:.3%} above the lower bound of {layout.bound:,}"
+    print(f"{len(table.buffers):,} buffers in {layout.height:,} bytes ({quality})", file=sys.stderr)
+    if table.note_columns:
+        print(f"Columns copied and not used: {', '.join(table.note_columns)}", file=sys.stderr)

@@ -14,13 +14,18 @@ from lowtide.core.graph import Graph
 from lowtide.core.plan import Action, Plan, Solve, Step
 from lowtide.core.simulate import Block, added_s, blocks, live_bytes
 from lowtide.solve.compiled import clock_s
+from lowtide.solve.ilp.address import improve
 from lowtide.solve.limits import Limits
 from lowtide.solve.pack import Layout, Problem, make_problem, pack
 from lowtide.solve.pack.first_fit import first_fit
+from lowtide.solve.pack.orders import flipped
 from lowtide.solve.pack.problem import Ints
 
 SMALL_FRAGMENTATION = 0.004
 """Within a budget, gaps of this share of the peak are not worth more search."""
+PATIENCE = 800_000_000
+"""Less than the packer's own, since a planner places many plans."""
+ILP_S = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +117,7 @@ def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None) -> _Place
             return plain
 
     layout = _pack(floored, limits, (enough_bytes - least) // unit)
-    offsets = first_fit(flat, np.argsort(-(layout.offsets + floored.size), kind="stable"))  # mirrored, then settled
+    offsets = first_fit(flat, flipped(floored, layout.offsets))
     tops = demand.tops_bytes(offsets)
     lowest_bytes = int((tops + outside).max())
     spare_bytes = max(0, min(enough_bytes, budget_bytes or enough_bytes) - lowest_bytes)
@@ -125,7 +130,10 @@ def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None) -> _Place
 
 
 def _pack(problem: Problem, limits: Limits, enough: int) -> Layout:
-    return pack(problem, limits, enough)
+    layout = pack(problem, limits, enough, PATIENCE)
+    if limits.solver is None or layout.height <= enough:
+        return layout
+    return improve(problem, layout, replace(limits, deadline_s=min(limits.deadline_s, clock_s() + ILP_S)))
 
 
 def _releases(tops: list[int], allowed: list[int], spare_bytes: int, unit_bytes: int) -> dict[int, int]:

@@ -4,7 +4,7 @@ A section is a moment at which the load is at a local peak. Two buffers are aliv
 section, so all other moments can be dropped.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -83,11 +83,6 @@ class Problem:
 
     def height(self, offsets: Ints) -> int:
         return int(max((offsets + self.size).max(initial=0), self.floor.max(initial=0)))
-
-    def reversed(self) -> "Problem":
-        """Time runs backward. The layouts are the same, but ties break the other way."""
-        count = len(self.floor)
-        return replace(self, first=count - self.end, end=count - self.first, floor=self.floor[::-1].copy())
 
     def part(self, members: Ints, floor: Ints | None = None) -> "Problem":
         """These buffers alone, over this floor."""
