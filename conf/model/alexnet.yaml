@@ -1,0 +1,3 @@
+# @package models
+alexnet:
+  torchvision: alexnet

@@ -1,0 +1,3 @@
+# @package models
+efficientnet:
+  torchvision: efficientnet_b0

@@ -1,0 +1,3 @@
+# @package models
+mnasnet:
+  torchvision: mnasnet0_5

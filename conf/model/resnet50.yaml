@@ -1,0 +1,3 @@
+# @package models
+resnet50:
+  torchvision: resnet50

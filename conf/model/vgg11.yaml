@@ -1,0 +1,4 @@
+# @package models
+vgg11:
+  torchvision: vgg11
+  aliases: [vgg]

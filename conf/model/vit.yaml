@@ -1,0 +1,3 @@
+# @package models
+vit:
+  torchvision: vit_b_16

@@ -1,0 +1,127 @@
+"""Every private PyTorch API that lowtide uses, so that an upgrade has one place to look."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only
+
+__all__ = [
+    "SUPPORTED_NODES",
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "UnsupportedOperatorException",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+unrecorded = _disable_current_modes
+set_grad_enabled = torch._C._set_grad_enabled
+without_autocast = torch._C._DisableAutocast
+negated_view = torch._neg_view
+
+
+def schema(operator: OpOverload) -> Any:
+    return operator._schema
+
+
+def entry_point(operator: OpOverload) -> Any:
+    """The compiled callable, without the Python wrapper."""
+    return operator._op
+
+
+def has_kernel(operator: OpOverload, key: str) -> bool:
+    return operator.namespace != "prim" and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def run_composite(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Eager's own C++ decomposition; `decompose` would prefer a Python one, with other bits."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def identity(held: torch.UntypedStorage | torch.Generator) -> int:
+    """The address of the C++ object, which several Python objects may wrap."""
+    return held._cdata  # type: ignore[union-attr]
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
+    changed = [(tensor, was) for tensor, was in zip(tensors, versions, strict=True) if version(tensor) != was]
+    torch._C._autograd._unsafe_set_version_counter([t for t, _ in changed], [was for _, was in changed])
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def autograd_node_number() -> int:
+    """In backward, the running node's number; in forward, the number of the node that was made last."""
+    node = torch._C._current_autograd_node()
+    return torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
+
+
+def tensor_hook_count(tensor: torch.Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    own = getattr(optimizer, "_optimizer_step_pre_hooks", None) or getattr(
+        optimizer, "_optimizer_step_post_hooks", None
+    )
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+@contextmanager
+def global_step_hooks(*pre_hooks: Any) -> Iterator[None]:
+    """Run with only these global optimizer hooks."""
+    saved = [(hooks, dict(hooks)) for hooks in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)]
+    for hooks, _ in saved:
+        hooks.clear()
+    _global_optimizer_pre_hooks.update((-1 - number, hook) for number, hook in enumerate(pre_hooks))
+    try:
+        yield
+    finally:
+        for hooks, content in saved:
+            hooks.clear()
+            hooks.update(content)
+
+
+def kernel_switches() -> tuple[Any, ...]:
+    """Global switches that choose kernels, and so change a graph or its costs."""
+    return (
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def allocation_events(profiler: Any) -> list[tuple[int, int]]:
+    """A finished profiler's (address, size) for each allocation, and (address, 0) for each free."""
+    found, pending = [], list(profiler.kineto_results.experimental_event_tree())
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        if event.tag == torch._C._profiler._EventType.Allocation:
+            found.append((event.start_time_ns, event.extra_fields.ptr, max(0, event.extra_fields.alloc_size)))
+    return [(address, size_bytes) for _, address, size_bytes in sorted(found)]

@@ -1,0 +1,227 @@
+"""Captures one call of a step function. Afterwards, success or not, all state is as it was."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lowtide.capture import private, trees
+from lowtide.capture.builder import Builder, Outside, Unsupported
+from lowtide.capture.calls import View
+from lowtide.capture.frames import run_step, user_line
+from lowtide.capture.generators import Draws, default_generator
+from lowtide.capture.optimizers import StateSlot, Update, Updates
+from lowtide.capture.recorder import Corrections, Recorder
+from lowtide.capture.scalars import Deferred
+from lowtide.capture.watch import Place, Watch
+from lowtide.core.errors import CaptureError
+from lowtide.core.graph import Graph, Role
+
+State = Sequence[nn.Module | Optimizer]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The call's argument at this position of `trees.walk`."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A graph, and how it connects to the Python objects around it."""
+
+    graph: Graph
+    outside: tuple[Outside, ...]
+    """The tensor behind each initial value, other than optimizer state."""
+    slots: dict[int, StateSlot]
+    updates: dict[int, Update]
+    draws: Draws
+    leaves: tuple[tuple[torch.Tensor, int | None, View | None], ...]
+    """Each tensor that can have a gradient: the initial value of the one it had, and the one it ends with."""
+    result: Any
+    """What the step returned, with a `View` for each tensor that it made."""
+    effects: tuple[tuple[Place, Any], ...]
+    edits: tuple[tuple[Argument, dict[Any, Any]], ...]
+    """Containers among the arguments that the step changed, and their new parts."""
+    guards: tuple[Place, ...]
+
+
+def capture(
+    function: Callable[..., Any],
+    state: State,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    name: str = "",
+    corrections: Corrections | None = None,
+) -> Recording:
+    modules = [item for item in state if isinstance(item, nn.Module)]
+    prefixes = [f"{type(module).__name__}#{at}" if len(modules) > 1 else "" for at, module in enumerate(modules)]
+    paths = {
+        id(part): path for m, at in zip(modules, prefixes, strict=True) for path, part in m.named_modules(prefix=at)
+    }
+    recorder = Recorder(paths, corrections or {})
+    try:
+        for module, prefix in zip(modules, prefixes, strict=True):
+            _adopt(recorder, module.named_parameters(prefix), Role.PARAMETER)
+            _adopt(recorder, module.named_buffers(prefix), Role.BUFFER)
+        return _record(recorder, function, state, (args, kwargs), name)
+    except Unsupported as cause:
+        code = getattr(function, "__code__", None)
+        where = f"{code.co_filename}:{code.co_firstlineno}" if code else "In the step"
+        raise CaptureError(f"{where}: {cause}.") from None
+
+
+def _adopt(recorder: Recorder, tensors: Iterator[tuple[str, torch.Tensor]], role: Role) -> None:
+    for name, tensor in tensors:
+        recorder.builder.adopt(tensor, role, name, spillable=role is Role.PARAMETER)
+        recorder.meet(tensor)
+
+
+def _record(recorder: Recorder, function: Callable[..., Any], state: State, given: Any, name: str) -> Recording:
+    builder = recorder.builder
+    optimizers = [item for item in state if isinstance(item, Optimizer)]
+    for optimizer in optimizers:
+        _adopt(recorder, (("", p) for group in optimizer.param_groups for p in group["params"]), Role.PARAMETER)
+    stand_ins = trees.mapped(given, lambda tensor: _stand_in(recorder, tensor), torch.Tensor)
+    nodes = [(item, parts) for _, item, parts in trees.walk(stand_ins)]
+    for tensor, gradient, _ in list(recorder.leaves.values()):
+        if gradient is not None:
+            builder.adopt(
+                gradient, Role.GRADIENT, f"{builder.storages[builder.values[builder.view(tensor).value]].name}.grad"
+            )
+
+    updates = Updates(recorder, optimizers)
+    watch = Watch(lambda generator: recorder.generators.number(generator, existed=True), recorder.refuse)
+    old_state = [{key: dict(entry) for key, entry in optimizer.state.items()} for optimizer in optimizers]
+    try:
+        for device in {torch.device("cpu"), *(found.tensor.device for found in builder.outside.values())}:
+            recorder.generators.number(default_generator(device), existed=True)
+        for item in state:
+            watch.add(item, type(item).__name__)
+        for item in (function, *(item for item, parts in nodes if parts is None)):
+            watch.add(item, getattr(item, "__name__", type(item).__name__))
+        returned = _run(recorder, updates, watch, function, *stand_ins)
+        gradients = [(leaf, old, leaf.grad) for leaf, old, _ in recorder.leaves.values() if leaf.is_leaf]
+    finally:
+        changes, draws = watch.changes(), recorder.generators.finish()
+        untouched = all([_restore_state(*pair) for pair in zip(optimizers, old_state, strict=True)])  # noqa: C419
+        _restore_leaves(recorder)
+    if not untouched:
+        raise Unsupported("the step changes an optimizer's state outside its `step` method. Do that outside the step")
+    updates.add_idle_state()
+
+    outputs = _Outputs(builder, {id(item): Argument(at) for at, (item, _) in enumerate(nodes) if torch.is_tensor(item)})
+    result = outputs.template(returned)
+    effects = tuple((place, outputs.template(now) if _holds_fakes(builder, now) else now) for place, now in changes)
+    edits = tuple(
+        (Argument(at), outputs.template(now))
+        for at, (item, parts) in enumerate(nodes)
+        if parts is not None and not _same_parts(parts, now := trees.children(item) or {})
+    )
+    leaves = tuple(
+        (
+            leaf,
+            None if old is None else builder.adopt(old, Role.GRADIENT).value,
+            None if new is None else outputs.view(new),
+        )
+        for leaf, old, new in gradients
+        if leaf.requires_grad or old is not None or new is not None
+    )
+    dropped = {builder.values[old] for _, old, _ in leaves if old is not None}
+    graph = builder.finish([*outputs.values, *(builder.current[storage] for storage in builder.held - dropped)], name)
+    guards = tuple(watch.guards([place for place, _ in changes]))
+    outside = tuple(builder.outside.values())
+    return Recording(graph, outside, updates.slots, updates.updates, draws, leaves, result, effects, edits, guards)
+
+
+def _stand_in(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
+    """Inputs are passed as fakes, which tells libraries not to look at their values. Autograd's leaves stay real."""
+    found = recorder.builder.adopt(tensor, Role.INPUT, "input")
+    if tensor.requires_grad:
+        recorder.meet(tensor)
+        return tensor
+    return found.twin.detach()
+
+
+def _run(recorder: Recorder, updates: Updates, watch: Watch, function: Any, args: tuple, kwargs: dict) -> Any:
+    try:
+        with ExitStack() as stack:
+            torch.clear_autocast_cache()  # it must hold no real cast during the step, and no fake one afterwards
+            stack.callback(torch.clear_autocast_cache)
+            for context in (updates.standing_in(), recorder.recording(), watch.tracing()):
+                stack.enter_context(context)
+            returned = run_step(function, args, kwargs)
+    except Exception as error:
+        if recorder.refusal is not None:
+            raise recorder.refusal from None
+        if any(word in str(error) for word in ("Deferred", "FakeTensor", "incompatible tensor type", "data pointer")):
+            line = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+            raise CaptureError(
+                f"{line}: this needs real data, which a step does not have while it is recorded ({error}). "
+                "Write to tensors with copy_, and return values to use them outside the step."
+            ) from error
+        raise
+    if recorder.refusal is not None:
+        raise recorder.refusal
+    return returned
+
+
+def _restore_leaves(recorder: Recorder) -> None:
+    met = list(recorder.leaves.values())
+    for tensor, gradient, _ in met:
+        if tensor.is_leaf and tensor.grad is not gradient:
+            tensor.grad = gradient
+    private.set_versions([tensor for tensor, _, _ in met], [version for _, _, version in met])
+
+
+def _restore_state(optimizer: Optimizer, before: dict[Any, dict[str, Any]]) -> bool:
+    """Put an optimizer's state back, and say whether it was untouched."""
+    untouched = all(_same_parts(before.get(key, {}), entry) for key, entry in optimizer.state.items())
+    if not untouched or optimizer.state.keys() != before.keys():
+        optimizer.state.clear()
+        optimizer.state.update(before)
+    return untouched
+
+
+def _same_parts(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
+    return before.keys() == now.keys() and all(now[key] is part for key, part in before.items())
+
+
+def _holds_fakes(builder: Builder, item: Any) -> bool:
+    try:
+        found = (part for _, part, _ in trees.walk(item))
+        return any(isinstance(part, Deferred) or (torch.is_tensor(part) and builder.knows(part)) for part in found)
+    except Unsupported:  # a web of objects, such as a logger: not where a step keeps its tensors
+        return False
+
+
+class _Outputs:
+    """Turns what outlives the step into templates, and collects the values that they need."""
+
+    def __init__(self, builder: Builder, arguments: dict[int, Argument]) -> None:
+        self.values: list[int] = []
+        self._builder, self._arguments = builder, arguments
+
+    def view(self, tensor: torch.Tensor) -> View:
+        view = self._builder.view(tensor)
+        self.values.append(view.value)
+        return view
+
+    def template(self, item: Any) -> Any:
+        return trees.mapped(item, self._convert, (torch.Tensor, Deferred, View))
+
+    def _convert(self, item: Any) -> Any:
+        if isinstance(item, Deferred):
+            return Deferred(item.function, self.template(item.operands), item.refuse)
+        if isinstance(item, View):
+            if self._builder.current[self._builder.values[item.value]] != item.value:
+                raise Unsupported("a tensor is changed in place after its .item() is taken. Take it from a clone")
+            self.values.append(item.value)
+            return item
+        return self._arguments.get(id(item)) or self.view(item)

@@ -1,0 +1,310 @@
+"""Watches the Python state around a step: closures, globals, attributes and Python's own generators.
+
+A plan replays tensor work only. So whatever the step's Python could have read becomes a guard, which is tested
+before each replay, and whatever it changed becomes an effect, which is repeated after each replay. A step that
+changes what it reads, such as a counter, fails its own guard and is recorded again at each call: slow, never wrong.
+"""
+
+import collections
+import dis
+import functools
+import logging
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from lowtide.capture.frames import is_library
+from lowtide.capture.trees import PLAIN, fingerprint
+
+MAX_ITEMS = 20_000
+"""A larger container is watched by its length alone."""
+MAX_PLACES = 500_000
+ABSENT = type("Absent", (), {"__repr__": lambda _: "absent"})()
+_OPAQUE = (*PLAIN, torch.Tensor, logging.Logger, torch.utils.data.Dataset, torch.utils.data.DataLoader)
+_SEQUENCES = (list, set, collections.deque)
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Somewhere that holds one Python value, and what it held before the step."""
+
+    path: str
+    name: str | None
+    """The name that code must use to reach it; None if any code that has its container can."""
+    owner: int | None
+    """The place that holds its container."""
+    get: Callable[[], Any]
+    put: Callable[[Any], None]
+    before: Any
+    reach: bool = True
+    """False where only a change by the step matters, such as the state of `random`."""
+
+
+def same(now: Any, before: Any) -> bool:
+    if now is before:
+        return True
+    if type(now) is tuple and type(before) is tuple:
+        return len(now) == len(before) and all(map(same, now, before))
+    return isinstance(now, PLAIN) and fingerprint(now) == fingerprint(before)
+
+
+class Watch:
+    def __init__(self, on_generator: Callable[[torch.Generator], object], refuse: Callable[[str], NoReturn]) -> None:
+        self.places: list[Place] = []
+        self._on_generator, self._refuse = on_generator, refuse
+        self._seen: dict[int, tuple[Any, list[int | None]]] = {}
+        self._aliases: dict[int | None, list[int | None]] = {}
+        self._named: set[tuple[int, str]] = set()
+        self._ran: set[types.CodeType] = set()
+        self._names: set[str] = set()
+        self._iterators: set[str] = set()
+        self._queue: collections.deque[tuple[Any, str, int | None]] = collections.deque()
+        self._state("the state of `random`", None, random.getstate, random.setstate)
+        self._state("the state of `numpy.random`", None, *_numpy_state(np.random.get_bit_generator()))
+
+    def add(self, item: Any, path: str) -> None:
+        """Note everything that can be reached from this object."""
+        self._queue.append((item, path, None))
+        self._drain()
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Learn which names the step's code uses, and note a function's globals just before it first runs."""
+        previous = sys.gettrace()
+
+        def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
+            if frame.f_code not in self._ran:
+                self._enter(frame)
+            return None
+
+        sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)
+
+    def changes(self) -> list[tuple[Place, Any]]:
+        """Each place that the step changed, with its new content. Afterwards all is as it was before the step."""
+        found = [(place, now) for place in self.places if not same(now := place.get(), place.before)]
+        for place, _ in reversed(found):
+            place.put(place.before)
+        return found
+
+    def guards(self, changed: list[Place]) -> list[Place]:
+        """The places that the step changed or may have read."""
+        held = collections.defaultdict(list)
+        for index, place in enumerate(self.places):
+            if place.reach and (place.name is None or place.name in self._names):
+                held[place.owner].append(index)
+        reached: set[int] = set()
+        owners: list[int | None] = [None]
+        while owners:
+            owner = owners.pop()
+            for first in (owner, *self._aliases.get(owner, ())):
+                new = [index for index in held.pop(first, ()) if index not in reached]
+                reached.update(new)
+                owners += new
+        moved = set(map(id, changed))
+        return [place for index, place in enumerate(self.places) if index in reached or id(place) in moved]
+
+    def _enter(self, frame: types.FrameType) -> None:
+        code = frame.f_code
+        self._ran.add(code)
+        if "/lowtide/capture/" in code.co_filename:
+            return
+        self._names.update(code.co_names, code.co_freevars, (text for text in code.co_consts if isinstance(text, str)))
+        if not is_library(code.co_filename):
+            self._globals(frame.f_globals, code, None)
+            self._drain()
+            if name := _advanced_iterator(code, self._iterators):
+                self._refuse(f"the step takes items from the iterator `{name}`. Take them outside, as arguments")
+
+    def _drain(self) -> None:
+        while self._queue and len(self.places) < MAX_PLACES:
+            item, path, owner = self._queue.popleft()
+            if issubclass(type(item), _OPAQUE):
+                continue
+            if id(item) in self._seen:
+                self._aliases.setdefault(owner, []).extend(self._seen[id(item)][1])
+            else:
+                self._seen[id(item)] = item, [owner]
+                self._open(item, path, owner)
+
+    def _note(self, path: str, name: str | None, owner: int | None, get: Callable[[], Any], put: Any) -> None:
+        value = get()
+        self.places.append(Place(path, name, owner, get, put, value))
+        if name and isinstance(value, Iterator):
+            self._iterators.add(name)
+        self._queue.append((value, path, len(self.places) - 1))
+
+    def _state(self, path: str, owner: int | None, get: Callable[[], Any], put: Any, reach: bool = False) -> None:
+        self.places.append(Place(path, None, owner, get, put, get(), reach))
+
+    def _entry(self, content: Any, key: Any, path: str, name: str | None, owner: int | None) -> None:
+        self._note(
+            path, name, owner, functools.partial(content.get, key, ABSENT), functools.partial(_put, content, key)
+        )
+
+    def _open(self, item: Any, path: str, owner: int | None) -> None:
+        kind = type(item)
+        if isinstance(item, torch.Generator):
+            self._on_generator(item)
+        elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+            self._state(path, owner, item.getstate, item.setstate)
+        elif isinstance(item, np.random.Generator | np.random.RandomState):
+            self._state(path, owner, *_numpy_state(item._bit_generator))  # type: ignore[union-attr]
+        elif isinstance(item, np.ndarray):
+            if not item.dtype.hasobject and item.nbytes <= 2**24:
+                self._state(path, owner, item.tobytes, functools.partial(_fill_array, item), reach=True)
+        elif isinstance(item, types.FunctionType):
+            self._function(item, owner)
+        elif isinstance(item, types.MethodType | types.BuiltinMethodType):
+            self._queue += [(item.__self__, path.rpartition(".")[0] or "self", owner)]
+            self._queue += [(getattr(item, "__func__", None), path, owner)]
+        elif isinstance(item, functools.partial):
+            self._queue += [(part, path, owner) for part in (item.func, item.args, item.keywords)]
+        elif isinstance(item, tuple | frozenset):
+            self._queue += [(part, f"{path}[{at}]", owner) for at, part in enumerate(item) if at < MAX_ITEMS]
+        elif isinstance(item, (dict, *_SEQUENCES)):
+            self._container(item, path, owner)
+        elif isinstance(item, type):
+            self._class(item, owner)
+        elif not isinstance(item, types.ModuleType) and not kind.__module__.startswith(("lowtide.", "threading")):
+            self._object(item, path, owner)
+
+    def _container(self, item: Any, path: str, owner: int | None, by_name: bool = False) -> None:
+        if len(item) > MAX_ITEMS:
+            self._state(f"len({path})", owner, item.__len__, lambda _: None, reach=True)
+        elif isinstance(item, dict):
+            self._keys(item, path, owner, reach=not by_name)
+            for key in item:
+                self._entry(item, key, f"{path}[{key!r:.40}]", key if by_name else None, owner)
+        else:
+            self._state(path, owner, functools.partial(_items, item), functools.partial(_refill, item), reach=True)
+            self._queue += [(part, f"{path}[{at}]", owner) for at, part in enumerate(item)]
+
+    def _keys(self, content: dict, path: str, owner: int | None, reach: bool) -> None:
+        """Entries that the step adds to a dict, which have no place of their own yet."""
+        known = frozenset(content)
+
+        def added() -> tuple[Any, ...]:
+            return () if content.keys() <= known else tuple(pair for pair in content.items() if pair[0] not in known)
+
+        def put(entries: tuple[Any, ...]) -> None:
+            for key in content.keys() - known:
+                del content[key]
+            content.update(entries)
+
+        self._state(path, owner, added, put, reach)
+
+    def _object(self, item: Any, path: str, owner: int | None) -> None:
+        attributes = getattr(item, "__dict__", None)
+        if isinstance(item, torch.optim.Optimizer):
+            for number, group in enumerate(item.param_groups):  # updates read the options afresh at each call
+                self._seen[id(group)] = group, [owner]
+                self._container(group, f"{path}.param_groups[{number}]", owner, by_name=True)
+            self._seen[id(item.state)] = item.state, []
+        if isinstance(attributes, dict):
+            self._keys(attributes, f"the attributes of {path}", owner, reach=isinstance(item, torch.nn.Module))
+            everything = isinstance(item, torch.nn.Module)
+            for name in list(attributes):
+                private_part = everything and name in ("_parameters", "_buffers", "_modules", "training")
+                self._entry(attributes, name, f"{path}.{name}", None if private_part else name, owner)
+        for kind in type(item).__mro__:
+            for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+                if isinstance(slot, types.MemberDescriptorType):
+                    self._attribute(item, name, f"{path}.{name}", owner, object.__setattr__)
+        self._queue.append((type(item), path, owner))
+
+    def _attribute(self, item: Any, name: str, path: str, owner: int | None, put: Callable[..., None]) -> None:
+        self._note(
+            path, name, owner, functools.partial(getattr, item, name, ABSENT), functools.partial(put, item, name)
+        )
+
+    def _class(self, kind: type, owner: int | None) -> None:
+        for base in kind.__mro__:
+            module = sys.modules.get(base.__module__)
+            if base.__module__ != "builtins" and not is_library(getattr(module, "__file__", None) or ""):
+                for name, value in list(vars(base).items()):
+                    if isinstance(value, types.FunctionType):
+                        self._queue.append((value, name, owner))
+                    elif not name.startswith("_" * 2) and not hasattr(type(value), "__get__"):
+                        self._attribute(base, name, f"{base.__name__}.{name}", owner, setattr)
+
+    def _function(self, function: types.FunctionType, owner: int | None) -> None:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":
+                self._note(name, name, owner, functools.partial(_cell, cell), functools.partial(_set_cell, cell))
+        if not is_library(code.co_filename):
+            self._queue += [(part, code.co_name, owner) for part in (function.__defaults__, function.__kwdefaults__)]
+            self._object(function, code.co_name, owner) if vars(function) else None
+        if owner is None:
+            self._globals(function.__globals__, code, owner)
+
+    def _globals(self, space: dict[str, Any], code: types.CodeType, owner: int | None, prefix: str = "") -> None:
+        for name in code.co_names:
+            value = space.get(name, ABSENT)
+            if (id(space), name) not in self._named and (value is not ABSENT or not prefix):
+                self._named.add((id(space), name))
+                self._entry(space, name, prefix + name, name, owner)
+            if (
+                isinstance(value, types.ModuleType)
+                and not prefix
+                and not is_library(vars(value).get("__file__") or "<frozen")
+            ):
+                self._globals(vars(value), code, owner, f"{name}.")
+
+
+def _advanced_iterator(code: types.CodeType, iterators: set[str]) -> str | None:
+    """The name in a `next(name)` whose result is used. An iterator's position can be neither guarded nor restored."""
+    if "next" not in code.co_names or not iterators:
+        return None
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "PUSH_NULL")]
+    for start in (at for at, step in enumerate(steps) if step.argval == "next"):
+        end = next((at for at in range(start, len(steps) - 1) if steps[at].opname.startswith("CALL")), start)
+        names = [step.argval for step in steps[start + 1 : end] if isinstance(step.argval, str)]
+        if names and names[-1] in iterators and steps[end + 1].opname != "POP_TOP":
+            return names[-1]
+    return None
+
+
+def _put(content: dict, key: Any, value: Any) -> None:
+    content.pop(key, None) if value is ABSENT else content.__setitem__(key, value)
+
+
+def _items(content: Any) -> tuple[Any, ...]:
+    return tuple(content)
+
+
+def _refill(content: Any, items: tuple[Any, ...]) -> None:
+    content.clear()
+    content.update(items) if isinstance(content, set) else content.extend(items)
+
+
+def _fill_array(array: np.ndarray, content: bytes) -> None:
+    array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
+
+
+def _cell(cell: types.CellType) -> Any:
+    with suppress(ValueError):
+        return cell.cell_contents
+    return ABSENT
+
+
+def _set_cell(cell: types.CellType, value: Any) -> None:
+    delattr(cell, "cell_contents") if value is ABSENT else setattr(cell, "cell_contents", value)
+
+
+def _numpy_state(generator: Any) -> tuple[Callable[[], bytes], Callable[[bytes], None]]:
+    """Pickled only to be compared and put back; the bytes never leave this process."""
+    import pickle
+
+    return lambda: pickle.dumps(generator.state), lambda state: setattr(generator, "state", pickle.loads(state))

@@ -1,0 +1,114 @@
+"""The process's one arena, behind PyTorch's CPU allocator. It is compiled on first use, and cached."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from lowtide.core.files import cache_folder
+
+SYSTEM = -1
+"""As an offset in a script: serve this request outside the arena."""
+_SOURCE = Path(__file__).with_name("allocator.cpp")
+_EVERYTHING = 2**62
+
+
+class Script:
+    """The (size, offset) of each allocation that one kernel will make."""
+
+    def __init__(self, requests: Iterable[tuple[int, int]]) -> None:
+        numbers = [number for request in requests if request[0] for number in request]
+        self._memory = (ctypes.c_int64 * (len(numbers) + 2))(*numbers)
+        self.address = ctypes.c_void_p(ctypes.addressof(self._memory))
+
+
+class Arena:
+    def __init__(self, library: ctypes.PyDLL) -> None:
+        self._library = library
+        library.lowtide_reserve.restype = ctypes.c_size_t
+        library.lowtide_missed_bytes.restype = library.lowtide_trace_length.restype = ctypes.c_int64
+        library.lowtide_arm.restype = None
+        self.arm = library.lowtide_arm
+        """Takes a `Script.address` for this thread's next allocations, or None to disarm."""
+
+    def reserve(self, size_bytes: int) -> int:
+        """The arena's address, once it has room for this much. Pages become resident only when they are used."""
+        address = self._library.lowtide_reserve(ctypes.c_size_t(max(1, size_bytes)))
+        if not address:
+            raise MemoryError(f"the system refused an arena of {size_bytes:,} bytes")
+        return address
+
+    def release(self, start_bytes: int = 0, stop_bytes: int = _EVERYTHING) -> None:
+        """Give these pages back to the system, except those that a tensor holds."""
+        self._library.lowtide_release(ctypes.c_size_t(start_bytes), ctypes.c_size_t(stop_bytes))
+
+    @property
+    def missed_bytes(self) -> int:
+        """Bytes that were asked for while armed and had no planned place, since the process began."""
+        return self._library.lowtide_missed_bytes()
+
+    @contextmanager
+    def tracing(self) -> Iterator[list[tuple[int, int]]]:
+        """Afterwards the list holds this thread's (address, size) for each allocation, and (address, 0) for a free."""
+        events: list[tuple[int, int]] = []
+        self._library.lowtide_start_trace()
+        try:
+            yield events
+        finally:
+            count = self._library.lowtide_trace_length()
+            numbers = (ctypes.c_int64 * (2 * count))()
+            self._library.lowtide_stop_trace(numbers, ctypes.c_int64(count))
+            events += zip(numbers[::2], numbers[1::2], strict=True)
+
+
+@cache
+def arena() -> Arena | None:
+    """None, after one warning, where it cannot be built."""
+    try:
+        library = _load()
+        library.lowtide_install.restype = ctypes.c_bool
+        if not library.lowtide_install():
+            raise OSError("another library has replaced PyTorch's CPU allocator")
+    except OSError as cause:
+        warnings.warn(
+            f"lowtide has no arena ({cause}), so it uses PyTorch's allocator and a budget covers live bytes only. "
+            "The arena needs a C++ compiler: `apt-get install g++`, or set CXX.",
+            stacklevel=2,
+        )
+        return None
+    return Arena(library)
+
+
+def _load() -> ctypes.PyDLL:
+    home = Path(torch.__file__).parent
+    key = hashlib.sha256(_SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    built = cache_folder("allocator") / f"{key}.so"
+    with suppress(OSError):
+        return ctypes.PyDLL(str(built))
+    compiler = shlex.split(os.environ.get("CXX") or next(filter(shutil.which, ("c++", "g++", "clang++")), "c++"))
+    with tempfile.TemporaryDirectory() as folder:
+        fresh = Path(folder, built.name)
+        flags = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-I{home / 'include'}", f"-L{home / 'lib'}"]
+        done = subprocess.run([*compiler, *flags, _SOURCE, "-lc10", "-o", fresh], capture_output=True, text=True)
+        if done.returncode:
+            raise OSError(f"the compiler failed: {done.stderr.strip()[-300:]}")
+        with suppress(OSError):  # with no writable cache, each process compiles its own
+            built.parent.mkdir(parents=True, exist_ok=True)
+            Path(shutil.copy(fresh, built.with_suffix(f".{os.getpid()}"))).replace(built)
+        return ctypes.PyDLL(str(fresh))
+
+
+def trim_heap() -> None:
+    """Ask the C library to return its free memory to the system, where it can be asked."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

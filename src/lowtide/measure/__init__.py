@@ -1,0 +1,1 @@
+"""Measures what a graph's operators and transfers cost on this machine."""

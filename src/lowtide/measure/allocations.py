@@ -1,0 +1,86 @@
+"""What a kernel allocates, and where each allocation fits: in a result's bytes, or in the workspace."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from lowtide.capture import private
+from lowtide.core.costs import Request
+from lowtide.device.arena import arena
+
+T = TypeVar("T")
+ALIGNMENT_BYTES = 64
+FOREVER = 2**62
+
+
+@dataclass
+class Allocation:
+    size_bytes: int
+    born: int
+    address: int
+    freed: int = FOREVER
+
+
+def traced(run: Callable[[], T]) -> tuple[T, list[Allocation]]:
+    """Run it, and list its allocations in order. Without the arena, PyTorch's profiler gives the same events."""
+    if (native := arena()) is not None:
+        with native.tracing() as events:
+            result = run()
+    else:
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+            result = run()
+        events = private.allocation_events(profiler)
+    allocations, alive = [], {}
+    for moment, (address, size_bytes) in enumerate(events):
+        if size_bytes:
+            alive[address] = Allocation(size_bytes, moment, address)
+            allocations.append(alive[address])
+        elif address in alive:
+            alive.pop(address).freed = moment
+    return result, allocations
+
+
+def aligned(size_bytes: int) -> int:
+    return -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+
+
+def arrange(
+    allocations: Sequence[Allocation], results: Mapping[int, int], borrow: bool
+) -> tuple[tuple[Request, ...], int]:
+    """The requests, and the size of the workspace.
+
+    `results` gives the position in `makes` for each result's address. With `borrow`, a temporary that is gone before
+    a result is allocated may use that result's bytes. First fit, largest first: O(n²) for a kernel's few allocations.
+    """
+    places: dict[int, Request] = {}
+    rooms: dict[int | None, int] = {}
+    for at, block in enumerate(allocations):
+        if block.freed == FOREVER:
+            slot = results.get(block.address)
+            places[at] = Request(block.size_bytes, slot, None if slot is None else 0)
+            if borrow and slot is not None:
+                rooms[slot] = block.size_bytes
+    rooms[None] = FOREVER
+    for at in sorted(set(range(len(allocations))) - places.keys(), key=lambda at: -allocations[at].size_bytes):
+        block = allocations[at]
+        rivals = [
+            r
+            for other, r in places.items()
+            if allocations[other].born < block.freed and block.born < allocations[other].freed
+        ]
+        for room, room_bytes in rooms.items():
+            offset = 0
+            for start, size in sorted(
+                (r.offset_bytes, r.size_bytes) for r in rivals if r.result == room and r.offset_bytes is not None
+            ):
+                if start >= offset + block.size_bytes:
+                    break
+                offset = max(offset, aligned(start + size))
+            if offset + block.size_bytes <= room_bytes:
+                places[at] = Request(block.size_bytes, room, offset)
+                break
+    requests = tuple(places[at] for at in range(len(allocations)))
+    ends = [r.offset_bytes + r.size_bytes for r in requests if r.result is None and r.offset_bytes is not None]
+    return requests, aligned(max(ends, default=0))

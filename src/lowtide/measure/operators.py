@@ -1,0 +1,167 @@
+"""Measures one operator alone, on scratch tensors, so that a model too large to run can still be profiled."""
+
+import ctypes
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lowtide.capture import private
+from lowtide.capture.calls import GeneratorNumber, Layout, View, arguments, decode, find_operator, flat_results, views
+from lowtide.capture.optimizers import probe_rows, scratch_optimizer
+from lowtide.core.costs import Cost, Request
+from lowtide.core.graph import Graph, Operator
+from lowtide.device.arena import SYSTEM, Script, arena
+from lowtide.measure.allocations import FOREVER, Allocation, aligned, arrange, traced
+
+ENOUGH_S = 0.2
+"""Repeats stop once they have taken this long: a slow kernel's time varies little."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    cost: Cost
+    real_results: tuple[tuple[Layout, int] | None, ...] | None = None
+    """The layout and storage size of each result, where the graph has one of them wrong."""
+
+
+def measure_kernel(
+    graph: Graph, operator: Operator, warm_up: int, repeats: int, weights: Mapping[int, torch.Tensor]
+) -> Measurement:
+    """`weights` are real tensors by storage, which are read in place of a scratch copy, and never written."""
+    try:
+        return _measure_kernel(graph, operator, warm_up, repeats, weights, integer=0)
+    except RuntimeError:  # zero is a valid index, and not a valid divisor or count
+        return _measure_kernel(graph, operator, warm_up, repeats, weights, integer=1)
+
+
+def _measure_kernel(
+    graph: Graph, operator: Operator, warm_up: int, repeats: int, weights: Mapping[int, torch.Tensor], integer: int
+) -> Measurement:
+    scratch: dict[int, torch.UntypedStorage] = {}
+    written = {old for old, _ in operator.writes}
+
+    def resolve(found: View | GeneratorNumber) -> Any:
+        if isinstance(found, GeneratorNumber):
+            return torch.Generator()
+        real = None if found.value in written else weights.get(graph.values[found.value])
+        if real is not None:
+            return found.layout.view(real.untyped_storage(), int(real.storage_offset()) * real.element_size())
+        if found.value not in scratch:
+            scratch[found.value] = _filled(graph.sizes_bytes[found.value], found.layout, integer)
+        return found.layout.view(scratch[found.value])
+
+    args, kwargs = arguments(operator.call, resolve)
+    kernel = private.entry_point(find_operator(operator.target))
+
+    def run() -> Any:
+        with torch.set_grad_enabled(operator.call.get("grad", False)):
+            return kernel(*args, **kwargs)
+
+    result, allocations = traced(run)
+    expected, tensors = decode(operator.call["results"]), flat_results(result)
+    real = tuple(
+        (Layout.of(tensor), tensor.untyped_storage().nbytes()) if view and tensor is not None else None
+        for view, tensor in zip(expected, tensors, strict=True)
+    )
+    slots = {
+        tensor.untyped_storage().data_ptr(): operator.makes.index(view.value)
+        for view, tensor in zip(expected, tensors, strict=True)
+        if view and tensor is not None and tensor.untyped_storage().nbytes() <= graph.sizes_bytes[view.value]
+    }
+    agrees = all(
+        found is None or (_essence(found[0]), found[1]) == (_essence(view.layout), graph.sizes_bytes[view.value])
+        for view, found in zip(expected, real, strict=True)
+    )
+    del result, tensors
+    requests, workspace_bytes = arrange(allocations, slots, borrow=operator.overwrites is None)
+    unplanned_bytes = sum(request.size_bytes for request in requests if request.offset_bytes is None)
+    rooms = [graph.sizes_bytes[value] for value in operator.makes]
+    time_s = _time_s(run, requests, [*rooms, workspace_bytes], warm_up - 1, repeats)
+    cost = Cost(time_s, workspace_bytes + aligned(unplanned_bytes), True, requests)
+    return Measurement(cost, None if agrees else real)
+
+
+def measure_update(
+    kind: type[torch.optim.Optimizer], options: dict[str, Any], layouts: list[Layout], repeats: int
+) -> Cost:
+    """One update of such parameters, once their state exists. A large parameter is scaled up from a few of its rows."""
+    runs: list[tuple[int, float, list[Allocation]]] = []
+
+    def sizes(first: Layout) -> list[int]:
+        optimizer = scratch_optimizer(kind, options, [first] * len(layouts))
+        optimizer.step()
+        _, allocations = traced(optimizer.step)
+        requests, workspace_bytes = arrange(allocations, {}, borrow=False)
+        runs.append(
+            (math.prod(first.shape), _time_s(optimizer.step, requests, [workspace_bytes], 0, repeats), allocations)
+        )
+        return [allocation.size_bytes for allocation in allocations]
+
+    full_sizes = probe_rows(layouts[0], sizes)
+    elements, time_s, allocations = runs[-1]
+    if elements != math.prod(layouts[0].shape):
+        per_element_s = max(time_s - runs[0][1], time_s / 3) / (elements - runs[0][0])
+        time_s += per_element_s * (math.prod(layouts[0].shape) - elements)
+    full = [replace(allocation, size_bytes=size) for allocation, size in zip(allocations, full_sizes, strict=True)]
+    requests, workspace_bytes = arrange(full, {}, borrow=False)
+    replaced_bytes = sum(allocation.size_bytes for allocation in full if allocation.freed == FOREVER)
+    return Cost(time_s, workspace_bytes + aligned(replaced_bytes), True, requests)
+
+
+def operand_bytes(graph: Graph, operator: Operator) -> int:
+    """What measuring a kernel allocates, before its workspace."""
+    return sum(graph.sizes_bytes[value] for value in {view.value for view in views(operator.call)})
+
+
+def _essence(layout: Layout) -> Layout:
+    """Without the strides that address nothing."""
+    empty = 0 in layout.shape
+    return layout._replace(
+        stride=tuple(s for n, s in zip(layout.shape, layout.stride, strict=True) if n > 1 and not empty)
+    )
+
+
+def _filled(size_bytes: int, layout: Layout, integer: int) -> torch.UntypedStorage:
+    """Varied numbers between 0 and 1, which are valid as probabilities, logarithms and divisors."""
+    flat = torch.empty(-(-size_bytes // layout.dtype.itemsize), dtype=layout.dtype, device=layout.device)
+    if not layout.dtype.is_floating_point:
+        return flat.fill_(layout.dtype is torch.bool or integer).untyped_storage()
+    pattern = torch.rand(4093, generator=torch.Generator().manual_seed(0), dtype=torch.float32) * 0.8 + 0.1
+    whole = len(flat) - len(flat) % len(pattern)
+    flat[:whole].view(-1, len(pattern)).copy_(pattern)
+    flat[whole:].copy_(pattern[: len(flat) - whole])
+    return flat.untyped_storage()
+
+
+def _time_s(
+    run: Callable[[], Any], requests: tuple[Request, ...], rooms: list[int], warm_up: int, repeats: int
+) -> float:
+    """The median time as a plan will run it: in arena pages that are already resident. The last room is workspace."""
+    starts = [sum(map(aligned, rooms[:at])) for at in range(len(rooms) + 1)]
+    script = Script(
+        (
+            r.size_bytes,
+            SYSTEM if r.offset_bytes is None else starts[-2 if r.result is None else r.result] + r.offset_bytes,
+        )
+        for r in requests
+    )
+    native, times_s = arena(), list[float]()
+    try:
+        if native:
+            ctypes.memset(native.reserve(starts[-1]), 0, starts[-1])
+        while len(times_s) < warm_up + repeats and sum(times_s[warm_up:]) < ENOUGH_S:
+            if native:
+                native.arm(script.address)
+            start_s = time.perf_counter()
+            run()
+            times_s.append(time.perf_counter() - start_s)
+    finally:
+        if native:
+            native.arm(None)
+            native.release()
+    return statistics.median_low(times_s[warm_up:])

@@ -1,0 +1,168 @@
+"""A graph's costs on this machine: each distinct operator measured once, and the rest estimated and marked so."""
+
+import math
+import os
+import platform
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowtide.capture import private
+from lowtide.capture.calls import Layout, decode, kernel_key
+from lowtide.capture.optimizers import UPDATE, Update, options_of
+from lowtide.core.costs import ROOFLINES, Cost, Costs, Roofline, Transfers
+from lowtide.core.errors import InputError
+from lowtide.core.graph import Graph, Operator
+from lowtide.device.arena import trim_heap
+from lowtide.measure.operators import Measurement, measure_kernel, measure_update, operand_bytes
+from lowtide.measure.transfers import measure_transfers
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "cpu"
+    threads: int | None = None
+    warm_up: int = 1
+    repeats: int = 3
+    max_operator_s: float = 5.0
+    """An operator that is expected to take longer, or that needs more bytes, is estimated."""
+    max_operator_bytes: float = 3 * 2**30
+    transfers: bool = True
+
+    def __post_init__(self) -> None:
+        if self.device != "cpu":
+            raise InputError(f"costs cannot be measured on {self.device!r}: only on 'cpu'. Estimate them instead")
+        for name in ("threads", "warm_up", "repeats"):
+            count = getattr(self, name)
+            if not (type(count) is int and count >= 1) and (name, count) != ("threads", None):
+                raise InputError(f"{name} is {count!r}; it must be a whole number above zero")
+
+
+@dataclass(frozen=True)
+class Live:
+    """Real objects of a step in this process. They are only read."""
+
+    weights: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    updates: Mapping[int, Update] = field(default_factory=dict)
+
+
+def profile(
+    graph: Graph,
+    settings: Settings,
+    known: dict[str, Measurement] | None = None,
+    live: Live | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Costs:
+    """`known` holds earlier measurements under the same settings, by kernel key, and gains the new ones."""
+    if any(operator.call is None for operator in graph.operators):
+        raise InputError("this graph does not say how to run its operators, so its costs cannot be measured")
+    known = {} if known is None else known
+    keys = [kernel_key(operator.target, operator.call) for operator in graph.operators]
+    # Where a result may overwrite an input, its bytes are not free for temporaries: measure the stricter twin.
+    distinct = {
+        keys[at]: at for at in sorted(range(len(keys)), key=lambda at: graph.operators[at].overwrites is not None)
+    }
+    missing = [(key, at) for key, at in distinct.items() if key not in known]
+    with _undisturbed(settings.threads):
+        for done, (key, at) in enumerate(missing):
+            if progress:
+                progress(done, len(missing))
+            if found := _measure(graph, at, settings, live or Live()):
+                known[key] = found
+        transfers = measure_transfers() if settings.transfers else Transfers()
+        machine = hardware()
+    trim_heap()
+    fitted = _fit([(graph.operators[at], known[key].cost) for key, at in distinct.items() if key in known])
+    costs = (
+        known[key].cost if key in known else Cost(fitted.time_s(operator))
+        for key, operator in zip(keys, graph.operators, strict=True)
+    )
+    return Costs(graph.digest, tuple(costs), transfers, settings.device, machine)
+
+
+def hardware() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        name = Path("/proc/cpuinfo").read_text().split("model name")[1].split(":")[1].splitlines()[0].strip()
+    kernels = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({kernels}), {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}"
+
+
+@contextmanager
+def _undisturbed(threads: int | None) -> Iterator[None]:
+    """Leaves the generator and the thread count as they were, and calls none of the user's hooks."""
+    before = torch.get_num_threads()
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        private.without_autocast(),
+        private.global_step_hooks(),
+    ):
+        if threads not in (None, before):
+            torch.set_num_threads(threads or before)
+        try:
+            yield
+        finally:
+            if torch.get_num_threads() != before:
+                torch.set_num_threads(before)
+
+
+def _measure(graph: Graph, index: int, settings: Settings, live: Live) -> Measurement | None:
+    """None where it cannot be run on scratch data, or should not be."""
+    operator = graph.operators[index]
+    if operator.target == UPDATE:
+        return _measure_update(operator, live.updates.get(index), settings.repeats)
+    too_slow = ROOFLINES[settings.device].time_s(operator) > settings.max_operator_s
+    foreign = not operator.target.startswith("aten.")  # its side effects are unknown
+    if too_slow or foreign or operator.target == "aten.from_file.default":
+        return None
+    if operand_bytes(graph, operator) > settings.max_operator_bytes:
+        return None
+    try:
+        return measure_kernel(graph, operator, settings.warm_up, settings.repeats, live.weights)
+    except (RuntimeError, IndexError, ValueError):  # it wants special data, such as a positive definite matrix
+        return None
+
+
+def _measure_update(operator: Operator, update: Update | None, repeats: int) -> Measurement | None:
+    members = [
+        (decode(view).layout, {k: decode(v) for k, v in options.items()}) for view, options in operator.call["args"]
+    ]
+    kind: Any = type(update.optimizer) if update else getattr(torch.optim, operator.call["optimizer"], None)
+    if kind is None or not members:
+        return None
+    largest = max(range(len(members)), key=lambda at: members[at][0].span_bytes)
+    layout, options = members[largest]
+    if update:
+        number = [number for number, _, gradient in update.members if gradient][largest]
+        options = options_of(update.optimizer.param_groups[number])
+    if operator.call["kwargs"]["separable"]:
+        return Measurement(measure_update(kind, options, [layout], repeats))
+    try:
+        return Measurement(_whole_optimizer(kind, options, layout, [each for each, _ in members]))
+    except Exception:  # noqa: BLE001  (a stranger's optimizer may refuse a scratch copy in any way)
+        return None
+
+
+def _whole_optimizer(kind: Any, options: dict[str, Any], largest: Layout, layouts: list[Layout]) -> Cost:
+    """Scaled from copies of its largest parameter. A third copy shows whether temporaries add up, as foreach's do."""
+    two, three = (measure_update(kind, options, [largest] * count, 1) for count in (2, 3))
+    copies = sum(layout.span_bytes for layout in layouts) / max(1, largest.span_bytes)
+    growth_bytes = three.workspace_bytes - two.workspace_bytes
+    workspace_bytes = max(0, two.workspace_bytes + math.ceil(growth_bytes * (copies - 2)))
+    return replace(two, time_s=three.time_s * copies / 3, workspace_bytes=workspace_bytes, measured=False, requests=())
+
+
+def _fit(measured: list[tuple[Operator, Cost]]) -> Roofline:
+    """The rates that this machine's larger kernels reached; nominal ones where there were none."""
+    nominal = ROOFLINES["cpu"]
+    slow = [(operator, cost.time_s) for operator, cost in measured if cost.time_s > 1e-4]
+    arithmetic = [op.flops / time_s for op, time_s in slow if op.flops > 10 * op.moved_bytes]
+    traffic = [op.moved_bytes / time_s for op, time_s in slow if op.moved_bytes and not op.flops]
+    rates = statistics.median(arithmetic or [nominal.flops_per_s]), statistics.median(traffic or [nominal.bytes_per_s])
+    return Roofline(*rates, nominal.launch_s)

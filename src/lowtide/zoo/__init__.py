@@ -1,0 +1,1 @@
+"""Builds a model and its step from a config. `spec` imports no torch."""
