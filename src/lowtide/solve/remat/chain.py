@@ -1,0 +1,107 @@
+"""Runs annealing chains from a valid sequence to the best that they meet, under a deadline.
+
+A chain's length is counted in moves, so one that ends well before its deadline repeats exactly.
+"""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import Event
+
+import numpy as np
+
+from lowtide.solve.compiled import clock_s
+from lowtide.solve.remat.anneal import CHAIN, anneal
+from lowtide.solve.remat.state import State, new_state
+from lowtide.solve.remat.tasks import LEAST_TIME, Tasks
+
+_CALL_MOVES = 100_000
+"""The moves between two looks at the clock."""
+_FEWEST_EPOCHS = 40
+_CLEANING_SWEEPS = 6
+
+
+@dataclass(frozen=True)
+class Found:
+    sequence: np.ndarray
+    peak_bytes: int
+    time: float
+    """Of every task in the sequence, in the tasks' unit."""
+    price: float = 0.0
+    """What a byte over the budget cost when its chain ended, and so where the next chain may start."""
+
+    def rank(self, budget_bytes: int) -> tuple[int, float]:
+        return max(self.peak_bytes, budget_bytes), self.time
+
+
+@dataclass(frozen=True)
+class Chain:
+    start: Found
+    budget_bytes: int
+    sweeps: int
+    hottest: float
+    """In the tasks' unit of time."""
+    tidiness: float
+    seed: int
+    time_cap: float = math.inf
+    coldest: float = 0.003
+
+
+def run_pair(tasks: Tasks, first: Chain, second: Chain, deadline_s: float) -> Found:
+    """Run two chains for one budget side by side, and return the better result."""
+    stop = Event()
+    with ThreadPoolExecutor(1, "lowtide-search") as pool:
+        try:
+            other = pool.submit(run_chain, tasks, second, deadline_s, stop)
+            results = run_chain(tasks, first, deadline_s, stop), other.result()
+        finally:
+            stop.set()
+    return min(results, key=lambda found: found.rank(first.budget_bytes))
+
+
+def run_chain(tasks: Tasks, settings: Chain, deadline_s: float, stop: Event) -> Found:
+    """The sequence nearest the budget, and the fastest such; never worse than the start."""
+    start = settings.start
+    event_count = max(1, int(tasks.tasks["use_count"][start.sequence].sum()))
+    state = _state_with_room(tasks, len(start.sequence), event_count, settings.seed)
+    state.status["budget_bytes"] = settings.budget_bytes
+    sequence, best = np.zeros((2, len(state.runs)), np.uint32)
+    sequence[: len(start.sequence)] = best[: len(start.sequence)] = start.sequence
+
+    sweeps = max(1, min(8, _CALL_MOVES // event_count, settings.sweeps // _FEWEST_EPOCHS))
+    epochs = max(1, settings.sweeps // sweeps)
+    chains = np.zeros(1, CHAIN)
+    chain = chains[0]
+    chain["length"] = chain["best_length"] = len(start.sequence)
+    chain["best_peak_bytes"], chain["best_time"] = start.peak_bytes, start.time
+    chain["price"] = start.price or 0.05 / tasks.mean_bytes
+    chain["price_step"] = 1 + min(0.3, 2 / math.sqrt(settings.sweeps))
+    chain["tidiness"], chain["time_cap"] = settings.tidiness / tasks.mean_bytes, settings.time_cap
+    chain["cooling"] = (settings.coldest / settings.hottest) ** (1 / epochs)
+
+    started_s, done = clock_s(), 0
+    while done < epochs and clock_s() < deadline_s and not stop.is_set():
+        # A chain that the deadline would cut off while hot, or over the budget, skips ahead instead.
+        skipped = max(0, int(epochs * (1.5 * (clock_s() - started_s) / (deadline_s - started_s) - 0.5)) - done)
+        chain["price"] *= 1 if chain["has_fit"] else 1.5 ** min(skipped, 5)
+        done += skipped
+        count = max(1, min(epochs - done, _CALL_MOVES // (sweeps * event_count)))
+        chain["temperature"] = settings.hottest * chain["cooling"] ** done
+        anneal(state, chains, sequence, best, count, sweeps)
+        done += count
+    price = float(chain["price"]) if chain["has_fit"] else 0.0
+
+    # With no heat and a hard limit, only what is not needed goes.
+    state.status["budget_bytes"] = max(settings.budget_bytes, chain["best_peak_bytes"])
+    sequence[:], chain["length"] = best, chain["best_length"]
+    chain["temperature"], chain["price"] = LEAST_TIME / 100, 1e30
+    for _ in range(_CLEANING_SWEEPS):
+        if clock_s() < deadline_s and not stop.is_set():
+            anneal(state, chains, sequence, best, 1, 1)
+    return Found(best[: chain["best_length"]].copy(), int(chain["best_peak_bytes"]), float(chain["best_time"]), price)
+
+
+def _state_with_room(tasks: Tasks, length: int, event_count: int, seed: int) -> State:
+    """Room for the sequence to double, and for a spare run of every task."""
+    room, event_room = 2 * length + len(tasks.tasks) + 512, 2 * event_count + len(tasks.uses) + 2048
+    return new_state(tasks.tasks, tasks.uses, tasks.values, room, event_room, seed)

@@ -1,0 +1,35 @@
+"""A peak that no plan can go below, whatever it recomputes or spills, and the reason for it. O(reads)."""
+
+from dataclasses import dataclass
+
+from lowtide.core.budget import format_bytes
+from lowtide.core.costs import Costs
+from lowtide.core.graph import Graph
+
+
+@dataclass(frozen=True)
+class Floor:
+    size_bytes: int
+    reason: str
+
+
+def peak_floor(graph: Graph, costs: Costs, spill: bool) -> Floor:
+    """The most of: what exists before the step, what exists after it, and any one operator beside what cannot leave."""
+    sizes = graph.sizes_bytes
+    lasting = graph.held_storages & {graph.values[value] for value in graph.outputs}
+    pinned = {storage for storage in lasting if not (spill and graph.storages[storage].spillable)}
+    pinned_bytes = sum(graph.storages[storage].size_bytes for storage in pinned)
+    whole_bytes = max(sum(sizes[value] for value in values) for values in (graph.initial, set(graph.outputs)))
+    needs = [
+        cost.workspace_bytes
+        + sum(sizes[value] for value in operator.makes)
+        + sum(sizes[v] for v in operator.reads if graph.values[v] not in pinned and v != operator.overwrites)
+        for operator, cost in zip(graph.operators, costs.operators, strict=True)
+    ]
+    if pinned_bytes + max(needs, default=0) <= whole_bytes:
+        return Floor(whole_bytes, f"the state, inputs and results alone take {format_bytes(whole_bytes)} between steps")
+    operator = graph.operators[needs.index(max(needs))]
+    where = f" in {operator.module}" if operator.module else ""
+    beside = f", beside {format_bytes(pinned_bytes)} of state and inputs" if pinned_bytes else ""
+    reason = f"operator {operator.name!r}{where} alone needs {format_bytes(max(needs))}{beside}"
+    return Floor(pinned_bytes + max(needs), reason)

@@ -1,0 +1,44 @@
+"""Trades time for memory under one set of levers: the search, then the ILPs if a solver is named.
+
+Plans from here are not placed. Each ends with a `Solve` that says how it was found and what its bound holds for.
+"""
+
+import math
+from dataclasses import replace
+
+from lowtide.core.plan import Plan, Solve
+from lowtide.solve.compiled import clock_s
+from lowtide.solve.limits import Limits
+from lowtide.solve.remat import NEGLIGIBLE_SAVING, Search
+
+_WORTHWHILE_TIME = 0.01
+"""The share of a step's time for which a negligible saving is given up."""
+
+
+def fastest(search: Search, start: Plan, budget_bytes: int, limits: Limits, effort: float = 1.0) -> Plan:
+    """The fastest plan found within the budget, or else the nearest to it."""
+    started_s = clock_s()
+    plan = search.fit(start, budget_bytes, limits, effort)
+    return _recorded(search, plan, started_s)
+
+
+def lowest(search: Search, start: Plan, limits: Limits, most_s: float = math.inf, effort: float = 1.0) -> Plan:
+    """The lowest peak found in a step of at most `most_s`, and the fastest plan at about that peak."""
+    started_s = clock_s()
+    plan = search.descend(start, limits.share(0.7), most_s, effort)
+    plan = search.fit(plan, plan.peak_bytes, limits.share(0.5), effort / 4)
+    about_bytes = min(start.peak_bytes, int(plan.peak_bytes * (1 + 2 * NEGLIGIBLE_SAVING)))
+    looser = search.fit(start if start.peak_bytes == about_bytes else plan, about_bytes, limits, effort / 4)
+    if looser.time_s < plan.time_s - _WORTHWHILE_TIME * search.costs.total_s:
+        plan = looser
+    return _recorded(search, plan, started_s)
+
+
+def _recorded(search: Search, plan: Plan, started_s: float) -> Plan:
+    added_s = max(0.0, plan.time_s - search.costs.total_s)
+    solve = Solve(search.levers.name, "search", added_s, 0.0, "every plan", clock_s() - started_s)
+    return replace(plan, solves=(*(earlier for earlier in plan.solves if earlier.problem == "order"), solve))
+
+
+def with_ilps(search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> Plan:
+    return plan

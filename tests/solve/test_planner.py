@@ -1,0 +1,115 @@
+from dataclasses import replace
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lowtide.core.budget import Budget
+from lowtide.core.check import check
+from lowtide.core.costs import Transfers
+from lowtide.core.errors import BudgetError
+from lowtide.core.graph import Role
+from lowtide.core.plan import Action
+from lowtide.core.simulate import eager_plan
+from lowtide.solve.limits import Limits
+from lowtide.solve.planner import make_plan
+from tests.graphs import Builder, problems, training_chain
+
+
+def plan_for(problem, budget, timeout_s=30, **options):
+    budget = Budget(size_bytes=budget) if isinstance(budget, int) else budget
+    return make_plan(*problem, budget, Limits.after(timeout_s), **options)
+
+
+@given(problems())
+def test_no_budget_adds_no_work(problem):
+    plan = plan_for(problem, Budget())
+    assert sorted(step.index for step in plan.steps) == list(range(len(problem[0].operators)))
+    assert plan.peak_bytes <= plan.eager_peak_bytes
+    assert plan.arena_peak_bytes is not None
+
+
+@settings(max_examples=40)
+@given(problems(), st.integers(30, 99), st.booleans(), st.booleans())
+def test_a_budget_is_met_or_the_minimum_that_is_offered_is(problem, percent, spill, place):
+    graph, costs = problem
+    budget_bytes = eager_plan(graph, costs).eager_peak_bytes * percent // 100
+    try:
+        plan = plan_for(problem, budget_bytes, spill=spill, place=place)
+    except BudgetError as error:
+        assert error.minimum_bytes > budget_bytes
+        budget_bytes = error.minimum_bytes
+        plan = plan_for(problem, budget_bytes, spill=spill, place=place)
+    check(graph, plan, costs, budget_bytes)
+    assert spill or all(step.action is Action.RUN for step in plan.steps)
+    assert place or plan.arena_peak_bytes is None
+
+
+@given(problems(), st.sampled_from([0, 30]))
+def test_a_budget_that_eager_meets_gets_a_plan_even_with_no_time(problem, timeout_s):
+    plan = plan_for(problem, Budget(share=Fraction(1)), timeout_s)
+    assert plan.promise_bytes <= plan.eager_peak_bytes
+
+
+@settings(max_examples=25)
+@given(problems(), st.booleans())
+def test_the_lowest_plan_takes_at_most_twice_the_time(problem, spill):
+    plan = plan_for(problem, Budget(lowest=True), spill=spill)
+    assert plan.time_s <= 2 * plan.eager_time_s * (1 + 1e-9)
+    assert plan.peak_bytes <= plan.eager_peak_bytes
+
+
+def test_a_looser_budget_is_not_slower():
+    problem = training_chain(16)
+    times_s = [plan_for(problem, 16 * 256 + 1024 * slots + 256).time_s for slots in (6, 7, 9, 12, 15, 19)]
+    assert times_s == sorted(times_s, reverse=True)
+    assert times_s[0] > times_s[-1] == problem[1].total_s
+
+
+def test_allowing_spills_is_not_slower_and_cheap_ones_are_used():
+    graph, costs = training_chain(12)
+    budget_bytes = 12 * 256 + 6 * 1024
+    alone_s = plan_for((graph, costs), budget_bytes).time_s
+    slow, fast = ((graph, replace(costs, transfers=Transfers(rate, rate))) for rate in (1.0, 1e6))
+    assert plan_for(slow, budget_bytes, spill=True).time_s <= alone_s
+    assert plan_for(fast, budget_bytes, spill=True).time_s < costs.total_s + 1 <= alone_s
+
+
+def test_the_lowest_plan_spends_no_time_on_a_negligible_saving():
+    builder = Builder()
+    (tiny,) = builder.run(sizes=[64], time_s=50)
+    (small,) = builder.run([tiny], [0], once=True)
+    (large,) = builder.run([small], [2**20], time_s=50)
+    builder.run([tiny, *builder.run([large], [0])])
+    problem = builder.finish()
+    assert plan_for(problem, 2**20).time_s == problem[1].total_s + 50
+    assert plan_for(problem, Budget(lowest=True)).time_s == problem[1].total_s
+
+
+def test_a_refusal_names_the_operator_that_cannot_fit():
+    builder = Builder()
+    weight = builder.value(2048, Role.PARAMETER)
+    builder.run([weight], [4096], workspace_bytes=1024, module="encoder.fc")
+    with pytest.raises(BudgetError, match=r"can fit in 6\.0 KiB.*'op0' in encoder\.fc alone needs 5\.0 KiB") as caught:
+        plan_for(builder.finish([weight]), 6144)
+    assert caught.value.minimum_bytes == 2048 + 4096 + 1024
+
+
+def test_a_refusal_says_when_the_state_itself_is_too_large():
+    builder = Builder()
+    weights = [builder.value(4096, Role.PARAMETER) for _ in range(2)]
+    builder.run([weights[0]], [64])
+    with pytest.raises(BudgetError, match=r"state, inputs and results alone take 8\.0 KiB"):
+        plan_for(builder.finish(weights), 8000, spill=True)
+
+
+def test_the_same_seed_gives_the_same_plan():
+    first, second = (plan_for(training_chain(20), Budget(share=Fraction(1, 2)), spill=True) for _ in range(2))
+    assert first.steps == second.steps
+
+
+def test_a_graph_with_no_operators_has_an_empty_plan():
+    builder = Builder()
+    problem = builder.finish([builder.value(64, Role.INPUT)])
+    assert plan_for(problem, Budget(lowest=True), spill=True).steps == ()
