@@ -101,7 +101,12 @@ def _table(text: str) -> Table:
         except InputError as error:
             raise InputError(f"line {line}: {error}") from None
         buffers[buffer.id] = buffer
-    return Table(tuple(buffers.values()), tuple(_text(header[at]) for at in notes))
+    found = tuple(buffers.values())
+    if len(found) > 2 and 2 * found[-1].size_bytes == sum(buffer.size_bytes for buffer in found):
+        last = found[-1]
+        if re.fullmatch(r"(grand )?(totals?|sum):?", last.id, re.IGNORECASE):
+            raise InputError(f"line {last.line}: {last.id!r} is the sum of the rows above; remove it, or rename it")
+    return Table(found, tuple(_text(header[at]) for at in notes))
 
 
 def _name(heading: str) -> str:

@@ -57,7 +57,8 @@ class State(NamedTuple):
     ground: Ints
     """For each buffer: the offset at which it would rest on what is placed."""
     earliest: Ints
-    """For each buffer: its lowest possible offset. Above `ground`, it waits for something else to rest on."""
+    """For each buffer: its lowest possible offset. Above `ground`, it waits for something else to rest on.
+    One more entry is always `NEVER`."""
     starts: Ints
     """Where each view begins in `cells`."""
 
@@ -95,7 +96,7 @@ def explore(
 ) -> tuple[int, int, int, int]:
     """Go on for at most `nodes` nodes. Returns the verdict, the lengths of trail and stack, and the nodes taken."""
     first, end, size, earliest, crossing = buffers.first, buffers.end, buffers.size, state.earliest, state.crossing
-    changed_low, changed_high = np.int64(0), len(state.level)
+    changed_low, changed_high = 0, len(state.level)
     for node in range(nodes):
         blame_low, blame_high = _overfull(buffers, state, guide, capacity, changed_low, changed_high)
         if blame_low < 0:
@@ -276,7 +277,7 @@ def _raise(
             if section > low:
                 used = _set(cells, trail, used, starts[CROSSING] + section, state.crossing[section] - 1)
     if buffer >= 0:
-        used = _set(cells, trail, used, starts[EARLIEST] + buffer, np.int64(NEVER))
+        used = _set(cells, trail, used, starts[EARLIEST] + buffer, earliest[-1])
     changed_low, changed_high, crushed = low, high, False
     for other in range(buffers.begins[high]):
         if end[other] > low and earliest[other] < NEVER and state.ground[other] < rise:

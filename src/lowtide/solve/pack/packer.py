@@ -143,4 +143,4 @@ class _Packer:
         size = int(sizes[-MAX_SEARCHED - 1]) + 1 if len(sizes) > MAX_SEARCHED else int(sizes[0])
         while size <= sizes[-1] // 4 and problem.total(problem.size * (problem.size < 4 * size)).max() <= spare:
             size *= 4
-        return int(sizes[min(np.searchsorted(sizes, size), len(sizes) - 1)])
+        return int(sizes[min(int(np.searchsorted(sizes, size)), len(sizes) - 1)])

@@ -37,8 +37,9 @@ class Search:
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
         self.rng, self.by_first = rng, np.argsort(problem.first, kind="stable")
         count, sections = len(problem), len(problem.floor)
-        columns = problem.first, problem.end, problem.size, problem.alignment, problem.fixed != FREE, problem.lowest
-        first, end, size, alignment, fixed, lowest = (column[self.by_first] for column in columns)
+        columns = problem.first, problem.end, problem.size, problem.alignment, problem.lowest
+        first, end, size, alignment, lowest = (column[self.by_first] for column in columns)
+        fixed = problem.fixed[self.by_first] != FREE
         swappable = ~fixed & (problem.grain % alignment == 0)
         _, kin = np.unique(np.where(swappable, first * sections + end, -1 - np.arange(count)), return_inverse=True)
         begins = np.searchsorted(first, np.arange(sections + 1))
