@@ -1,0 +1,24 @@
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: run test params
+
+# The quick suite's report, in results/. params.yaml and dvc.lock are left as they are.
+run: $(INSTALLED)
+	$(BIN)/python -m stages.scratch suite=quick 'batch_sizes=[1,8]' solver.timeout=2
+
+test: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+# After any edit in conf/.
+params: $(INSTALLED)
+	$(BIN)/python -m stages.compose
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || python3 -m venv .venv
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@

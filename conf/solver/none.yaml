@@ -1,0 +1,2 @@
+# The searches alone, with no ILP.
+name: null

@@ -1,0 +1,1 @@
+"""Results as a table, a summary and one page that works offline. Imports no torch and no solver."""

@@ -1,0 +1,70 @@
+"""All that is known about one case: the input to every table and page."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from lowtide.core.costs import Costs
+from lowtide.core.graph import Graph
+from lowtide.core.plan import Plan, Solve
+
+LEVERS = {"remat": "rematerialization", "spill": "spilling", "joint": "joint"}
+"""Each lever, and the prefix of its columns. The first two are MODeL's."""
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    """One point of a sweep, without its steps. Savings are shares of the reordered peak."""
+
+    lever: str
+    saving: float
+    reached: float
+    clipped: bool
+    peak_bytes: int
+    arena_peak_bytes: int
+    overhead: float
+    elapsed_s: float
+    solve: Solve | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.lever}-{float(self.saving)}"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A plan that was run beside eager, or the reason why it was not."""
+
+    status: str
+    reason: str | None = None
+    measured_peak_bytes: int | None = None
+    promised_peak_bytes: int | None = None
+    measured_time_s: float | None = None
+    predicted_time_s: float | None = None
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """A case that failed has whatever was made before it did."""
+
+    model: str
+    mode: str
+    batch_size: int
+    errors: Mapping[str, str] = field(default_factory=dict)
+    """By stage."""
+    graph: Graph | None = None
+    costs: Costs | None = None
+    ordered: Plan | None = None
+    placed: Plan | None = None
+    tradeoffs: tuple[Tradeoff, ...] = ()
+    drawn: Mapping[str, Plan] = field(default_factory=dict)
+    """Further plans for the page to draw, by title."""
+    runs: Mapping[str, Run] = field(default_factory=dict)
+    """By the name of a tradeoff, or `order`."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.model} {self.mode} {self.batch_size}"
+
+
+def last_solve(plan: Plan | None, *problems: str) -> Solve | None:
+    return next((solve for solve in reversed(plan.solves) if solve.problem in problems), None) if plan else None

@@ -1,0 +1,23 @@
+"""Places every tensor and workspace of each case's reordered plan in one arena."""
+
+from dataclasses import replace
+
+from lowtide.core.budget import format_bytes
+from lowtide.core.files import write_plan
+from lowtide.solve.address import place
+from stages.common import Done, Record, cores, model_argument, params, read_records, refusing, run_stage
+from stages.solving import limits
+
+
+def solve(record: Record) -> Done:
+    graph = record.graph()
+    costs, ordered = record.costs(graph), record.plan(graph, "reorder")
+    plan = place(graph, costs, ordered, replace(limits(), address_gap=params()["address"]["gap"]))
+    write_plan(record.path("address"), graph, costs, plan)
+    return Done(f"{format_bytes(plan.promise_bytes)}, {plan.fragmentation:.2%} of it gaps", {"placed": True})
+
+
+if __name__ == "__main__":
+    with refusing():
+        work = solve if params()["address"]["enabled"] else None
+        run_stage("address", read_records("reorder", model_argument()), work, cores())

@@ -1,0 +1,239 @@
+"""What the stages share: settings, the layout of artifacts, and the loop over one model's cases.
+
+artifacts/STAGE/MODEL/ holds a file for each case, and `cases.json`, written last, with each case's record. A case
+that fails keeps its record and its cause, and later stages pass it on. Only unusable input fails a stage.
+"""
+
+import multiprocessing
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from lowtide.core import files
+from lowtide.core.costs import Costs
+from lowtide.core.errors import InputError, LowtideError, unknown
+from lowtide.core.graph import Graph
+from lowtide.core.plan import Plan
+from lowtide.core.records import from_json, to_json
+
+PARAMS = Path("params.yaml")
+ARTIFACTS = Path("artifacts")
+STAGES = ("load", "profile", "reorder", "address", "remat_spill", "verify")
+_HEARTBEAT_S = 30
+
+
+class Refusal(InputError):
+    """Input that no case can use, so the stage stops."""
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """End the process with one message, and no traceback, on an error that was raised on purpose."""
+    try:
+        yield
+    except LowtideError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """An artifact that cannot be read stops the stage: it is no fault of the case."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except LowtideError as error:
+        raise Refusal(f"{error}. `dvc repro` restores or remakes an artifact") from None
+
+
+@cache
+def params() -> dict[str, Any]:
+    """Parsed as DVC parses it: YAML 1.2, in which 1e-5 is a number."""
+    try:
+        found = YAML(typ="safe").load(files.read_bytes(PARAMS))
+    except YAMLError as error:
+        raise InputError(f"{PARAMS} is not valid YAML: {error}") from None
+    if not isinstance(found, dict):
+        raise InputError(f"{PARAMS} holds no settings; make it again with `python -m stages.compose`")
+    return found
+
+
+def model_argument() -> str:
+    model = " ".join(sys.argv[1:])
+    if model not in params()["models"]:
+        raise unknown("model", model, params()["models"])
+    return model
+
+
+def whole(number: float | None) -> int | None:
+    """A count that may have been written as 1e3."""
+    return None if number is None else int(number)
+
+
+def cores() -> int:
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return whole(params()["jobs"]) or available
+
+
+@dataclass(frozen=True)
+class Record:
+    """One case, as a stage left it."""
+
+    model: str
+    mode: str
+    batch_size: int
+    failed_in: str | None = None
+    error: str | None = None
+    found: Any = None
+    """What the stage has to say beside its files, as plain JSON."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.model} {self.mode} batch {self.batch_size}"
+
+    def path(self, stage: str, part: str = "") -> Path:
+        return ARTIFACTS / stage / self.model / f"{self.mode}-{self.batch_size}{part and '.'}{part}.json"
+
+    def as_left_by(self, stage: str) -> "Record":
+        for other in read_records(stage, self.model):
+            if other.label == self.label:
+                return other
+        raise Refusal(f"{self.path(stage).parent} lacks the case {self.label}; run `dvc repro`")
+
+    def graph(self) -> Graph:
+        with reading():
+            return files.read_graph(self.path("load"))
+
+    def costs(self, graph: Graph) -> Costs:
+        with reading():
+            return files.read_costs(self.path("profile"), graph)
+
+    def plan(self, graph: Graph, stage: str, part: str = "") -> Plan:
+        with reading():
+            return files.read_plan(self.path(stage, part), graph)
+
+
+def read_records(stage: str, model: str) -> list[Record]:
+    path = ARTIFACTS / stage / model / "cases.json"
+    with reading():
+        body = files.read_document(path, "cases")
+        with files.naming(path):
+            return list(from_json(tuple[Record, ...], body.get("cases"), "cases"))
+
+
+@dataclass(frozen=True)
+class Done:
+    """A case's line of progress, and what to keep in its record."""
+
+    summary: str
+    found: Any = None
+
+
+Work = Callable[[Record], Done]
+
+
+def run_stage(stage: str, records: list[Record], work: Work | None, jobs: int) -> None:
+    """Do each of one model's cases that has not failed, and write the records. With no `work` the stage is off."""
+    started = [replace(record, found=None) for record in records]
+    finished = run_cases(stage, started, work, jobs) if work else started
+    path = ARTIFACTS / stage / records[0].model / "cases.json"
+    files.write_document(path, "cases", {"cases": to_json(tuple(finished))})
+
+
+def run_cases(stage: str, records: list[Record], work: Work, jobs: int) -> list[Record]:
+    """Cases run in child processes, so that one which crashes or exhausts memory takes no other with it."""
+    waiting = [at for at, record in enumerate(records) if record.failed_in is None]
+    finished, total, started_s = list(records), len(waiting), time.monotonic()
+
+    def finish(at: int, record: Record, summary: str) -> None:
+        finished[at] = record
+        waiting.remove(at)
+        progress = f"[{total - len(waiting)}/{total}, {time.monotonic() - started_s:.0f} s]"
+        print(f"{stage} {progress} {record.label}: {summary}", flush=True)
+
+    def attempt(chosen: list[int]) -> None:
+        context = multiprocessing.get_context("fork")
+        pool = ProcessPoolExecutor(min(jobs, len(chosen)), context, _die_with_parent)
+        try:
+            futures = {pool.submit(_attempt, stage, work, records[at]): at for at in chosen}
+            while futures:
+                try:
+                    for future in as_completed(list(futures), _HEARTBEAT_S):
+                        finish(futures.pop(future), *future.result())
+                except TimeoutError:
+                    print(f"{stage}: still at {records[min(futures.values())].label}", flush=True)
+        except BaseException:
+            for child in multiprocessing.active_children():
+                child.kill()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    try:
+        if waiting:
+            attempt(list(waiting))
+    except BrokenProcessPool:
+        for at in list(waiting):  # alone, so that the culprit is known
+            try:
+                attempt([at])
+            except BrokenProcessPool:
+                finish(at, *_failure(stage, records[at], "its process crashed, or was killed for lack of memory"))
+    return finished
+
+
+def _attempt(stage: str, work: Work, record: Record) -> tuple[Record, str]:
+    try:
+        done = work(record)
+    except Refusal:
+        raise
+    except LowtideError as error:
+        return _failure(stage, record, str(error))
+    except Exception as error:  # noqa: BLE001 - a model's own code may raise anything
+        traceback.print_exc(limit=-3)
+        return _failure(stage, record, f"{type(error).__name__}: {error}")
+    return replace(record, found=done.found), done.summary
+
+
+def _failure(stage: str, record: Record, cause: str) -> tuple[Record, str]:
+    cause = " ".join(cause.split())[:1000]
+    return replace(record, failed_in=stage, error=cause), f"FAILED: {cause}"
+
+
+def _die_with_parent() -> None:
+    """A worker that outlived a killed run would go on writing beside the run that resumes it."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
+
+
+def missing_for_running() -> str | None:
+    """What this machine lacks to run kernels on the device of the settings. Call it in a worker: it imports torch."""
+    try:
+        import torch
+    except ImportError:
+        return "torch is not installed"
+    return "this machine has no CUDA device" if params()["device"] == "cuda" and not torch.cuda.is_available() else None
+
+
+def require_device() -> None:
+    """Stop a run that could only end in a profile that cannot be measured."""
+    if params()["profile"]["costs"] == "measure" and (missing := missing_for_running()):
+        raise Refusal(f"{missing}; set device=cpu or profile.costs=estimate, or `dvc pull` a profile made elsewhere")

@@ -1,0 +1,27 @@
+"""Finds each case's order with the lowest peak, and its bound. Switched off, it passes on eager's order."""
+
+from dataclasses import replace
+
+from lowtide.core.budget import format_bytes
+from lowtide.core.files import write_plan
+from lowtide.core.simulate import eager_plan
+from lowtide.solve.order import reorder
+from stages.common import Done, Record, cores, model_argument, params, read_records, refusing, run_stage
+from stages.solving import limits
+
+
+def solve(record: Record) -> Done:
+    graph, chosen = record.graph(), params()["reorder"]
+    costs = record.costs(graph)
+    if chosen["enabled"]:
+        plan = reorder(graph, costs, replace(limits(), order_gap=chosen["gap"]))
+    else:
+        plan = eager_plan(graph, costs)
+    write_plan(record.path("reorder"), graph, costs, plan)
+    proof = "".join(f", within {solved.gap:.2%} of the bound" for solved in plan.solves)
+    return Done(f"{format_bytes(plan.eager_peak_bytes)} to {format_bytes(plan.peak_bytes)}{proof}")
+
+
+if __name__ == "__main__":
+    with refusing():
+        run_stage("reorder", read_records("profile", model_argument()), solve, cores())

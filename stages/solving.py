@@ -1,0 +1,12 @@
+"""The settings that the three solver stages share. None of them imports torch, or needs the profiled device."""
+
+from dataclasses import replace
+
+from lowtide.solve.limits import Limits
+from stages.common import params
+
+
+def limits() -> Limits:
+    """For one solve, starting now."""
+    solver = params()["solver"]
+    return replace(Limits.after(solver["timeout"], solver["name"]), seed=int(solver["seed"]))
