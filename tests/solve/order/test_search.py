@@ -10,9 +10,11 @@ from lowtide.core.errors import InputError
 from lowtide.core.graph import Role
 from lowtide.core.simulate import eager_plan
 from lowtide.solve.limits import Limits
-from lowtide.solve.order import reorder
+from lowtide.solve.order import reorder, search
 from lowtide.solve.order.anneal import anneal
+from lowtide.solve.order.branch import Effort
 from lowtide.solve.order.cut import split
+from lowtide.solve.order.peel import peel
 from lowtide.solve.order.problem import UNLIMITED, build
 from lowtide.solve.order.schedule import peak_bytes, rearrange, schedule_of
 from lowtide.solve.order.tidy import tidy
@@ -75,6 +77,23 @@ def test_tidying_raises_no_operator_above_its_own_memory(small):
     assert (new_bytes[schedule.position] <= old_bytes).all()
 
 
+@settings(max_examples=100)
+@given(problems(7), st.booleans(), st.data())
+def test_peeling_from_any_order_bounds_every_order(small, forward, data):
+    problem = build(*small)
+    schedule = schedule_of(problem, np.array(data.draw(st.sampled_from(all_orders(small[0])))))
+    assert peel(problem, schedule, problem.edge_bytes, forward, Effort(UNLIMITED, exact())) <= lowest_peak(*small)
+
+
+def test_the_ilp_lowers_a_peak_that_the_searches_leave(monkeypatch):
+    monkeypatch.setattr(search, "_search", lambda problem, *_: problem.edge_bytes)
+    monkeypatch.setattr(search, "_ILP_S", 60)
+    graph, costs = training_chain(2, 64, 4096)
+    plan = reorder(graph, costs, Limits.after(60, "glpk"))
+    check(graph, plan, costs)
+    assert (plan.solves[0].method, plan.peak_bytes) == ("ilp:glpk", lowest_peak(graph, costs))
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_annealing_alone_finds_the_best_order(seed):
     graph, costs = random_problem(seed, 7)
@@ -85,11 +104,12 @@ def test_annealing_alone_finds_the_best_order(seed):
 
 
 def test_weights_are_updated_as_soon_as_their_gradient_exists():
-    layers, activation_bytes, weight_bytes = 100, 64, 4096
+    layers, activation_bytes, weight_bytes = 30, 64, 4096
     graph, costs = training_chain(layers, activation_bytes, weight_bytes)
     plan = reorder(graph, costs, exact())
-    # All weights, one gradient, each layer's input, and two flowing gradients.
-    assert plan.peak_bytes == (layers + 1) * weight_bytes + (layers + 2) * activation_bytes
+    # All weights, one gradient, each layer's input, and one flowing gradient.
+    assert plan.order_bound_bytes == plan.peak_bytes
+    assert plan.peak_bytes == (layers + 1) * weight_bytes + (layers + 1) * activation_bytes
 
 
 def test_memory_is_low_away_from_the_peak_too():

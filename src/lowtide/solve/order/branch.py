@@ -35,6 +35,15 @@ class Effort:
     def spent(self) -> bool:
         return self.work <= 0 or self.limits.expired
 
+    def charge(self, work: int) -> None:
+        self.work -= _CALL_WORK + work
+
+    def split(self, problem: Problem, schedule: Schedule, start: int, stop: int, at: int) -> Ints | None:
+        """`cut.split`, paid for from this effort. None if that is not enough."""
+        window, work = split(problem, schedule, start, stop, at, self.work)
+        self.charge(work)
+        return window
+
 
 def descend(problem: Problem, schedule: Schedule, bound_bytes: int, enough_bytes: int, effort: Effort) -> int:
     """Cut at the operators above the bound, highest first, until none helps. Returns the raised bound.
@@ -60,7 +69,7 @@ def descend(problem: Problem, schedule: Schedule, bound_bytes: int, enough_bytes
                     bound_bytes = max(bound_bytes, least_bytes)
         if improved:
             tidy(problem, schedule, bound_bytes)
-            effort.work -= _CALL_WORK + 8 * count
+            effort.charge(8 * count)
     return bound_bytes
 
 
@@ -68,8 +77,7 @@ def _cut(problem: Problem, schedule: Schedule, at: int, radius: int, effort: Eff
     """The least memory at this position's operator, and whether the order that gives it is better and was kept."""
     start, stop = max(0, at - radius), min(len(schedule.order), at + radius + 1)
     operator = schedule.order[at]
-    window, work = split(problem, schedule, start, stop, at, effort.work)
-    effort.work -= _CALL_WORK + work
+    window = effort.split(problem, schedule, start, stop, at)
     if window is None:
         return 0, False
     changed = np.flatnonzero(window != schedule.order[start:stop])
@@ -117,7 +125,7 @@ def branch_and_bound(problem: Problem, best: Schedule, bound_bytes: int, gap: fl
             pairs = (*parent.pairs, pair)
             narrowed = constrained(problem, pairs)
             schedule = schedule_of(narrowed, order)
-            effort.work -= 2 * _CALL_WORK + 20 * count
+            effort.charge(_CALL_WORK + 20 * count)
             child_bound_bytes = descend(narrowed, schedule, parent.bound_bytes, best_bytes, effort)
             child_bytes = peak_bytes(problem, schedule)
             if child_bytes < best_bytes:
@@ -136,8 +144,7 @@ def _children(problem: Problem, order: Ints, effort: Effort) -> list[tuple[tuple
     schedule = schedule_of(problem, order)
     at = int(schedule.during_bytes.argmax())
     operator = int(order[at])
-    moved, work = split(problem, schedule, 0, len(order), at, effort.work)
-    effort.work -= _CALL_WORK + work
+    moved = effort.split(problem, schedule, 0, len(order), at)
     if moved is None:
         return None
     was_before = schedule.position < at

@@ -12,14 +12,17 @@ from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order.anneal import anneal
 from lowtide.solve.order.branch import Effort, branch_and_bound, descend
+from lowtide.solve.order.peel import peel
 from lowtide.solve.order.problem import UNLIMITED, Problem, build
-from lowtide.solve.order.schedule import Schedule, peak_bytes, schedule_of
+from lowtide.solve.order.schedule import Schedule, peak_bytes, rearrange, schedule_of
 from lowtide.solve.order.tidy import tidy
 
 _DESCENT_WORK, _DESCENT_WORK_PER_OPERATOR = 10_000_000, 1000
 _CLOSING_WORK = 2_000_000
 """Spent on closing the gap altogether, even where it is already small enough."""
-_BRANCHING_WORK = 20_000_000
+_BRANCHING_WORK = 10_000_000
+_ILP_WINDOW = 14
+_ILP_S = 1.5
 
 
 def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
@@ -35,12 +38,15 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
     first_bytes = peak_bytes(problem, schedule)
     bound_bytes = _search(problem, schedule, limits)
     method = "search" if peak_bytes(problem, schedule) < first_bytes else "eager"
+    brief = replace(limits, deadline_s=min(limits.deadline_s, clock_s() + _ILP_S))
+    if limits.solver and _open(problem, schedule, bound_bytes, limits) and _polish(problem, schedule, brief):
+        method = f"ilp:{limits.solver}"
     tidy(problem, schedule, peak_bytes(problem, schedule))
     found_bytes = peak_bytes(problem, schedule)
     steps = run_steps(costs, schedule.order.tolist())
     solve = Solve("order", method, found_bytes, bound_bytes, "every order", clock_s() - started_s)
-    plan = Plan(graph.digest, steps, eager_peak_bytes, found_bytes, costs.total_s, costs.total_s)
-    return replace(plan, order_bound_bytes=bound_bytes, solves=(solve,))
+    time_s = costs.total_s
+    return Plan(graph.digest, steps, eager_peak_bytes, found_bytes, time_s, time_s, bound_bytes, solves=(solve,))
 
 
 def _search(problem: Problem, schedule: Schedule, limits: Limits) -> int:
@@ -48,13 +54,35 @@ def _search(problem: Problem, schedule: Schedule, limits: Limits) -> int:
     tidy(problem, schedule, problem.edge_bytes)
     effort = Effort(_DESCENT_WORK + _DESCENT_WORK_PER_OPERATOR * len(schedule.order), limits)
     bound_bytes = descend(problem, schedule, problem.edge_bytes, UNLIMITED, effort)
-    bound_bytes = branch_and_bound(problem, schedule, bound_bytes, 0.0, Effort(_CLOSING_WORK, limits))
+    bound_bytes = _close(problem, schedule, bound_bytes, 0.0, _CLOSING_WORK, limits)
     if _open(problem, schedule, bound_bytes, limits):
         anneal(problem, schedule, bound_bytes, limits.share(0.7))
-        effort = Effort(_BRANCHING_WORK, limits)
-        bound_bytes = descend(problem, schedule, bound_bytes, UNLIMITED, effort)
-        bound_bytes = branch_and_bound(problem, schedule, bound_bytes, limits.order_gap, effort)
+        bound_bytes = descend(problem, schedule, bound_bytes, UNLIMITED, Effort(_DESCENT_WORK, limits))
+        bound_bytes = _close(problem, schedule, bound_bytes, limits.order_gap, _BRANCHING_WORK, limits)
     return bound_bytes
+
+
+def _close(problem: Problem, schedule: Schedule, bound_bytes: int, gap: float, work: int, limits: Limits) -> int:
+    for forward in (True, False):
+        bound_bytes = peel(problem, schedule, bound_bytes, forward, Effort(work // 2, limits))
+    return branch_and_bound(problem, schedule, bound_bytes, gap, Effort(work, limits))
+
+
+def _polish(problem: Problem, schedule: Schedule, limits: Limits) -> bool:
+    """Let the ILP reorder a window at the peak for as long as that lowers it. Returns whether it ever did."""
+    from lowtide.solve.ilp.order import best_window  # which imports this package
+
+    count, first_bytes = len(schedule.order), peak_bytes(problem, schedule)
+    while not limits.expired:
+        old_bytes = peak_bytes(problem, schedule)
+        start = max(0, min(int(schedule.during_bytes.argmax()) - _ILP_WINDOW // 2, count - _ILP_WINDOW))
+        old_window = schedule.order[start : start + _ILP_WINDOW].copy()
+        window = best_window(problem, schedule, start, start + len(old_window), limits)
+        rearrange(problem, schedule, start, old_window if window is None else window)
+        if peak_bytes(problem, schedule) >= old_bytes:
+            rearrange(problem, schedule, start, old_window)
+            break
+    return peak_bytes(problem, schedule) < first_bytes
 
 
 def _open(problem: Problem, schedule: Schedule, bound_bytes: int, limits: Limits) -> bool:
