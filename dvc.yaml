@@ -35,6 +35,7 @@ stages:
         - stages/common.py
         - src/lowtide/core
         - src/lowtide/capture
+        - src/lowtide/device
         - src/lowtide/measure
       outs: ["artifacts/profile/${key}"]
 
@@ -102,9 +103,9 @@ stages:
         - stages/common.py
         - src/lowtide/core
         - src/lowtide/capture
+        - src/lowtide/device
         - src/lowtide/measure
         - src/lowtide/solve
-        - src/lowtide/runtime
         - src/lowtide/zoo
         - src/lowtide/report/case.py
       outs: ["artifacts/verify/${key}"]

@@ -1,0 +1,49 @@
+import csv
+import io
+
+from lowtide.report.case import CaseResult, Run
+from lowtide.report.table import failure, plots, results_csv, row, summary
+from tests.report.cases import chain_case
+
+SAVINGS = [0.1, 1]
+FAILED = CaseResult('odd, "name"', "eval", 32, {"load": "no such model"})
+
+
+def read(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_cells_have_models_names_and_units():
+    (found,) = read(results_csv([row(chain_case())], SAVINGS))
+    # Four weights; the input, four activations and the loss's gradient.
+    assert float(found["node_ordering.peak_mem_usage"]) * 2**30 == 4 * 256 + 6 * 1024
+    assert float(found["rematerialization.savings_0.1.fragmentation"]) == 1 - 6000 / 6400
+    assert (found["rematerialization.savings_1.0.reached"], found["rematerialization.savings_1.0.gap"]) == (
+        "0.3",
+        "0.25",
+    )
+    assert (found["spilling.savings_0.1.overhead"], found["node_ordering.verification"]) == ("", "SUCCESS")
+    assert found["basis"] == "simulated from estimated costs"
+
+
+def test_a_failed_case_has_the_same_columns_and_its_cause():
+    good, bad = read(results_csv([row(chain_case()), row(FAILED)], SAVINGS))
+    assert list(read(results_csv([row(FAILED)], SAVINGS))[0]) == list(good)
+    assert (bad["model"], bad["load_model.error"], good["operators"]) == (FAILED.model, "no such model", "16")
+
+
+def test_a_plan_that_was_not_run_is_no_failure_and_one_that_differs_is():
+    skipped = row(chain_case(runs={"order": Run("not run", "too large")}))
+    assert (skipped["node_ordering.verification"], failure(skipped)) == (None, None)
+    assert "other bits" in failure(row(chain_case(runs={"remat-0.1": Run("FAIL", "other bits")})))
+
+
+def test_the_summary_leaves_a_missed_target_out_of_its_mean():
+    found = summary([row(chain_case()), row(FAILED)], SAVINGS)
+    assert (found["cases"], found["failed"], found["verified"]) == (2, 1, 1)
+    assert found["remat"] == {"mean_deepest_saving": 0.3, "saving_10": {"cases": 1, "overhead": 0.2}}
+
+
+def test_plots_show_the_saving_that_was_reached():
+    points = read(plots([row(chain_case())], SAVINGS)["remat"])
+    assert [(point["saving"], point["overhead"]) for point in points] == [("0.125", "0.2"), ("0.3", "0.9")]
