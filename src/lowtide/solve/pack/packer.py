@@ -5,9 +5,12 @@ and the exact search. Effort is counted in work and not in seconds, so a run tha
 """
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowtide.solve.limits import Limits
 from lowtide.solve.pack.first_fit import first_fit
@@ -19,8 +22,11 @@ PATIENCE = 2_000_000_000
 """The work, very roughly in nanoseconds, to spend with no progress on a gap of `WIDE_GAP` or more."""
 WIDE_GAP = 0.01
 FIRST_ROUND_WORK = 4_000_000
+SET_UP_WORK = 500_000
 MAX_SEARCHED = 3000
-"""The search takes the largest buffers of a problem with more than this many."""
+"""If more buffers than this matter, the search takes the largest."""
+SLACK_SHARES = 0.3, 0.6, 1.2, 2.0
+"""A buffer matters if it is larger than such a share of the least slack in its life."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +46,11 @@ def pack(problem: Problem, limits: Limits, enough: int = 0, patience: int = PATI
     while not packer.done and stalled < patience * min(1, packer.gap / WIDE_GAP + 0.1):
         gap, spent = packer.gap, packer.spent
         packer.reorder(work)
-        packer.search(packer.goal, work)
-        for share in (0.25, 0.6):
-            packer.search(packer.goal + int(share * (packer.height - packer.goal)), work)
+        for share in (0, 0.15, 0.5):
+            capacity = packer.goal + int(share * (packer.height - packer.goal))
+            below, above = capacity - packer.bound, packer.height - capacity
+            spare = packer.rng.choice((0.5, 1, 2)) * below + packer.rng.choice((0, 0.1, 0.3, 0.6)) * above
+            packer.search(capacity, int(spare), work)
         stalled = 0 if packer.gap < 0.95 * gap else stalled + packer.spent - spent
         work = min(work * 3 // 2, patience // 8)
     return packer.layout
@@ -53,8 +61,10 @@ def fit(problem: Problem, limits: Limits, capacity: int) -> Layout:
     packer = _Packer(problem, limits, capacity)
     work = FIRST_ROUND_WORK
     while not packer.done and packer.bound <= capacity:
-        packer.search(capacity, 4 * work)
-        packer.reorder(work if len(problem) < MAX_SEARCHED else 4 * work)
+        packer.search(capacity, 0, 6 * work)
+        spare = int(packer.rng.choice((0.2, 0.5)) * (capacity - packer.bound))
+        packer.search(capacity - spare, spare, 2 * work)
+        packer.reorder(work)
         work = work * 3 // 2
     return packer.layout
 
@@ -63,7 +73,7 @@ class _Packer:
     def __init__(self, problem: Problem, limits: Limits, enough: int) -> None:
         self.problem, self.limits, self.enough = problem, limits, enough
         self.rng = np.random.default_rng(limits.seed)
-        self.searches: dict[int, tuple[Ints, Search]] = {}
+        self.awkward = problem.fixed != FREE
         self.spent, self.bound, self.method = 0, problem.bound, "greedy"
         self.order = self.offsets = np.zeros(0, np.int64)
         self.height = 1 << 63 if len(problem) else problem.bound
@@ -71,6 +81,11 @@ class _Packer:
             self.offer(order, "greedy")
             if self.done:
                 break
+
+    @cached_property
+    def peak_loads(self) -> Ints:
+        """For each buffer, the highest load in its life."""
+        return self.problem.highest(self.problem.load)
 
     @property
     def goal(self) -> int:
@@ -88,7 +103,7 @@ class _Packer:
     def layout(self) -> Layout:
         return Layout(self.offsets, self.height, self.bound, self.method)
 
-    def offer(self, order: Ints, method: str) -> None:
+    def offer(self, order: Ints, method: str) -> Ints:
         """Lay out this order, and keep it unless it is higher. Keeping ties lets the squeaky wheel move on."""
         offsets = first_fit(self.problem, order)
         height = self.problem.height(offsets)
@@ -97,6 +112,7 @@ class _Packer:
             self.method = method
         if height <= self.height:
             self.order, self.offsets, self.height = order, offsets, height
+        return offsets
 
     def reorder(self, work: int) -> None:
         until = self.spent + work
@@ -109,38 +125,44 @@ class _Packer:
             else:
                 self.offer(promoted(self.problem, self.order, self.offsets, self.rng), self.method)
 
-    def search(self, capacity: int, work: int) -> None:
-        """Search for a layout of the buffers that matter at this capacity, and first-fit the small ones into it."""
-        problem = self.problem
+    def search(self, capacity: int, spare: int, work: int) -> None:
+        """Search for a layout of the buffers that matter within `capacity`, and first-fit the others into it.
+
+        Left out are the small buffers, which add up to at most `spare`, and those with ample slack throughout their
+        lives. One of the latter that then sticks out is searched from now on. A refutation holds for the whole.
+        """
+        problem, until = self.problem, self.spent + work
         capacity -= capacity % problem.grain
         if self.done or not self.bound <= capacity < self.height:
             return
-        least_size = self._least_size(capacity)
-        if least_size not in self.searches:
-            members = np.flatnonzero((problem.size >= least_size) | (problem.fixed != FREE))
-            if not 0 < len(members) <= MAX_SEARCHED:
+        small = self._small(spare)
+        cramped = problem.size > self.rng.choice(SLACK_SHARES) * (capacity - self.peak_loads)
+        while self.spent < until and self.height > capacity + spare // 4 and not self.done:
+            chosen = ~small & (cramped | self.awkward)
+            if not 0 < 2 * chosen.sum() <= (~small).sum() and len(problem) <= MAX_SEARCHED:  # leaving out cannot pay
+                chosen = ~small
+            members = np.flatnonzero(chosen)
+            members = members[np.argsort(-problem.size[members], kind="stable")[:MAX_SEARCHED]]
+            if not len(members):
                 return
-            self.searches = {least_size: (members, Search(problem.part(members), self.rng))}
-        members, search = self.searches[least_size]
-        if work < len(members) * search.node_work:  # not enough for one descent
-            return
-        attempt = search.attempt(capacity, work, self.limits)
-        self.spent += attempt.work
-        if attempt.impossible:
-            self.bound = capacity + problem.grain
-        elif attempt.offsets is not None:
+            attempt = Search(problem.part(members), self.rng).attempt(capacity, until - self.spent, self.limits)
+            self.spent += attempt.work + SET_UP_WORK
+            if attempt.impossible:
+                self.bound = capacity + problem.grain
+            if attempt.offsets is None:
+                return
             rest = np.setdiff1d(np.arange(len(problem)), members)
-            rest = rest[np.lexsort((-problem.size[rest], problem.first[rest] - problem.end[rest]))]
-            self.offer(np.concatenate([members[np.argsort(attempt.offsets, kind="stable")], rest]), "search")
+            rest = rest[np.lexsort((-problem.size[rest], ((problem.first - problem.end) * small)[rest]))]
+            offsets = self.offer(np.concatenate([members[np.argsort(attempt.offsets, kind="stable")], rest]), "search")
+            sticking_out = ~small & ~chosen & (offsets + problem.size > capacity)
+            if not sticking_out.any():
+                return
+            self.awkward |= sticking_out
 
-    def _least_size(self, capacity: int) -> int:
-        """The size below which buffers are left out of the search: together they are small beside the room to spare."""
+    def _small(self, spare: int) -> NDArray[np.bool_]:
+        """The free buffers below the highest power of two such that their load is at most `spare`."""
         problem = self.problem
-        spare = self.rng.choice((0, 0.3, 1)) * (capacity - problem.bound) + self.rng.choice((0, 0.1)) * (
-            self.height - capacity
-        )
-        sizes = np.sort(problem.size)
-        size = int(sizes[-MAX_SEARCHED - 1]) + 1 if len(sizes) > MAX_SEARCHED else int(sizes[0])
-        while size <= sizes[-1] // 4 and problem.total(problem.size * (problem.size < 4 * size)).max() <= spare:
-            size *= 4
-        return int(sizes[min(int(np.searchsorted(sizes, size)), len(sizes) - 1)])
+        sizes = problem.size * (problem.fixed == FREE)
+        powers = range(1, int(problem.size.max()).bit_length())
+        power = bisect_right(powers, spare, key=lambda power: int(problem.total(sizes * (sizes < 1 << power)).max()))
+        return (problem.fixed == FREE) & (sizes < 1 << power)
