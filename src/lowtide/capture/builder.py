@@ -90,12 +90,13 @@ class Builder:
     def adopt(self, tensor: torch.Tensor, role: Role = Role.BUFFER, name: str = "", spillable: bool = False) -> Outside:
         """Give a tensor from outside the step a value and a fake twin, unless it has them."""
         require_plain(tensor)
+        if tensor.device.type != "cpu":
+            raise Unsupported(f"a tensor is on {tensor.device}, and only steps on the CPU can be planned")
         if found := self.find(tensor):
             return found
         layout, real = Layout.of(tensor), tensor.untyped_storage()
         twin = self.fake(layout._replace(offset=0), layout.span_bytes)
-        whole = real.nbytes() == layout.span_bytes and real.resizable() and not _is_shared(real)
-        value = self.track(twin, Storage(layout.span_bytes, role, name, spillable and whole), held=True)
+        value = self.track(twin, Storage(layout.span_bytes, role, name, spillable and is_movable(tensor)), held=True)
         found = Outside(value, tensor, twin, layout.offset * layout.dtype.itemsize)
         self.outside[private.identity(real), layout] = found
         return found
@@ -173,5 +174,7 @@ def require_plain(tensor: torch.Tensor) -> None:
         raise Unsupported("a lazy module has no weights yet. Call the model once before the first step")
 
 
-def _is_shared(storage: torch.UntypedStorage) -> bool:
-    return storage.device.type == "cpu" and storage.is_shared()
+def is_movable(tensor: torch.Tensor) -> bool:
+    """Whether it has a storage to itself, which can be emptied and filled again."""
+    storage = tensor.untyped_storage()
+    return storage.nbytes() == Layout.of(tensor).span_bytes and storage.resizable() and not storage.is_shared()

@@ -9,7 +9,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from lowtide.capture import private
 from lowtide.capture.builder import Unsupported
 from lowtide.capture.calls import Layout, View, encode
 from lowtide.capture.generators import default_generator
-from lowtide.capture.recorder import Recorder
+from lowtide.capture.recorder import Recorder, is_recording
 from lowtide.core.graph import Operator, Phase, Role, Storage
 
 UPDATE = "optimizer.step"
@@ -38,6 +38,8 @@ class Update:
     separable: bool
     options: tuple[dict[str, Any], ...]
     """For each group, the options that the step's Python had changed by then."""
+    autocast: torch.dtype | None
+    stateless: bool = False
 
 
 class StateSlot(NamedTuple):
@@ -108,19 +110,21 @@ class Updates:
     @contextmanager
     def standing_in(self) -> Iterator[None]:
         def stray(optimizer: Optimizer, *_: object) -> None:
-            if not self._recorder.paused and torch.utils._python_dispatch.is_in_torch_dispatch_mode():
+            if is_recording():
                 name = type(optimizer).__name__
                 self._recorder.refuse(f"this {name} was not passed to lowtide.optimize. Add it after the function")
 
-        saved = [(optimizer, vars(optimizer).get("step")) for optimizer in self._optimizers]
-        for optimizer, _ in saved:
+        saved = [
+            (vars(each), name, vars(each).get(name)) for each in self._optimizers for name in ("step", "_opt_called")
+        ]
+        for optimizer in self._optimizers:
             vars(optimizer)["step"] = self._stand_in(optimizer)
         try:
             with private.global_step_hooks(stray):
                 yield
         finally:
-            for optimizer, own in saved:
-                vars(optimizer).pop("step") if own is None else vars(optimizer).update(step=own)
+            for attributes, name, own in saved:
+                attributes.pop(name, None) if own is None else attributes.update({name: own})
 
     def _stand_in(self, optimizer: Optimizer) -> Callable[..., Any]:
         def step(closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -135,15 +139,16 @@ class Updates:
                 self._recorder.refuse("GradScaler skips steps by value. Call scaler.step outside the planned function")
             with torch.enable_grad():
                 loss = closure() if closure else None
+            autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
             with self._recorder.aside(), private.unrecorded(), private.without_autocast():
-                self._record(optimizer)
+                self._record(optimizer, autocast)
             vars(optimizer)["_opt_called"] = True  # what a scheduler's wrapper would have noted
             return loss
 
         step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
         return step
 
-    def _record(self, optimizer: Optimizer) -> None:
+    def _record(self, optimizer: Optimizer, autocast: torch.dtype | None) -> None:
         members = [
             (number, parameter, None if parameter.grad is None else self._builder.view(parameter.grad))
             for number, group in enumerate(optimizer.param_groups)
@@ -158,11 +163,12 @@ class Updates:
         if not all(self._is_plain(value) for changed in options for value in changed.values()):
             raise Unsupported("an optimizer's option is computed from tensors in the step. Set it outside the step")
         if not self._separable[id(optimizer)]:
-            self._add(Update(optimizer, tuple(members), False, options))
+            self._add(Update(optimizer, tuple(members), False, options, autocast))
             return
         for number, parameter, gradient in members:
             if gradient is not None:
-                self._add(Update(optimizer, ((number, parameter, self._builder.view(parameter.grad)),), True, options))
+                member = number, parameter, self._builder.view(parameter.grad)  # its latest version
+                self._add(Update(optimizer, (member,), True, options, autocast))
 
     @staticmethod
     def _is_plain(value: Any) -> bool:
@@ -189,7 +195,9 @@ class Updates:
             self._recorder.generators.draw(default_generator(torch.device("cpu")), index)
         values = tuple(dict.fromkeys(reads + written))
         first = builder.storages[builder.values[builder.view(update.members[0][1]).value]]
-        self.updates[index] = update
+        self.updates[index] = replace(
+            update, stateless=not any(self._state.get((id(optimizer), id(p))) for _, p, _ in update.members)
+        )
         builder.operators.append(
             Operator(
                 name=f"update.{index}",

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "tree_map_only",
 ]
 
+active_modes = _get_current_dispatch_mode_stack
 unrecorded = _disable_current_modes
 set_grad_enabled = torch._C._set_grad_enabled
 without_autocast = torch._C._DisableAutocast
@@ -78,8 +79,9 @@ def autograd_node_number() -> int:
     return torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
 
 
-def tensor_hook_count(tensor: torch.Tensor) -> int:
-    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+def tensor_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return (*(before or {}).values(), *(after or {}).values()) if before or after else ()
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -29,6 +29,11 @@ Corrections = Mapping[str, Sequence[tuple[Layout, int] | None]]
 """By kernel key, the real layout and storage size of each result, where the fake kernel has them wrong."""
 
 
+def is_recording() -> bool:
+    """Whether this thread is running a step's own code for a recording."""
+    return any(isinstance(mode, Recorder) for mode in private.active_modes())
+
+
 class Recorder(private.TorchDispatchMode):
     def __init__(self, module_paths: Mapping[int, str], corrections: Corrections) -> None:
         super().__init__()

@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from lowtide.core.errors import CaptureError
+
 WAY_OUT = (
     "Keep the computation in tensors (torch.where, masks, clamp), or return the value (a tensor, or its .item()) "
     "and use it outside the step"
@@ -17,11 +19,16 @@ class Deferred:
 
     __slots__ = ("function", "operands", "refuse")
 
-    def __init__(self, function: Callable[..., Any], operands: tuple[Any, ...], refuse: Callable[[str], NoReturn]):
+    def __init__(
+        self, function: Callable[..., Any], operands: tuple[Any, ...], refuse: Callable[[str], object] | None = None
+    ) -> None:
         self.function, self.operands, self.refuse = function, operands, refuse
 
     def _needed_now(self, *_: object, **__: object) -> NoReturn:
-        self.refuse(f"a number that was read from a tensor is used in Python, where a plan cannot follow it. {WAY_OUT}")
+        cause = f"a number that was read from a tensor is used in Python, where a plan cannot follow it. {WAY_OUT}"
+        if self.refuse:
+            self.refuse(cause)
+        raise CaptureError(cause)
 
     __bool__ = __float__ = __int__ = __index__ = __format__ = __str__ = __iter__ = __len__ = _needed_now
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __hash__ = __array__ = __getitem__ = _needed_now

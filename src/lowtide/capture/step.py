@@ -33,6 +33,20 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Attached:
+    """A result that has autograd history in eager."""
+
+    view: View
+
+
+@dataclass(frozen=True)
+class Template:
+    """An effect's content, where it has tensors that the step makes."""
+
+    tree: Any
+
+
+@dataclass(frozen=True)
 class Recording:
     """A graph, and how it connects to the Python objects around it."""
 
@@ -104,7 +118,8 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
             recorder.generators.number(default_generator(device), existed=True)
         for item in state:
             watch.add(item, type(item).__name__)
-        for item in (function, *(item for item, parts in nodes if parts is None)):
+        hooks = [hook for leaf, _, _ in recorder.leaves.values() for hook in private.tensor_hooks(leaf)]
+        for item in (function, *hooks, *(item for item, parts in nodes if parts is None)):
             watch.add(item, getattr(item, "__name__", type(item).__name__))
         returned = _run(recorder, updates, watch, function, *stand_ins)
         gradients = [(leaf, old, leaf.grad) for leaf, old, _ in recorder.leaves.values() if leaf.is_leaf]
@@ -118,7 +133,9 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
 
     outputs = _Outputs(builder, {id(item): Argument(at) for at, (item, _) in enumerate(nodes) if torch.is_tensor(item)})
     result = outputs.template(returned)
-    effects = tuple((place, outputs.template(now) if _holds_fakes(builder, now) else now) for place, now in changes)
+    effects = tuple(
+        (place, Template(outputs.template(now)) if _holds_fakes(builder, now) else now) for place, now in changes
+    )
     edits = tuple(
         (Argument(at), outputs.template(now))
         for at, (item, parts) in enumerate(nodes)
@@ -218,10 +235,10 @@ class _Outputs:
 
     def _convert(self, item: Any) -> Any:
         if isinstance(item, Deferred):
-            return Deferred(item.function, self.template(item.operands), item.refuse)
+            return Deferred(item.function, self.template(item.operands))
         if isinstance(item, View):
             if self._builder.current[self._builder.values[item.value]] != item.value:
                 raise Unsupported("a tensor is changed in place after its .item() is taken. Take it from a clone")
             self.values.append(item.value)
             return item
-        return self._arguments.get(id(item)) or self.view(item)
+        return self._arguments.get(id(item)) or (self.view(item) if item.is_leaf else Attached(self.view(item)))

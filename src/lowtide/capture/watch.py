@@ -9,6 +9,7 @@ import collections
 import dis
 import functools
 import logging
+import pickle
 import random
 import sys
 import types
@@ -103,14 +104,14 @@ class Watch:
         for index, place in enumerate(self.places):
             if place.reach and (place.name is None or place.name in self._names):
                 held[place.owner].append(index)
-        reached: set[int] = set()
-        owners: list[int | None] = [None]
-        while owners:
-            owner = owners.pop()
-            for first in (owner, *self._aliases.get(owner, ())):
-                new = [index for index in held.pop(first, ()) if index not in reached]
-                reached.update(new)
-                owners += new
+        reached: set[int | None] = set()
+        pending: list[int | None] = [None]
+        opened: set[int | None] = set()
+        while pending:
+            if (owner := pending.pop()) not in opened:
+                opened.add(owner)
+                reached.update(held[owner])
+                pending += [*held[owner], *self._aliases.get(owner, ())]
         moved = set(map(id, changed))
         return [place for index, place in enumerate(self.places) if index in reached or id(place) in moved]
 
@@ -187,7 +188,7 @@ class Watch:
             for key in item:
                 self._entry(item, key, f"{path}[{key!r:.40}]", key if by_name else None, owner)
         else:
-            self._state(path, owner, functools.partial(_items, item), functools.partial(_refill, item), reach=True)
+            self._state(path, owner, functools.partial(tuple, item), functools.partial(_refill, item), reach=True)
             self._queue += [(part, f"{path}[{at}]", owner) for at, part in enumerate(item)]
 
     def _keys(self, content: dict, path: str, owner: int | None, reach: bool) -> None:
@@ -202,7 +203,7 @@ class Watch:
                 del content[key]
             content.update(entries)
 
-        self._state(path, owner, added, put, reach)
+        self._state(path, owner, added if known else functools.partial(tuple, content.items()), put, reach)
 
     def _object(self, item: Any, path: str, owner: int | None) -> None:
         attributes = getattr(item, "__dict__", None)
@@ -280,10 +281,6 @@ def _put(content: dict, key: Any, value: Any) -> None:
     content.pop(key, None) if value is ABSENT else content.__setitem__(key, value)
 
 
-def _items(content: Any) -> tuple[Any, ...]:
-    return tuple(content)
-
-
 def _refill(content: Any, items: tuple[Any, ...]) -> None:
     content.clear()
     content.update(items) if isinstance(content, set) else content.extend(items)
@@ -305,6 +302,4 @@ def _set_cell(cell: types.CellType, value: Any) -> None:
 
 def _numpy_state(generator: Any) -> tuple[Callable[[], bytes], Callable[[bytes], None]]:
     """Pickled only to be compared and put back; the bytes never leave this process."""
-    import pickle
-
     return lambda: pickle.dumps(generator.state), lambda state: setattr(generator, "state", pickle.loads(state))

@@ -52,6 +52,10 @@ class Arena:
         """Give these pages back to the system, except those that a tensor holds."""
         self._library.lowtide_release(ctypes.c_size_t(start_bytes), ctypes.c_size_t(stop_bytes))
 
+    def adopt(self, storage_address: int) -> None:
+        """Let a storage that is older than the arena be resized into it."""
+        self._library.lowtide_adopt(ctypes.c_void_p(storage_address))
+
     @property
     def missed_bytes(self) -> int:
         """Bytes that were asked for while armed and had no planned place, since the process began."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -20,6 +21,8 @@ from lowtide.measure.allocations import FOREVER, Allocation, aligned, arrange, t
 
 ENOUGH_S = 0.2
 """Repeats stop once they have taken this long: a slow kernel's time varies little."""
+UNTOUCHED_BYTES = 64 * 2**20
+"""Beside a real model, an input this large is left as untouched pages, since profiling counts against the budget."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,9 @@ def _measure_kernel(
         if real is not None:
             return found.layout.view(real.untyped_storage(), int(real.storage_offset()) * real.element_size())
         if found.value not in scratch:
-            scratch[found.value] = _filled(graph.sizes_bytes[found.value], found.layout, integer)
+            size_bytes = graph.sizes_bytes[found.value]
+            free = weights and size_bytes >= UNTOUCHED_BYTES and found.value not in written and not integer
+            scratch[found.value] = _untouched(size_bytes) if free else _filled(size_bytes, found.layout, integer)
         return found.layout.view(scratch[found.value])
 
     args, kwargs = arguments(operator.call, resolve)
@@ -124,6 +129,11 @@ def _essence(layout: Layout) -> Layout:
     return layout._replace(
         stride=tuple(s for n, s in zip(layout.shape, layout.stride, strict=True) if n > 1 and not empty)
     )
+
+
+def _untouched(size_bytes: int) -> torch.UntypedStorage:
+    """Zeros that take no memory while they are only read."""
+    return torch.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
 
 
 def _filled(size_bytes: int, layout: Layout, integer: int) -> torch.UntypedStorage:

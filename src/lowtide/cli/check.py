@@ -1,0 +1,31 @@
+"""`lowtide check`: replays a plan, and says what is wrong with it."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from lowtide.cli.sources import SOURCE_HELP, add_model_flags, load_source
+from lowtide.core.budget import format_bytes, parse_budget
+from lowtide.core.check import check
+from lowtide.core.files import read_costs, read_document, read_plan
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("check", help="replay a plan, and say what is wrong with it")
+    parser.add_argument("source", metavar="GRAPH", help=f"{SOURCE_HELP}; a model takes its settings from the plan")
+    parser.add_argument("plan", metavar="PLAN", type=Path)
+    parser.add_argument("--budget", help="also hold the plan to this budget")
+    parser.add_argument("--profile", type=Path, metavar="FILE", help="also hold its workspaces to these costs")
+    add_model_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    budget = parse_budget(options.budget)
+    settings = read_document(options.plan, "plan").get("source")
+    graph = load_source(options, settings if isinstance(settings, dict) else None).graph
+    plan = read_plan(options.plan, graph)
+    costs = read_costs(options.profile, graph) if options.profile else None
+    check(graph, plan, costs, budget.resolve(plan.eager_peak_bytes))
+    size = format_bytes(plan.promise_bytes)
+    print(f"{options.plan} is valid: {len(plan.steps):,} steps, within {size} ({plan.promise_bytes:,} bytes)")

@@ -1,0 +1,263 @@
+"""Writes a plan out as one straight-line Python function, so that a step costs a kernel call and little else.
+
+Each allocation is one local variable, deleted at its last use. The function takes a `Run`, which does the rarer work,
+and the tensor of each initial value; it returns the tensor of each output value.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowtide.capture import private
+from lowtide.capture.calls import GeneratorNumber, Layout, View, decode, find_operator, flat_results
+from lowtide.capture.generators import START, Draws, Origin
+from lowtide.capture.kernels import WRITERS
+from lowtide.capture.optimizers import UPDATE
+from lowtide.capture.step import Recording
+from lowtide.core.costs import Costs, Request
+from lowtide.core.graph import Operator
+from lowtide.core.plan import Action, Plan, Step
+from lowtide.core.simulate import Block, blocks
+from lowtide.device.arena import SYSTEM, Arena, Script
+
+
+@dataclass(frozen=True)
+class Code:
+    function: Callable[..., dict[int, torch.Tensor]]
+    arena_bytes: int
+    carried_bytes: int
+    """How much of the arena the plan expects to be resident between calls."""
+
+
+def view_of(base: torch.Tensor, layout: Layout, start_bytes: int = 0) -> torch.Tensor:
+    return layout.view(base.untyped_storage(), start_bytes)
+
+
+def start_bytes_of(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def generate(recording: Recording, costs: Costs, plan: Plan, arena: Arena | None) -> Code:
+    writer = _Writer(recording, costs, plan, arena)
+    outputs = ", ".join(f"{v}: {writer.places[v][0]}" for v in recording.graph.outputs if v in writer.places)
+    source = "\n ".join(["def planned_step(run, initial):", *writer.lines, f"return {{{outputs}}}"])
+    exec(compile(source, "<lowtide plan>", "exec"), writer.names)
+    return Code(writer.names.pop("planned_step"), writer.arena_bytes, writer.resident_bytes)
+
+
+class _Writer:
+    def __init__(self, recording: Recording, costs: Costs, plan: Plan, arena: Arena | None) -> None:
+        self.graph, self.costs, self.arena = recording.graph, costs, arena
+        self.updates, self.draws = recording.updates, recording.draws
+        self.lines: list[str] = []
+        self.names: dict[str, Any] = {
+            "arm": arena and arena.arm,
+            "release": arena and arena.release,
+            "view_of": view_of,
+            "start_of": start_bytes_of,
+            "flat": flat_results,
+            "grad_mode": private.set_grad_enabled,
+            "scripts": [],
+        }
+        self.places: dict[int, tuple[str, Layout]] = {}
+        """The variable that holds each value's latest copy, and that tensor's layout."""
+        self.arena_bytes = self.resident_bytes = 0
+        self._constants: dict[Any, str] = {}
+        self._armed = False
+        self._ran: set[int] = set()
+
+        found = blocks(self.graph, plan.steps)
+        self._variables = {birth: f"b{number}" for number, block in enumerate(found) for birth in block.values}
+        self._births = {block.values[0] for block in found if block.values}
+        runs = [step.index for step in plan.steps if step.action is Action.RUN]
+        self._reruns = {index for index in self.draws.source if runs.count(index) > 1}
+        self._origins = {o for o in (*self.draws.jumps.values(), *self.draws.final.values()) if isinstance(o, int)}
+        self._dropped = {self.graph.values[old] for _, old, _ in recording.leaves if old is not None}
+        ending: dict[int, list[Block]] = defaultdict(list)
+        for block in found:
+            if block.values:
+                ending[block.last].append(block)
+
+        for outside in recording.outside:
+            self.places[outside.value] = f"h{self.graph.values[outside.value]}", Layout.of(outside.twin)
+            self.lines.append(f"{self.places[outside.value][0]} = initial.pop({outside.value})")
+        self._free(ending[-1])
+        for moment, step in enumerate(plan.steps):
+            if step.release_to is not None and arena:
+                self.lines.append(f"release({step.release_to})")
+                self.resident_bytes = min(self.resident_bytes, step.release_to)
+            {Action.RUN: self._run, Action.SPILL: self._spill, Action.FETCH: self._fetch}[step.action](moment, step)
+            self._free(ending[moment])
+        self._arm([])
+        for number, origin in self.draws.final.items():
+            self._jump(self.draws, number, origin)
+
+    def _constant(self, item: Any) -> str:
+        key = id(item) if isinstance(item, torch.Tensor | torch.Generator) else (type(item), item)
+        if key not in self._constants:
+            self._constants[key] = f"c{len(self._constants)}"
+            self.names[self._constants[key]] = item
+        return self._constants[key]
+
+    def _is_held(self, value: int) -> bool:
+        return self.graph.values[value] in self.graph.held_storages
+
+    def _expression(self, item: Any) -> str:
+        if isinstance(item, View):
+            return self._view(item)
+        if isinstance(item, GeneratorNumber):
+            return self._constant(self.draws.generators[item.number])
+        if isinstance(item, list):
+            return f"({''.join(self._expression(part) + ', ' for part in item)})"
+        return repr(item) if item is None or isinstance(item, int | str) or item == 0.0 else self._constant(item)
+
+    def _view(self, view: View) -> str:
+        (variable, base), layout, held = self.places[view.value], view.layout, self._is_held(view.value)
+        if layout == base:
+            return variable
+        if (layout.dtype, layout.conj, layout.neg) != (base.dtype, base.conj, base.neg):
+            return f"view_of({variable}, {self._constant(layout)}, {f'start_of({variable})' if held else 0})"
+        offset = f"{variable}.storage_offset() + " * (held and layout.offset > 0) + str(layout.offset)
+        same_start = layout.offset == base.offset
+        return f"{variable}.as_strided({layout.shape}, {layout.stride}{'' if same_start else ', ' + offset})"
+
+    def _arm(self, requests: list[tuple[int, int]]) -> None:
+        requests = requests if any(size and offset != SYSTEM for size, offset in requests) else []
+        if self.arena and (requests or self._armed):
+            self.lines.append(f"arm({self._script(requests)})")
+            self._armed = bool(requests)
+
+    def _script(self, requests: list[tuple[int, int]]) -> str:
+        if not requests or not self.arena:
+            return "None"
+        self.names["scripts"].append(script := Script(requests))
+        self.names[name := f"a{len(self.names['scripts'])}"] = script.address
+        return name
+
+    def _occupy(self, offset: int | None, size_bytes: int) -> int:
+        if offset is None:
+            return SYSTEM
+        self.resident_bytes = max(self.resident_bytes, offset + size_bytes)
+        self.arena_bytes = max(self.arena_bytes, self.resident_bytes)
+        return offset
+
+    def _requests(self, step: Step, overwriting: bool) -> list[tuple[int, int]]:
+        sizes = [self.graph.sizes_bytes[value] for value in self.graph.operators[step.index].makes]
+        starts: dict[int | None, int] = dict(enumerate(map(self._occupy, step.offsets, sizes)))
+        starts[None] = self._occupy(step.workspace_offset, step.workspace_bytes)
+        requests = self.costs.operators[step.index].requests or [Request(size, at) for at, size in enumerate(sizes)]
+        return [
+            (r.size_bytes, SYSTEM if start == SYSTEM or r.offset_bytes is None else start + r.offset_bytes)
+            for r in requests
+            if not (overwriting and r.result is not None)
+            for start in [starts.get(r.result, SYSTEM)]
+        ]
+
+    def _run(self, moment: int, step: Step) -> None:
+        operator, first = self.graph.operators[step.index], step.index not in self._ran
+        self._ran.add(step.index)
+        overwriting = operator.overwrites is not None and (moment, operator.makes[0]) not in self._births
+        requests = self._requests(step, overwriting)
+        afterwards = self._draw(step.index, first) if operator.random else None
+        if operator.target == UPDATE:
+            self._update(step, requests)
+        else:
+            self._arm(requests)
+            self._kernel(moment, operator, first, overwriting)
+        self.places.update((new, self.places[old]) for old, new in operator.writes if old in self.places)
+        if afterwards:
+            self._arm([])
+            self.lines.append(afterwards)
+
+    def _kernel(self, moment: int, operator: Operator, first: bool, overwriting: bool) -> None:
+        call = operator.call
+        skipped = () if first else call.get("first_run_only", ())
+        parts = ["None" if at in skipped else self._expression(item) for at, item in enumerate(decode(call["args"]))]
+        parts += [
+            f"**{{{name!r}: {self._expression(decode(item))}}}"
+            if name == "from"
+            else f"{name}={self._expression(decode(item))}"
+            for name, item in call["kwargs"].items()
+        ]
+        made: list[View | None] = decode(call["results"])
+        kernel = find_operator(WRITERS[operator.target] if overwriting else operator.target)
+        schema = private.schema(kernel)
+        if overwriting and schema.arguments[-1].is_out:
+            assert made[0] and operator.overwrites is not None
+            parts.append(f"{schema.arguments[-1].name}={self._view(View(operator.overwrites, made[0].layout))}")
+        text = f"{self._constant(private.entry_point(kernel))}({', '.join(parts)})"
+        targets = [self._variables[moment, view.value] if view else "_" for view in made]
+        lists = ["List" in str(returned.type) for returned in schema.returns]
+        if any(made):
+            text = (
+                f"{targets[0]} = {text}"
+                if lists == [False]
+                else f"{', '.join(targets)}, = {'flat' * (any(lists) and len(lists) > 1)}({text})"
+            )
+        self.lines += ["grad_mode(True)", text, "grad_mode(False)"] if call.get("grad") else [text]
+        if any(made) and not all(made):
+            self.lines.append("del _")
+        self.places.update(
+            (view.value, (target, view.layout)) for view, target in zip(made, targets, strict=True) if view
+        )
+
+    def _update(self, step: Step, requests: list[tuple[int, int]]) -> None:
+        self._arm([])
+        gradients = self._expression([gradient for _, _, gradient in self.updates[step.index].members])
+        start = step.workspace_offset or 0
+        room = start, start + step.workspace_bytes
+        self.lines.append(f"run.update({step.index}, {gradients}, {self._script(requests)}, {room})")
+
+    def _draw(self, index: int, first: bool) -> str | None:
+        """Give a random operator its generator's state, and return the line that must follow it."""
+        number = self.draws.source[index]
+        generator = self._constant(self.draws.generators[number])
+        if not first:
+            self._arm([])
+            self.lines.append(f"kept = {generator}.get_state(); {generator}.set_state(before{index})")
+            return f"{generator}.set_state(kept)"
+        if index in self.draws.jumps:
+            self._jump(self.draws, number, self.draws.jumps[index])
+        if index in self._reruns:
+            self._arm([])
+            self.lines.append(f"before{index} = {generator}.get_state()")
+        return f"after{index} = {generator}.get_state()" if index in self._origins else None
+
+    def _jump(self, draws: Draws, number: int, origin: Origin) -> None:
+        if isinstance(origin, int):
+            state = f"run.generator_states[{number}]" if origin == START else f"after{origin}"
+        else:
+            state = self._constant(origin)
+        self.lines.append(f"{self._constant(draws.generators[number])}.set_state({state})")
+
+    def _spill(self, _: int, step: Step) -> None:
+        self._arm([])
+        if self._is_held(step.index):
+            self.lines.append(f"run.state.spill({self.graph.values[step.index]})")
+        else:
+            self.lines.append(f"run.store.write({step.index}, {self.places[step.index][0]}.untyped_storage())")
+
+    def _fetch(self, moment: int, step: Step) -> None:
+        size_bytes = self.graph.sizes_bytes[step.index]
+        offset = self._occupy(step.offsets[0] if step.offsets else None, size_bytes)
+        if self._is_held(step.index):
+            self._arm([])
+            self.lines.append(f"run.state.fetch({self.graph.values[step.index]}, {offset}, {size_bytes})")
+            return
+        self._arm([(size_bytes, offset)])
+        variable, layout = self._variables[moment, step.index], self.places[step.index][1]
+        self.places[step.index] = variable, layout
+        self.lines.append(f"{variable} = run.fetch({step.index}, {self._constant(layout)})")
+
+    def _free(self, ended: list[Block]) -> None:
+        for block in ended:
+            storage = self.graph.values[block.values[0][1]]
+            if storage in self._dropped:
+                self.lines.append(f"del h{storage}; run.drop_gradient({storage})")
+            elif storage in self.graph.held_storages:
+                self.lines.append(f"run.state.evict({storage})")
+            else:
+                self.lines.append(f"del {self._variables[block.values[0]]}")
