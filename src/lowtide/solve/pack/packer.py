@@ -42,7 +42,8 @@ class Layout:
 def pack(problem: Problem, limits: Limits, enough: int = 0, patience: int = PATIENCE) -> Layout:
     """The lowest layout found. It stops at a height of `enough`, at its bound, or once it stops improving."""
     packer = _Packer(problem, limits, enough)
-    work, stalled = FIRST_ROUND_WORK, 0
+    work, stalled = max(FIRST_ROUND_WORK, 2 * packer.pass_work), 0
+    patience = max(patience, 15 * work)
     while not packer.done and stalled < patience * min(1, packer.gap / WIDE_GAP + 0.1):
         gap, spent = packer.gap, packer.spent
         packer.reorder(work)
@@ -59,7 +60,7 @@ def pack(problem: Problem, limits: Limits, enough: int = 0, patience: int = PATI
 def fit(problem: Problem, limits: Limits, capacity: int) -> Layout:
     """A layout within the capacity; or the lowest found, once the bound is above it or at the deadline."""
     packer = _Packer(problem, limits, capacity)
-    work = FIRST_ROUND_WORK
+    work = max(FIRST_ROUND_WORK, packer.pass_work)
     while not packer.done and packer.bound <= capacity:
         packer.search(capacity, 0, 6 * work)
         spare = int(packer.rng.choice((0.2, 0.5)) * (capacity - packer.bound))
@@ -73,6 +74,7 @@ class _Packer:
     def __init__(self, problem: Problem, limits: Limits, enough: int) -> None:
         self.problem, self.limits, self.enough = problem, limits, enough
         self.rng = np.random.default_rng(limits.seed)
+        self.pass_work = 100_000 + int(130 * len(problem) * math.log2(len(problem) + 1))
         self.awkward = problem.fixed != FREE
         self.spent, self.bound, self.method = 0, problem.bound, "greedy"
         self.order = self.offsets = np.zeros(0, np.int64)
@@ -107,7 +109,7 @@ class _Packer:
         """Lay out this order, and keep it unless it is higher. Keeping ties lets the squeaky wheel move on."""
         offsets = first_fit(self.problem, order)
         height = self.problem.height(offsets)
-        self.spent += 100_000 + int(130 * len(order) * math.log2(len(order)))
+        self.spent += self.pass_work
         if height < self.height:
             self.method = method
         if height <= self.height:
