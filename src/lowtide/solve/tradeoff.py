@@ -8,11 +8,17 @@ from dataclasses import replace
 
 from lowtide.core.plan import Plan, Solve
 from lowtide.solve.compiled import clock_s
+from lowtide.solve.ilp.overhead import SPACE, overhead_bound_s
+from lowtide.solve.ilp.remat import solve_remat
+from lowtide.solve.ilp.spill import solve_spill
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat import NEGLIGIBLE_SAVING, Search
 
 _WORTHWHILE_TIME = 0.01
 """The share of a step's time for which a negligible saving is given up."""
+_MOST_EXACT_OPERATORS = {"remat": 16, "spill": 40, "joint": 10}
+_ILP_S = 3.0
+_ROUNDING = 1e-7
 
 
 def fastest(search: Search, start: Plan, budget_bytes: int, limits: Limits, effort: float = 1.0) -> Plan:
@@ -41,4 +47,22 @@ def _recorded(search: Search, plan: Plan, started_s: float) -> Plan:
 
 
 def with_ilps(search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> Plan:
-    return plan
+    """The plan from `fastest` or `lowest`, improved by an exact ILP if the graph is small, and with a bound."""
+    fits, total_s = plan.peak_bytes <= budget_bytes, search.costs.total_s
+    if limits.solver is None or (fits and plan.time_s <= total_s):
+        return plan
+    started_s, solve = clock_s(), plan.solves[-1]
+    limits = replace(limits, deadline_s=min(limits.deadline_s, started_s + _ILP_S))
+    if len(search.graph.operators) <= _MOST_EXACT_OPERATORS[search.levers.name] and not search.overlaps:
+        exact = solve_remat if search.levers.recompute else solve_spill
+        choice = exact(search, plan, budget_bytes, limits.share(0.7))
+        if choice.plan and (not fits or choice.plan.time_s < plan.time_s - _ROUNDING * total_s):
+            plan, fits = choice.plan, True
+            solve = replace(solve, method=f"ilp:{limits.solver}", objective=max(0.0, plan.time_s - total_s))
+        # The search may leave the ILP's space, and a bound above its plan then says nothing about it.
+        if fits and choice.bound_s is not None and choice.bound_s <= solve.objective + _ROUNDING * total_s:
+            solve = replace(solve, bound=min(choice.bound_s, solve.objective), bound_for=choice.bound_for)
+    if fits and not solve.bound and (bound_s := overhead_bound_s(search, plan, budget_bytes, limits)):
+        solve = replace(solve, bound=min(bound_s, solve.objective), bound_for=SPACE)
+    solve = replace(solve, elapsed_s=solve.elapsed_s + clock_s() - started_s)
+    return replace(plan, solves=(*plan.solves[:-1], solve))
