@@ -105,7 +105,7 @@ stages:
         - src/lowtide/capture
         - src/lowtide/device
         - src/lowtide/measure
-        - src/lowtide/solve
+        - src/lowtide/runtime
         - src/lowtide/zoo
         - src/lowtide/report/case.py
       outs: ["artifacts/verify/${key}"]

@@ -17,7 +17,7 @@ const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 const powerOf = (size) => Math.min(UNITS.length - 1, Math.floor(Math.log2(Math.max(size, 1)) / 10));
 const orDash = (format) => (value, ...rest) => (value == null || Number.isNaN(value) ? "–" : format(value, ...rest));
 const bytes = orDash((size) => `${+(size / 1024 ** powerOf(size)).toPrecision(4)} ${UNITS[powerOf(size)]}`);
-const percent = orDash((share, digits = 1) => `${(100 * share).toFixed(digits)}%`);
+const percent = orDash((share, digits = 1) => `${Number((100 * share).toFixed(digits)).toFixed(digits)}%`);
 const seconds = orDash((time) => (time < 1 ? `${+(1000 * time).toPrecision(3)} ms` : `${+time.toPrecision(3)} s`));
 const kindColour = (kind) => `var(--kind${kind})`;
 

@@ -57,8 +57,8 @@ const COLUMNS = [
   { head: "Case", value: labelOf, show: (label) => html("a", { href: `#${encodeURIComponent(label)}` }, label) },
   { head: "Eager", value: ({ row }) => row["simulated.peak_mem_usage"] * GIB, show: bytes },
   { head: "Reordered", value: ({ row }) => row["node_ordering.peak_mem_usage"] * GIB, show: bytes },
-  { head: "Saved", value: ({ row }) => row["node_ordering.saving"], show: percent },
-  { head: "MODeL saved", value: (item) => item.published, show: percent },
+  { head: "Saved", value: ({ row }) => row["node_ordering.saving"], show: (share) => percent(share) },
+  { head: "MODeL saved", value: (item) => item.published, show: (share) => percent(share) },
   { head: "Gap to bound", value: ({ row }) => row["node_ordering.gap"], show: (gap) => percent(gap, 2) },
   { head: "Arena gaps", value: ({ row }) => row["address_generation.fragmentation"], show: (gap) => percent(gap, 2) },
   ...Object.entries(LEVERS).map(([lever, name]) => ({
@@ -125,13 +125,14 @@ function planCards(item, picture) {
   const [eager] = item.pictures;
   const most = 1.04 * Math.max(eager.peak_bytes, picture.peak_bytes);
   const { arena } = picture;
-  const cost = `${picture.recomputed} recomputations and ${picture.spilled} spills add ${percent(picture.overhead)} to the time.`;
+  const cost = picture.recomputed + picture.spilled === 0 ? "The same operators in another order." :
+    `${picture.recomputed} recomputations and ${picture.spilled} spills add ${percent(picture.overhead)} to the time.`;
   return [
     card(`Eager: ${bytes(eager.peak_bytes)}`, `${seconds(item.row["simulated.time"])} a step.`, memoryChart(eager, most, DATA)),
     card(`${picture.title}: ${bytes(picture.peak_bytes)}`, cost, memoryChart(picture, most, DATA)),
     ownersCard(picture),
     arena && card(`The arena: ${bytes(arena.size_bytes)}`,
-      `Address against time, for the largest ${arena.rectangles.length} of ${arena.blocks} blocks. ` +
+      `Address against time, for ${arena.rectangles.length < arena.blocks ? `the largest ${arena.rectangles.length} of` : "all"} ${arena.blocks} blocks. ` +
       `With all that is outside it, the promise is ${bytes(picture.promise_bytes)}.`, arenaChart(picture, DATA)),
   ];
 }
@@ -141,7 +142,7 @@ function solverCards(item) {
   const free = (name, head) => row[`${head}.method`] && [name, bytes(row[`${head}.peak_mem_usage`] * GIB), "–",
     row[`${head}.method`], percent(row[`${head}.gap`], 2), seconds(row[`${head}.solver_time`])];
   const swept = tradeoffs.map((point) => [
-    `${LEVERS[point.lever]} ${percent(point.clipped ? point.reached : point.saving, 0)}${point.clipped ? " (lowest)" : ""}`,
+    `${LEVERS[point.lever]} ${percent(point.clipped ? point.reached : point.saving, 0)}${point.clipped ? "*" : ""}`,
     bytes(point.arena_peak_bytes), percent(point.overhead), point.solve?.method ?? "–",
     html("span", { title: `The bound holds for ${point.solve?.bound_for}` }, percent(point.gap, 0)), seconds(point.elapsed_s),
   ]);
@@ -153,7 +154,8 @@ function solverCards(item) {
     tradeoffs.length > 0 && card("Added time against memory", "Each point is a complete, placed plan that the checker passed.",
       tradeoffChart(tradeoffs, item.pictures[1].promise_bytes, LEVERS),
       legend(Object.entries(LEVERS).map(([lever, name]) => swatch(`var(--${lever})`, name)))),
-    card("Bounds and gaps", "A gap is the share of the peak, or of the added time, that is not proven necessary.",
+    card("Bounds and gaps", "A gap is the share of the peak, or of the added time, that is not proven necessary. " +
+      "Savings are of the reordered peak; * is the most that was found.",
       table(["Plan", "Peak", "Added time", "Method", "Gap", "Solved in"], solves)),
     runs.length > 0 && card("Measured beside eager", [...reasons].join("; "),
       table(["Plan", "Verdict", "Measured peak", "Promised", "Measured time", "Predicted"], runs)),

@@ -1,8 +1,9 @@
 """A bound for operators that are each cheap once the others are out of the way, though one of them must come first.
 
 Take any set of operators. Whichever of them runs first does so with all the others still to come, so the least of
-those minimum cuts bounds every order; likewise for whichever runs last. The set starts as all that follows the peak,
-and its cheapest member is peeled off again and again, as in finding a graph's degeneracy. O(operators × width) cuts.
+those minimum cuts bounds every order; likewise for whichever runs last. The set starts at the first operator that
+is above the bound, and its cheapest member is peeled off again and again, as in finding a graph's degeneracy.
+O(operators × width) cuts.
 """
 
 import numpy as np
@@ -17,8 +18,8 @@ def peel(problem: Problem, best: Schedule, bound_bytes: int, forward: bool, effo
     schedule, best_bytes, count = schedule_of(problem, best.order), peak_bytes(problem, best), len(best.order)
     if bound_bytes >= best_bytes:
         return bound_bytes
-    peaks = np.flatnonzero(best.during_bytes == best_bytes).tolist()
-    for at in range(peaks[0], count) if forward else range(peaks[-1], -1, -1):
+    high = np.flatnonzero(best.during_bytes > bound_bytes).tolist()
+    for at in range(high[0], count) if forward else range(high[-1], -1, -1):
         start, stop = (0, at + 1) if forward else (at, count)
         needs = []
         effort.charge(count)

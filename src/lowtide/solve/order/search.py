@@ -51,7 +51,7 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
 
 def _search(problem: Problem, schedule: Schedule, limits: Limits) -> int:
     """Improve the schedule in place, and return the bound."""
-    tidy(problem, schedule, problem.edge_bytes)
+    tidy(problem, schedule, peak_bytes(problem, schedule))
     effort = Effort(_DESCENT_WORK + _DESCENT_WORK_PER_OPERATOR * len(schedule.order), limits)
     bound_bytes = descend(problem, schedule, problem.edge_bytes, UNLIMITED, effort)
     bound_bytes = _close(problem, schedule, bound_bytes, 0.0, _CLOSING_WORK, limits)

@@ -7,9 +7,10 @@ holds in reverse. Only its own moment can rise, and never above `level_bytes`. O
 import numpy as np
 
 from lowtide.solve.compiled import kernel
-from lowtide.solve.order.problem import Ints, Problem
+from lowtide.solve.order.problem import UNLIMITED, Ints, Problem
 from lowtide.solve.order.schedule import Schedule, rearrange
 
+_CHOICES = 8
 _RETRIES = 4
 """Operators that are waiting for room and are looked at again at each position."""
 
@@ -19,13 +20,17 @@ def tidy(problem: Problem, schedule: Schedule, level_bytes: int) -> None:
     user_count = np.bincount(problem.uses, minlength=len(problem.maker))
     user_sum = np.zeros_like(user_count)
     np.add.at(user_sum, problem.uses, np.repeat(np.arange(count), np.diff(problem.uses_start)))
-    for _ in range(2):
-        waits = np.diff(problem.later_start)
-        late = _delay(problem, schedule, level_bytes, waits, np.zeros_like(user_count))
-        rearrange(problem, schedule, 0, late)
+
+    def hasten() -> Ints:
         waits = np.diff(problem.earlier_start)
-        early = _hasten(problem, schedule, level_bytes, waits, user_count.copy(), user_sum.copy())
-        rearrange(problem, schedule, 0, early)
+        return _hasten(problem, schedule, level_bytes, waits, user_count.copy(), user_sum.copy())
+
+    def delay() -> Ints:
+        return _delay(problem, schedule, level_bytes, np.diff(problem.later_start), np.zeros_like(user_count))
+
+    # Hasten first: otherwise a gradient would be delayed to join its update, and keep its inputs alive until then.
+    for rearranged in (hasten, delay, hasten):
+        rearrange(problem, schedule, 0, rearranged())
 
 
 @kernel
@@ -43,6 +48,21 @@ def _effect(problem: Problem, operator: int, user_count: Ints) -> tuple[int, int
 
 
 @kernel
+def _take_best(problem: Problem, stack: Ints, count: np.int64, waits: Ints, user_count: Ints) -> int:
+    """Pop the operator that frees most among the top few, or else one that cannot run and is to be dropped."""
+    best, best_bytes = count - 1, UNLIMITED
+    for index in range(count - 1, max(0, count - _CHOICES) - 1, -1):
+        if waits[stack[index]]:
+            best = index
+            break
+        after_bytes = _effect(problem, stack[index], user_count)[1]
+        if after_bytes < best_bytes:
+            best, best_bytes = index, after_bytes
+    operator, stack[best] = stack[best], stack[count - 1]
+    return operator
+
+
+@kernel
 def _hasten(
     problem: Problem, schedule: Schedule, level_bytes: int, waits: Ints, user_count: Ints, user_sum: Ints
 ) -> Ints:
@@ -54,13 +74,13 @@ def _hasten(
     count = len(schedule.order)
     result = np.empty(count, np.int64)
     fresh, crowded = np.empty(count + len(user_count), np.int64), np.empty(count + len(user_count), np.int64)
-    fresh_count = crowded_count = retries = done = cursor = 0
+    fresh_count, crowded_count, retries, done, cursor = np.int64(0), 0, 0, 0, 0
     live_bytes = problem.start_bytes
     while done < count:
         forced = False
         if fresh_count:
+            operator = _take_best(problem, fresh, fresh_count, waits, user_count)
             fresh_count -= 1
-            operator = fresh[fresh_count]
         elif retries and crowded_count:
             retries, crowded_count = retries - 1, crowded_count - 1
             operator = crowded[crowded_count]
