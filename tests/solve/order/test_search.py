@@ -12,8 +12,8 @@ from lowtide.core.simulate import eager_plan
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder, search
 from lowtide.solve.order.anneal import anneal
-from lowtide.solve.order.branch import Effort
 from lowtide.solve.order.cut import split
+from lowtide.solve.order.effort import Effort
 from lowtide.solve.order.peel import peel
 from lowtide.solve.order.problem import UNLIMITED, build
 from lowtide.solve.order.schedule import peak_bytes, rearrange, schedule_of
@@ -50,7 +50,7 @@ def test_a_cut_gives_the_least_memory_of_any_order_of_its_window(small, data):
     rivals = [order for order in orders if (order[:start], order[stop:]) == (first[:start], first[stop:])]
     problem = build(graph, costs)
     schedule = schedule_of(problem, np.array(first))
-    rearrange(problem, schedule, start, split(problem, schedule, start, stop, at, UNLIMITED)[0])
+    rearrange(problem, schedule, start, split(problem, schedule, start, stop, at, Effort(UNLIMITED, exact())))
     assert tuple(schedule.order) in rivals
     assert list(schedule.during_bytes) == memory(graph, costs, schedule.order)[1:-1]
     least_bytes = min(memory(graph, costs, order)[order.index(first[at]) + 1] for order in rivals)

@@ -2,7 +2,7 @@
 
 A cut at one operator bounds every order, and is also a move. Where cuts leave a gap, two operators each want the
 other out of the way; deciding which runs first splits the orders in two, and the lowest open branch is the bound.
-Given the work, the search is exact. Work is counted, so a run that meets no deadline repeats.
+Given the work, the search is exact.
 """
 
 import heapq
@@ -10,39 +10,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lowtide.solve.limits import Limits
 from lowtide.solve.order.cut import split
+from lowtide.solve.order.effort import Effort
 from lowtide.solve.order.problem import Ints, Problem, constrained
 from lowtide.solve.order.schedule import Schedule, peak_bytes, rearrange, schedule_of
 from lowtide.solve.order.tidy import tidy
 
 _NEAR = 48
 """Positions on each side that a local cut may move."""
-_CALL_WORK = 2000
-"""What one cut costs in Python, in the unit of work: a position or an arc visited."""
 _FRUITLESS_CUTS = 12
 """Cuts of the whole order in a row that may fail to help before a sweep makes only local ones."""
-
-
-@dataclass
-class Effort:
-    """The work that is left, and the deadline."""
-
-    work: int
-    limits: Limits
-
-    @property
-    def spent(self) -> bool:
-        return self.work <= 0 or self.limits.expired
-
-    def charge(self, work: int) -> None:
-        self.work -= _CALL_WORK + work
-
-    def split(self, problem: Problem, schedule: Schedule, start: int, stop: int, at: int) -> Ints | None:
-        """`cut.split`, paid for from this effort. None if that is not enough."""
-        window, work = split(problem, schedule, start, stop, at, self.work)
-        self.charge(work)
-        return window
 
 
 def descend(problem: Problem, schedule: Schedule, bound_bytes: int, enough_bytes: int, effort: Effort) -> int:
@@ -77,7 +54,7 @@ def _cut(problem: Problem, schedule: Schedule, at: int, radius: int, effort: Eff
     """The least memory at this position's operator, and whether the order that gives it is better and was kept."""
     start, stop = max(0, at - radius), min(len(schedule.order), at + radius + 1)
     operator = schedule.order[at]
-    window = effort.split(problem, schedule, start, stop, at)
+    window = split(problem, schedule, start, stop, at, effort)
     if window is None:
         return 0, False
     changed = np.flatnonzero(window != schedule.order[start:stop])
@@ -125,7 +102,7 @@ def branch_and_bound(problem: Problem, best: Schedule, bound_bytes: int, gap: fl
             pairs = (*parent.pairs, pair)
             narrowed = constrained(problem, pairs)
             schedule = schedule_of(narrowed, order)
-            effort.charge(_CALL_WORK + 20 * count)
+            effort.charge(20 * count)
             child_bound_bytes = descend(narrowed, schedule, parent.bound_bytes, best_bytes, effort)
             child_bytes = peak_bytes(problem, schedule)
             if child_bytes < best_bytes:
@@ -144,7 +121,7 @@ def _children(problem: Problem, order: Ints, effort: Effort) -> list[tuple[tuple
     schedule = schedule_of(problem, order)
     at = int(schedule.during_bytes.argmax())
     operator = int(order[at])
-    moved = effort.split(problem, schedule, 0, len(order), at)
+    moved = split(problem, schedule, 0, len(order), at, effort)
     if moved is None:
         return None
     was_before = schedule.position < at

@@ -9,6 +9,7 @@ the same cut.
 import numpy as np
 
 from lowtide.solve.compiled import kernel
+from lowtide.solve.order.effort import Effort
 from lowtide.solve.order.flow import SINK, SOURCE, source_side
 from lowtide.solve.order.problem import Ints, Problem
 from lowtide.solve.order.schedule import Schedule
@@ -17,21 +18,22 @@ _UNCUTTABLE = 2**62
 _UNSEEN, _HELD = -1, -2
 
 
-def split(problem: Problem, schedule: Schedule, start: int, stop: int, at: int, limit: int) -> tuple[Ints | None, int]:
-    """The window `start:stop`, rearranged so that the operator now at `at` runs in the least memory, and the work done.
+def split(problem: Problem, schedule: Schedule, start: int, stop: int, at: int, effort: Effort) -> Ints | None:
+    """The window `start:stop`, rearranged so that the operator now at `at` runs in the least memory.
 
-    Operators keep their order on each side of it. The window is None if it would take more work than `limit`.
+    Operators keep their order on each side of it. The window is None if the effort runs out first.
     """
     window = schedule.order[start:stop]
     nodes, node_count, arcs, arc_count = _network(problem, schedule, start, stop, at)
     ran = nodes[: at - start]
-    side, work = source_side(node_count, arcs[:arc_count], ran[ran != SOURCE], limit)
+    effort.charge(len(window))
+    side = source_side(node_count, arcs[:arc_count], ran[ran != SOURCE], effort)
     if side is None:
-        return None, work
+        return None
     before = side[nodes] > 0
     after = ~before
     before[at - start] = False
-    return np.concatenate((window[before], schedule.order[at : at + 1], window[after])), work + len(window)
+    return np.concatenate((window[before], schedule.order[at : at + 1], window[after]))
 
 
 @kernel

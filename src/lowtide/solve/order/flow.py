@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowtide.solve.compiled import kernel
+from lowtide.solve.order.effort import Effort
 from lowtide.solve.order.problem import Ints
 
 SOURCE, SINK = 0, 1
@@ -23,8 +24,8 @@ class Network(NamedTuple):
     """The capacity that the flow has not used."""
 
 
-def source_side(node_count: int, arcs: Ints, preferred: Ints, work_limit: int) -> tuple[Ints | None, int]:
-    """A minimum cut of `arcs`, which are rows (tail, head, capacity), and the work done; None past the limit.
+def source_side(node_count: int, arcs: Ints, preferred: Ints, effort: Effort) -> Ints | None:
+    """A minimum cut of `arcs`, which are rows (tail, head, capacity); None if the effort runs out first.
 
     Nodes on the source side are nonzero. Of all minimum cuts, it has the most `preferred` nodes, then fewest others.
     """
@@ -36,13 +37,12 @@ def source_side(node_count: int, arcs: Ints, preferred: Ints, work_limit: int) -
     )
     network.room[::2] = arcs[:, 2]
     _link(network)
-    work = 0
     while (depth := _depths(network, np.array([SOURCE]), 0))[SINK]:
-        work += node_count + len(arcs) + _saturate(network, depth)
-        if work > work_limit:
-            return None, work
+        if effort.spent:
+            return None
+        effort.work -= node_count + len(arcs) + _saturate(network, depth)
     drains = _depths(network, np.array([SINK]), 1)
-    return _depths(network, np.append(preferred[drains[preferred] == 0], SOURCE), 0), work
+    return _depths(network, np.append(preferred[drains[preferred] == 0], SOURCE), 0)
 
 
 @kernel

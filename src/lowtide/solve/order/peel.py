@@ -8,7 +8,8 @@ O(operators × width) cuts.
 
 import numpy as np
 
-from lowtide.solve.order.branch import Effort
+from lowtide.solve.order.cut import split
+from lowtide.solve.order.effort import Effort
 from lowtide.solve.order.problem import Ints, Problem
 from lowtide.solve.order.schedule import Schedule, peak_bytes, rearrange, schedule_of
 
@@ -60,7 +61,7 @@ def _move(problem: Problem, schedule: Schedule, operator: int, at: int) -> None:
 
 def _least_bytes(problem: Problem, schedule: Schedule, start: int, stop: int, at: int, effort: Effort) -> int | None:
     """The window's minimum cut at this position. The schedule is left as it was."""
-    window = effort.split(problem, schedule, start, stop, at)
+    window = split(problem, schedule, start, stop, at, effort)
     if window is None:
         return None
     old_window, operator = schedule.order[start:stop].copy(), schedule.order[at]

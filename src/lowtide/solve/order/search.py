@@ -11,7 +11,8 @@ from lowtide.core.simulate import eager_blocks, live_bytes, run_steps
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order.anneal import anneal
-from lowtide.solve.order.branch import Effort, branch_and_bound, descend
+from lowtide.solve.order.branch import branch_and_bound, descend
+from lowtide.solve.order.effort import Effort
 from lowtide.solve.order.peel import peel
 from lowtide.solve.order.problem import UNLIMITED, Problem, build
 from lowtide.solve.order.schedule import Schedule, peak_bytes, rearrange, schedule_of
