@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from lowtide.solve.compiled import kernel
 from lowtide.solve.pack.problem import Ints
+from lowtide.solve.pack.subkernel import subkernel
 
 NEVER = 1 << 62
 """The height of a wall that no buffer crosses, and the `earliest` of a placed buffer."""
@@ -147,14 +148,14 @@ def explore(
     return PAUSED, used, depth, nodes
 
 
-@kernel
+@subkernel
 def _set(cells: Ints, trail: Ints, used: int, cell: int, value: int) -> int:
     trail[used, 0], trail[used, 1] = cell, cells[cell]
     cells[cell] = value
     return used + 1
 
 
-@kernel
+@subkernel
 def _overfull(buffers: Buffers, state: State, guide: Guide, capacity: int, low: int, high: int) -> tuple[int, int]:
     """The range to blame if a section's buffers all start too high to fit, and otherwise (-1, -1)."""
     first, end, level, earliest, witness = buffers.first, buffers.end, state.level, state.earliest, guide.witness
@@ -188,7 +189,7 @@ def _overfull(buffers: Buffers, state: State, guide: Guide, capacity: int, low: 
     return -1, -1
 
 
-@kernel
+@subkernel
 def _valley(buffers: Buffers, state: State, guide: Guide, capacity: int) -> tuple[int, int, int, int]:
     """The next move, as (low, high, section, rise), in the valley [low, high); low is -1 when all is placed.
 
@@ -240,7 +241,7 @@ def _valley(buffers: Buffers, state: State, guide: Guide, capacity: int) -> tupl
     return best_low, best_high, best_section, 0
 
 
-@kernel
+@subkernel
 def _candidate(buffers: Buffers, state: State, guide: Guide, low: int, high: int, section: int) -> int:
     """The most promising of the buffers that `_valley` counted for this section."""
     first, end, size, kin, level = buffers.first, buffers.end, buffers.size, buffers.kin, state.level
@@ -260,7 +261,7 @@ def _candidate(buffers: Buffers, state: State, guide: Guide, low: int, high: int
     return best
 
 
-@kernel
+@subkernel
 def _raise(
     buffers: Buffers, state: State, trail: Ints, used: int, buffer: int, low: int, high: int, rise: int
 ) -> tuple[int, int, int, bool]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from lowtide.solve.compiled import kernel
 from lowtide.solve.pack.problem import FREE, Ints, Problem
+from lowtide.solve.pack.subkernel import subkernel
 
 START, COUNT, ROOM = range(3)
 """Columns of `sets`: where a set's runs begin in `runs`, how many there are, and how many fit there."""
@@ -98,7 +99,7 @@ def _place(
     return len(order), used
 
 
-@kernel
+@subkernel
 def _occupy(sets: Ints, runs: Ints, used: int, which: int, low: int, high: int) -> int:
     """Add [low, high) to a set, which moves to the end of `runs` when it is full. Returns the rows used."""
     start, count = sets[which, START], sets[which, COUNT]
