@@ -11,10 +11,9 @@ import numpy as np
 from lowtide.solve.compiled import kernel
 from lowtide.solve.order.effort import Effort
 from lowtide.solve.order.flow import SINK, SOURCE, source_side
-from lowtide.solve.order.problem import Ints, Problem
+from lowtide.solve.order.problem import UNLIMITED, Ints, Problem
 from lowtide.solve.order.schedule import Schedule
 
-_UNCUTTABLE = 2**62
 _UNSEEN, _HELD = -1, -2
 
 
@@ -88,7 +87,7 @@ def _network(problem: Problem, schedule: Schedule, start: int, stop: int, at: in
         if uses[use] != problem.donor[order[at]]:
             storage_node[uses[use]] = _HELD
 
-    arcs, count = np.empty((most_arcs, 3), np.int64), np.int64(0)
+    arcs, count = np.empty((most_arcs, 3), np.int64), 0
     for here in range(start, stop):
         operator, node = order[here], nodes[here - start]
         if node == SOURCE:
@@ -105,16 +104,16 @@ def _network(problem: Problem, schedule: Schedule, start: int, stop: int, at: in
                 storage_node[storage] = node_count
                 count = _add(arcs, count, tail, node_count, problem.size_bytes[storage])
                 node_count += 1
-            count = _add(arcs, count, storage_node[storage], node, np.int64(_UNCUTTABLE))
+            count = _add(arcs, count, storage_node[storage], node, UNLIMITED)
         if node == SINK:
             continue
         leaving_bytes = problem.made_bytes[operator]
         for made in range(problem.makes_start[operator], problem.makes_start[operator + 1]):
             if position[schedule.last_user[problem.makes[made]]] < stop:
                 leaving_bytes -= problem.size_bytes[problem.makes[made]]
-        count = _add(arcs, count, node, np.int64(SINK), leaving_bytes)
+        count = _add(arcs, count, node, SINK, leaving_bytes)
         for edge in range(problem.earlier_start[operator], problem.earlier_start[operator + 1]):
             there = position[problem.earlier[edge]]
             if there >= start and nodes[there - start] != SOURCE:
-                count = _add(arcs, count, node, nodes[there - start], np.int64(_UNCUTTABLE))
+                count = _add(arcs, count, node, nodes[there - start], UNLIMITED)
     return nodes, node_count, arcs, count

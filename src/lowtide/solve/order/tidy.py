@@ -48,8 +48,9 @@ def _effect(problem: Problem, operator: int, user_count: Ints) -> tuple[int, int
 
 
 @kernel
-def _take_best(problem: Problem, stack: Ints, count: np.int64, waits: Ints, user_count: Ints) -> int:
+def _take_best(problem: Problem, stack: Ints, waits: Ints, user_count: Ints) -> int:
     """Pop the operator that frees most among the top few, or else one that cannot run and is to be dropped."""
+    count = len(stack)
     best, best_bytes = count - 1, UNLIMITED
     for index in range(count - 1, max(0, count - _CHOICES) - 1, -1):
         if waits[stack[index]]:
@@ -74,12 +75,12 @@ def _hasten(
     count = len(schedule.order)
     result = np.empty(count, np.int64)
     fresh, crowded = np.empty(count + len(user_count), np.int64), np.empty(count + len(user_count), np.int64)
-    fresh_count, crowded_count, retries, done, cursor = np.int64(0), 0, 0, 0, 0
+    fresh_count = crowded_count = retries = done = cursor = 0
     live_bytes = problem.start_bytes
     while done < count:
         forced = False
         if fresh_count:
-            operator = _take_best(problem, fresh, fresh_count, waits, user_count)
+            operator = _take_best(problem, fresh[:fresh_count], waits, user_count)
             fresh_count -= 1
         elif retries and crowded_count:
             retries, crowded_count = retries - 1, crowded_count - 1
