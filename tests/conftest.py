@@ -1,6 +1,21 @@
+import pytest
 from hypothesis import HealthCheck, settings
+
+from lowtide.core.files import cache_folder
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=50, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def plans_start_unknown(tmp_path_factory):
+    """Stored plans go to a new folder. Compiled code stays cached, since it is keyed by its source."""
+    folder = tmp_path_factory.mktemp("cache")
+    for purpose in ("kernels", "allocator"):
+        cache_folder(purpose).mkdir(parents=True, exist_ok=True)
+        (folder / purpose).symlink_to(cache_folder(purpose))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOWTIDE_CACHE", str(folder))
+        yield

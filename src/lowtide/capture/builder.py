@@ -141,7 +141,7 @@ class Builder:
         spans = defaultdict(list)
         for (real, layout), found in self.outside.items():
             spans[real].append((found.start_bytes, found.start_bytes + layout.span_bytes, found.value))
-        sharing = set()
+        sharing: set[int] = set()
         for group in spans.values():
             reach, widest = 0, 0
             for start, stop, value in sorted(group):

@@ -66,7 +66,7 @@ def scratch_optimizer(kind: type[Optimizer], options: dict[str, Any], layouts: S
     options = {key: value.clone() if torch.is_tensor(value) else value for key, value in options.items()}
     parameters = []
     for layout in layouts:
-        order = sorted(range(len(layout.shape)), key=lambda dim: -layout.stride[dim])  # noqa: B023
+        order = sorted(range(len(layout.shape)), key=lambda dim: -layout.stride[dim])
         parameter = torch.empty_permuted(layout.shape, order, dtype=layout.dtype, device=layout.device).fill_(0.5)
         parameter.requires_grad_().grad = torch.full_like(parameter, 0.25)
         parameters.append(parameter)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -46,8 +47,11 @@ def entry_point(operator: OpOverload) -> Any:
     return operator._op
 
 
-def has_kernel(operator: OpOverload, key: str) -> bool:
-    return operator.namespace != "prim" and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+@cache
+def is_composite(operator: OpOverload) -> bool:
+    """Whether eager runs it as other operators. A few, such as `silu_backward`, have a kernel of their own too."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return has("CompositeImplicitAutograd") and not any(map(has, ("CPU", "CompositeExplicitAutograd")))
 
 
 def run_composite(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -66,7 +70,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
     changed = [(tensor, was) for tensor, was in zip(tensors, versions, strict=True) if version(tensor) != was]
-    torch._C._autograd._unsafe_set_version_counter([t for t, _ in changed], [was for _, was in changed])
+    torch._C._autograd._unsafe_set_version_counter(tuple(t for t, _ in changed), tuple(was for _, was in changed))
 
 
 def in_backward() -> bool:
@@ -94,7 +98,9 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 @contextmanager
 def global_step_hooks(*pre_hooks: Any) -> Iterator[None]:
     """Run with only these global optimizer hooks."""
-    saved = [(hooks, dict(hooks)) for hooks in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)]
+    saved: list[tuple[Any, Any]] = [
+        (hooks, dict(hooks)) for hooks in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    ]
     for hooks, _ in saved:
         hooks.clear()
     _global_optimizer_pre_hooks.update((-1 - number, hook) for number, hook in enumerate(pre_hooks))

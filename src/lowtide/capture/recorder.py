@@ -73,7 +73,7 @@ class Recorder(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
-        if private.has_kernel(func, "CompositeImplicitAutograd"):  # in inference mode these arrive whole
+        if private.is_composite(func):  # in inference mode these arrive whole
             with self:
                 return private.run_composite(func, args, kwargs)
         with self.aside():
@@ -240,7 +240,7 @@ class Recorder(private.TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Also stands in for the tensor methods that read data without dispatching. Other threads keep the real ones."""
+        """Also stands in, for this thread, for the tensor methods that read data without dispatching."""
         thread = threading.get_ident()
 
         def replaced(name: str, real: Callable[..., Any]) -> Callable[..., Any]:

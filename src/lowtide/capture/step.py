@@ -89,6 +89,9 @@ def capture(
         code = getattr(function, "__code__", None)
         where = f"{code.co_filename}:{code.co_firstlineno}" if code else "In the step"
         raise CaptureError(f"{where}: {cause}.") from None
+    finally:  # the recorder is in reference cycles, and must not keep inputs and old gradients until a collection
+        recorder.builder.outside.clear()
+        recorder.leaves.clear()
 
 
 def _adopt(recorder: Recorder, tensors: Iterator[tuple[str, torch.Tensor]], role: Role) -> None:
@@ -119,8 +122,8 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
         for item in state:
             watch.add(item, type(item).__name__)
         hooks = [hook for leaf, _, _ in recorder.leaves.values() for hook in private.tensor_hooks(leaf)]
-        for item in (function, *hooks, *(item for item, parts in nodes if parts is None)):
-            watch.add(item, getattr(item, "__name__", type(item).__name__))
+        for root in (function, *hooks, *(item for item, parts in nodes if parts is None)):
+            watch.add(root, getattr(root, "__name__", type(root).__name__))
         returned = _run(recorder, updates, watch, function, *stand_ins)
         gradients = [(leaf, old, leaf.grad) for leaf, old, _ in recorder.leaves.values() if leaf.is_leaf]
     finally:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -81,7 +81,7 @@ def mapped(item: Any, convert: Callable[[Any], Any], stop: type | tuple[type, ..
     return rebuilt(item, {key: mapped(part, convert, stop, depth + 1) for key, part in parts.items()})
 
 
-def fingerprint(item: Any) -> Hashable:
+def fingerprint(item: Any) -> object:
     """Equal for two objects that a step cannot tell apart. For anything but plain data, that means the same object."""
     if isinstance(item, float | complex | np.generic):
         return type(item), repr(item)

@@ -68,7 +68,7 @@ class Watch:
         self._iterators: set[str] = set()
         self._queue: collections.deque[tuple[Any, str, int | None]] = collections.deque()
         self._state("the state of `random`", None, random.getstate, random.setstate)
-        self._state("the state of `numpy.random`", None, *_numpy_state(np.random.get_bit_generator()))
+        self._state("the state of `numpy.random`", None, *_numpy_state(np.random.get_bit_generator()))  # type: ignore[attr-defined]
 
     def add(self, item: Any, path: str) -> None:
         """Note everything that can be reached from this object."""

@@ -67,13 +67,19 @@ def profile(
     distinct = {
         keys[at]: at for at in sorted(range(len(keys)), key=lambda at: graph.operators[at].overwrites is not None)
     }
-    missing = [(key, at) for key, at in distinct.items() if key not in known]
+    missing = distinct.keys() - known.keys()
+    total, misrecorded = len(missing), set[int]()
     with _undisturbed(settings.threads):
-        for done, (key, at) in enumerate(missing):
-            if progress:
-                progress(done, len(missing))
-            if found := _measure(graph, at, settings, live or Live()):
-                known[key] = found
+        for key, operator in zip(keys, graph.operators, strict=True):
+            # A kernel may trust the size of what another made for it, and crash on scratch data of the wrong size.
+            if key in missing and misrecorded.isdisjoint(operator.reads):
+                if progress:
+                    progress(total - len(missing), total)
+                missing.remove(key)
+                if found := _measure(graph, distinct[key], settings, live or Live()):
+                    known[key] = found
+            if key not in known or known[key].real_results:
+                misrecorded.update(value for value in operator.makes if not graph.sizes_bytes[value])
         transfers = measure_transfers() if settings.transfers else Transfers()
         machine = hardware()
     trim_heap()

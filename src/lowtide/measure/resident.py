@@ -26,8 +26,12 @@ class PeakMeter:
     def __init__(self) -> None:
         gc.collect()
         trim_heap()
-        (_PROCESS / "clear_refs").write_text("5")
+        self.forget_peak()
         self._start_bytes, self._code_bytes = resident_bytes(), resident_bytes("RssFile")
+
+    def forget_peak(self) -> None:
+        """Keep the baseline, and watch for the peak from now on."""
+        (_PROCESS / "clear_refs").write_text("5")
 
     @property
     def peak_bytes(self) -> int:

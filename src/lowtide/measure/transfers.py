@@ -33,7 +33,10 @@ def measure_transfers(repeats: int = 5) -> Transfers:
     refault_bytes_per_s = Transfers().refault_bytes_per_s
     if native := arena():
         address = native.reserve(SAMPLE_BYTES)
-        refault_bytes_per_s = SAMPLE_BYTES / median_s(
-            lambda _: (ctypes.memset(address, 0, SAMPLE_BYTES), native.release())
-        )
+
+        def refault(_: int) -> None:
+            ctypes.memset(address, 0, SAMPLE_BYTES)
+            native.release()
+
+        refault_bytes_per_s = SAMPLE_BYTES / median_s(refault)
     return Transfers(SAMPLE_BYTES / spill_s, SAMPLE_BYTES / fetch_s, latency_s, False, refault_bytes_per_s, True)

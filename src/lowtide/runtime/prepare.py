@@ -49,7 +49,7 @@ class Preparer:
         return recording, costs, plan
 
     def _profiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Recording, Entry, Costs]:
-        """Fake kernels get a few layouts wrong. Profiling shows which, and the step is captured again with the truth."""
+        """Fake kernels get a few layouts wrong. Profiling shows which, and the step is then captured again."""
         known: dict[str, Measurement] = {}
         name = getattr(self._function, "__name__", "")
         for _ in range(MAX_CORRECTIONS):

@@ -28,7 +28,7 @@ class Run:
         buffers: Sequence[tuple[torch.Tensor, int]],
         arena: Arena | None,
     ) -> None:
-        """`buffers` are small tensors that the step writes, with their sizes; they are put back after an early fault."""
+        """`buffers` are small tensors that the step writes, with their sizes, to put back after an early fault."""
         self.store = SpillStore()
         self.state = StateMover(homes, self.store, arena)
         self.generator_states = [generator.get_state() for generator in generators]

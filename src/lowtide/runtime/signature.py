@@ -5,7 +5,7 @@ memory, which gradients exist, PyTorch's modes, and all the Python state that th
 """
 
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ class Call:
         nodes = list(trees.walk((args, kwargs)))
         self.items = [item for _, item, _ in nodes]
         self.paths = [("args" if path.startswith("[0]") else "kwargs") + path[3:] for path, _, _ in nodes]
-        self.structure: list[Hashable] = [
+        self.structure: list[object] = [
             _ANY_TENSOR if torch.is_tensor(item) else trees.fingerprint(item) if parts is None else (type(item), *parts)
             for _, item, parts in nodes
         ]
@@ -126,7 +126,7 @@ class Signature:
         return tensors + [tensors[at].grad for at in self._leaves]
 
     def _forms(self) -> list[Any]:
-        """What decides an optimizer's memory: options that choose a code path, and state that the plan does not size."""
+        """What decides an optimizer's memory: options that choose a code path, and state that no update sizes."""
         return [
             (
                 [[_form(value) for key, value in group.items() if "lr" not in key] for group in optimizer.param_groups],
@@ -137,7 +137,7 @@ class Signature:
         ]
 
 
-def _form(option: Any) -> Hashable:
+def _form(option: Any) -> object:
     if isinstance(option, list):  # the parameters, or their names
         return tuple(map(id, option))
     return bool(option) if isinstance(option, bool | float) or option is None else type(option)

@@ -101,8 +101,8 @@ class PlannedStep:
             return self._function(*args, **kwargs)
         try:
             call = Call(args, kwargs)
-        except Unsupported as cause:
-            raise CaptureError(f"an argument cannot be planned: {cause}.") from None
+        except Unsupported as why:
+            raise CaptureError(f"an argument cannot be planned: {why}.") from None
         cause = ""
         for program in self._programs:
             try:
@@ -128,7 +128,8 @@ class PlannedStep:
         if recent and not self._warned and (recent.total() >= _TOO_MANY_CAPTURES or self._captures > 2 * MAX_PLANS):
             self._warned = True
             warnings.warn(
-                f"lowtide keeps planning this step again, because {recent.most_common(1)[0][0]} varies. Pad inputs to a "
-                "few fixed shapes, pass a changing number as a tensor, and keep counters and schedulers outside the step.",
+                f"lowtide keeps planning this step again, because {recent.most_common(1)[0][0]} varies. Pad inputs "
+                "to a few fixed shapes, pass a changing number as a tensor, and keep counters and schedulers outside "
+                "the step.",
                 stacklevel=3,
             )

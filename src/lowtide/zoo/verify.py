@@ -120,9 +120,10 @@ def _train(spec: ModelSpec, case: Case, prepare: Callable[[Workload], Callable[[
     def absorb(tree: Any) -> None:
         for leaf in private.tree_leaves(tree):
             if torch.is_tensor(leaf):
-                digest.update(leaf.detach().contiguous().view(-1).view(torch.uint8).numpy())
+                digest.update(leaf.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
 
     work = build(spec, case)
+    meter.forget_peak()  # a constructor may hold copies of its layers
     step = prepare(work)
     torch.manual_seed(1)
     for _ in range(STEPS):

@@ -1,0 +1,65 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lowtide.capture.step import capture
+from lowtide.core.errors import InputError
+from lowtide.measure import allocations
+from lowtide.measure.allocations import FOREVER, Allocation, arrange, traced
+from lowtide.measure.profile import Settings, profile
+
+
+def graph_of(function, *args):
+    return capture(function, (), args, {}).graph
+
+
+def test_a_hidden_copy_is_measured_as_workspace():
+    graph = graph_of(lambda x: (x.softmax(1), x[:, ::2].softmax(1)), torch.ones(64, 128))
+    assert [cost.workspace_bytes for cost in profile(graph, Settings()).operators] == [0, 64 * 64 * 4]
+
+
+def test_equal_kernels_are_measured_once_and_the_generator_is_untouched():
+    graph = graph_of(lambda x: x * 2.0 * 3.0 + torch.rand(8), torch.ones(8))
+    known, state = {}, torch.get_rng_state()
+    costs = profile(graph, Settings(), known)
+    assert (len(costs.operators), len(known), costs.basis, costs.transfers.measured) == (4, 3, "measured", True)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_an_operator_too_large_to_run_is_estimated_and_marked():
+    graph = graph_of(lambda x: x.sin().expand(2**40, 8).cos(), torch.ones(8))
+    costs = profile(graph, Settings(transfers=False))
+    assert [cost.measured for cost in costs.operators] == [True, False]
+    assert costs.basis == "partly estimated"
+
+
+def test_the_profiler_sees_the_allocations_that_the_arena_sees(monkeypatch):
+    x = torch.ones(64, 64)
+    native = traced(lambda: x.t().softmax(1))[1]
+    monkeypatch.setattr(allocations, "arena", lambda: None)
+    assert [(a.size_bytes, a.freed) for a in traced(lambda: x.t().softmax(1))[1]] == [
+        (a.size_bytes, a.freed) for a in native
+    ]
+
+
+@pytest.mark.parametrize("setting", [{"repeats": 0}, {"threads": 1.5}, {"device": "tpu"}])
+def test_bad_settings_are_refused(setting):
+    with pytest.raises(InputError, match=repr(*setting.values())):
+        Settings(**setting)
+
+
+@given(st.lists(st.tuples(st.integers(1, 1000), st.integers(1, 8)), max_size=10))
+def test_a_kernels_live_allocations_never_overlap(drawn):
+    made = [Allocation(size, 2 * at, at, FOREVER if n > 6 else 2 * (at + n) - 1) for at, (size, n) in enumerate(drawn)]
+    results = {a.address: a.address for a in made if a.freed == FOREVER}
+    requests, workspace_bytes = arrange(made, results, borrow=True)
+    for request in requests:
+        room_bytes = workspace_bytes if request.result is None else made[request.result].size_bytes
+        assert request.offset_bytes + request.size_bytes <= room_bytes
+    for (a, first), (b, second) in itertools.combinations(zip(made, requests, strict=True), 2):
+        if b.born < a.freed and first.result == second.result:
+            low, high = sorted([first, second], key=lambda request: request.offset_bytes)
+            assert low.offset_bytes + low.size_bytes <= high.offset_bytes

@@ -1,0 +1,112 @@
+"""A fault in mid-step loses nothing."""
+
+import errno
+import os
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import lowtide
+from lowtide.device.arena import arena
+from lowtide.device.spill import SpillStore
+from tests.loops import assert_same, batches, classifier, mlp, snapshot
+
+
+@pytest.fixture
+def spilling(tmp_path, monkeypatch):
+    """A loop one step in, whose plan spills weights and optimizer state."""
+    monkeypatch.setenv("LOWTIDE_SPILL_DIR", str(tmp_path))
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(256), mlp(width=256, dropout=0.1))
+    loop = classifier(model, torch.optim.Adam, batches(2, rows=1024, width=256))
+    step = lowtide.optimize(loop.step, *loop.state, budget="min", spill=True, timeout=2)
+    step(*loop.batches[0])
+    assert "exp_avg" in str(step.plan) or ".weight" in str(step.plan)
+    return loop, step
+
+
+def assert_all_is_normal(loop, folder):
+    model, optimizer = loop.state
+    tensors = [*model.parameters(), *(t for state in optimizer.state.values() for t in state.values())]
+    start = arena().reserve(1)
+    for tensor in [*tensors, torch.empty(1024, 256)]:
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+        assert not start <= tensor.data_ptr() < start + 2**21
+    assert len(optimizer.param_groups[0]["params"]) == len(list(model.parameters()))
+    assert torch.is_grad_enabled()
+    assert not list(folder.iterdir())
+    assert not [link for link in Path("/proc/self/fd").iterdir() if str(folder) in str(link.resolve())]
+
+
+def test_a_kernels_error_leaves_the_state_before_the_step(spilling, tmp_path):
+    loop, step = spilling
+    before, (x, y) = snapshot(loop), loop.batches[1]
+    with pytest.raises(IndexError, match="No optimizer update had been applied"):
+        step(x, y + 100)
+    assert_all_is_normal(loop, tmp_path)
+    assert_same(snapshot(loop), before)
+    assert torch.isfinite(step(x, y))
+
+
+def test_a_full_disk_is_named_and_loses_nothing(spilling, tmp_path, monkeypatch):
+    loop, step = spilling
+    before, write, room = snapshot(loop), os.pwrite, iter(range(3))
+
+    def nearly_full(*args):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(*args)
+
+    monkeypatch.setattr(os, "pwrite", nearly_full)
+    with pytest.raises(OSError, match=r"No space left.*LOWTIDE_SPILL_DIR"):
+        step(*loop.batches[1])
+    assert_all_is_normal(loop, tmp_path)
+    assert_same(snapshot(loop), before)
+
+
+def test_ctrl_c_among_the_updates_says_how_many_were_applied(spilling, tmp_path, monkeypatch):
+    loop, step = spilling
+    model, _ = loop.state
+    before = [p.detach().clone() for p in model.parameters()]
+    update, read, calls, interrupted = torch.optim.Adam.step, SpillStore.read, iter(range(3)), []
+
+    def interrupting_update(self):
+        if next(calls, None) is None:
+            interrupted.append(True)
+            raise KeyboardInterrupt
+        update(self)
+
+    def interrupting_read(*args):
+        if len(interrupted) == 1:  # a second Ctrl-C, while state is on its way back
+            interrupted.append(True)
+            raise KeyboardInterrupt
+        read(*args)
+
+    monkeypatch.setattr(torch.optim.Adam, "step", interrupting_update)
+    monkeypatch.setattr(SpillStore, "read", interrupting_read)
+    with pytest.raises(KeyboardInterrupt, match=f"3 of {len(before)} optimizer updates had been applied"):
+        step(*loop.batches[1])
+    assert_all_is_normal(loop, tmp_path)
+    assert sum(not torch.equal(old, new) for old, new in zip(before, model.parameters(), strict=True)) == 3
+
+
+def test_other_threads_allocate_as_usual_during_a_step():
+    loop = classifier()
+    step = lowtide.optimize(loop.step, *loop.state)
+    step(*loop.batches[0])
+    start, stop, addresses = arena().reserve(1), threading.Event(), []
+
+    def allocate():
+        while not stop.is_set() or not addresses:
+            addresses.append(torch.ones(256, 32).data_ptr())
+
+    thread = threading.Thread(target=allocate)
+    thread.start()
+    for _ in range(5):
+        step(*loop.batches[0])
+    stop.set()
+    thread.join()
+    assert not any(start <= address < start + step.plan.arena_peak_bytes for address in addresses)
