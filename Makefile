@@ -3,9 +3,9 @@ INSTALLED := .venv/.installed
 
 .PHONY: run test params
 
-# The quick suite's report, in results/. params.yaml and dvc.lock are left as they are.
+# The quick suite's training report, in results/. params.yaml and dvc.lock are left as they are.
 run: $(INSTALLED)
-	$(BIN)/python -m stages.scratch suite=quick 'batch_sizes=[1,8]' solver.timeout=2
+	$(BIN)/python -m stages.scratch suite=quick 'modes=[train]' solver.timeout=2
 
 test: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -126,7 +126,9 @@ stages:
       - src/lowtide/core
       - src/lowtide/report
     outs: [results/results.csv, results/report.html, results/plots]
-    metrics: [results/summary.json]
+    metrics:
+      - results/summary.json:
+          persist: true # turns off the run cache, so that a run's last lines always count the failures
 
 plots:
   - Time added against memory saved:

@@ -134,6 +134,8 @@ def validate() -> None:
             "conf/ has changed since params.yaml was composed from it, and `dvc repro` reads only params.yaml. "
             "Run `dvc exp run`, which composes it, or `python -m stages.compose` and then `dvc repro`"
         )
+    if "model" in settings:
+        raise InputError("a file in conf/model/ lacks its first line, which must be `# @package models`")
     _SETTINGS("", settings)
     for mode in settings["modes"]:
         case_of(mode, settings["batch_sizes"][0])

@@ -43,6 +43,7 @@ def edit(tmp_path, monkeypatch):
         ("name: glpk", "name: glkp", "'glkp'.*glpk, .*highs"),
         ("torchvision:", "torchvison:", "torchvison.*torchvision"),
         ("  alexnet:", "  alex.net:", "'alex.net' may hold only"),
+        ("jobs: .*", "model: {mine: {torchvision: vgg11}}", "@package models"),
         ("jobs: .*\n", "", "jobs is missing"),
         ("jobs: .*", "jobs: [", "not valid YAML"),
         ("conf_digest: .*", "conf_digest: old", "dvc exp run"),
