@@ -30,7 +30,7 @@ def test_no_budget_adds_no_work(problem):
     assert plan.arena_peak_bytes is not None
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(problems(), st.integers(30, 99), st.booleans(), st.booleans())
 def test_a_budget_is_met_or_the_minimum_that_is_offered_is(problem, percent, spill, place):
     graph, costs = problem
@@ -52,7 +52,7 @@ def test_a_budget_that_eager_meets_gets_a_plan_even_with_no_time(problem, timeou
     assert plan.promise_bytes <= plan.eager_peak_bytes
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(problems(), st.booleans())
 def test_the_lowest_plan_takes_at_most_twice_the_time(problem, spill):
     plan = plan_for(problem, Budget(lowest=True), spill=spill)

@@ -19,8 +19,11 @@ from lowtide.solve.tradeoff import fastest, lowest, with_ilps
 LOWEST_TIME_RATIO = 2.0
 """The budget "min" allows a step this many times as long as eager's."""
 _TIGHTENINGS = 5
-_PLACING_S = 2.0
-"""The most that one placement may search for, in a loop that may need several."""
+_RETRY_EFFORT = 0.1
+_GAP_ROOM = 0.004
+"""The share of a budget that is first left for the arena's gaps: closing the last of them is slow."""
+_WORTHWHILE_TIME = 0.003
+"""The share of a step's time for which that room is given up."""
 _CLOSING_PASSES = 6
 """Scoring, placing and checking the last plan take about as long as this many passes over the graph."""
 
@@ -64,8 +67,8 @@ class _Planner:
     def placed(self, plan: Plan, limits: Limits, budget_bytes: int | None = None) -> Plan:
         if not self.placing:
             return plan
-        brief = replace(limits, deadline_s=min(limits.share(0.5).deadline_s, clock_s() + _PLACING_S))
-        return address.place(self.graph, self.costs, plan, brief, budget_bytes)
+        enough_bytes = int(plan.peak_bytes * (1 + _GAP_ROOM)) if budget_bytes is None else budget_bytes
+        return address.place(self.graph, self.costs, plan, limits.share(0.5), enough_bytes)
 
     def within(self, budget_bytes: int, limits: Limits) -> Plan:
         if self.ordered.peak_bytes <= budget_bytes:
@@ -94,20 +97,30 @@ class _Planner:
 
     def tightened(self, search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> Plan | None:
         """A placed plan within the budget. Whatever gaps and alignment add is taken off the next target."""
+        floor_bytes, started_s = search.floor.size_bytes, clock_s()
         target_bytes = budget_bytes
+        if self.placing:
+            target_bytes = max(floor_bytes, int(budget_bytes * (1 - _GAP_ROOM)))
+            plan = fastest(search, plan, target_bytes, limits.share(0.7))
+            looser = fastest(search, plan, budget_bytes, limits.share(0.3), _RETRY_EFFORT)
+            if plan.peak_bytes > target_bytes or looser.time_s < plan.time_s - _WORTHWHILE_TIME * self.costs.total_s:
+                plan, target_bytes = looser, budget_bytes
+        else:
+            plan = fastest(search, plan, target_bytes, limits.share(0.8 if limits.solver else 1.0))
         for attempt in range(_TIGHTENINGS):
-            share = limits.share(0.7 if self.placing or limits.solver else 1.0)
-            plan = fastest(search, plan, target_bytes, share, effort=0.15 if attempt else 1.0)
-            plan = with_ilps(search, plan, target_bytes, limits.share(0.5))
+            if attempt:
+                plan = fastest(search, plan, target_bytes, limits.share(0.5), _RETRY_EFFORT)
+            plan = with_ilps(search, plan, max(target_bytes, min(plan.peak_bytes, budget_bytes)), limits.share(0.5))
             if plan.peak_bytes > budget_bytes:
                 break
+            plan = replace(plan, solves=(*plan.solves[:-1], replace(plan.solves[-1], elapsed_s=clock_s() - started_s)))
             placed = self.placed(plan, limits, budget_bytes)
             if placed.promise_bytes <= budget_bytes:
                 return placed
-            if plan.peak_bytes > target_bytes or plan.peak_bytes == search.floor.size_bytes:
+            if plan.peak_bytes > target_bytes or plan.peak_bytes == floor_bytes:
                 break
             over_bytes = placed.promise_bytes - budget_bytes
-            target_bytes = max(search.floor.size_bytes, plan.peak_bytes - over_bytes * (2 + attempt) // 2)
+            target_bytes = max(floor_bytes, plan.peak_bytes - over_bytes * (3 + attempt) // 2)
         return None
 
     def lowest(self, limits: Limits, most_s: float) -> Plan:

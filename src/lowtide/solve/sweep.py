@@ -17,13 +17,12 @@ from lowtide.solve.address import place
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat import Levers, Search
-from lowtide.solve.tradeoff import fastest, lowest, with_ilps
+from lowtide.solve.tradeoff import bounded, fastest, lowest, with_ilps
 
 LEVERS = {each.name: each for each in (Levers(), Levers(recompute=False, spill=True), Levers(spill=True))}
 _EFFORT = 0.2
 """Of a single plan's: a sweep has many points, and each has a warm start."""
 _FRAGMENTATION = 0.01
-_PLACING_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,6 @@ class _Sweeper:
             if plan.peak_bytes < target_bytes:
                 plan = fastest(search, plan, target_bytes, limits.share(0.5), _EFFORT)
         plan = with_ilps(search, plan, max(target_bytes, plan.peak_bytes), limits.share(0.6))
-        limits = replace(limits, deadline_s=min(limits.deadline_s, clock_s() + _PLACING_S))
         plan = place(search.graph, search.costs, plan, limits, int(plan.peak_bytes * (1 + _FRAGMENTATION)))
         check(search.graph, plan, search.costs)
         return plan
@@ -107,9 +105,9 @@ class _Sweeper:
         limit_bytes = max(self.target_bytes(point.saving), point.plan.peak_bytes)
         plan = min([point.plan, *(p for p in self.known if p.peak_bytes <= limit_bytes)], key=lambda p: p.time_s)
         if plan is not point.plan:  # its bound was for another target or lever, and does not hold here
-            name = self.search.levers.name
+            limits = replace(self.limits, deadline_s=clock_s() + self.timeout_s - point.elapsed_s)
             solves = (
-                replace(solve, problem=name, bound=0.0, bound_for="every plan") if solve.problem in LEVERS else solve
+                bounded(self.search, plan, solve, limit_bytes, limits) if solve.problem in LEVERS else solve
                 for solve in plan.solves
             )
             plan = replace(plan, solves=tuple(solves))

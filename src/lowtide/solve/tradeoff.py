@@ -17,6 +17,7 @@ from lowtide.solve.remat import NEGLIGIBLE_SAVING, Search
 _WORTHWHILE_TIME = 0.01
 """The share of a step's time for which a negligible saving is given up."""
 _MOST_EXACT_OPERATORS = {"remat": 16, "spill": 40, "joint": 10}
+_EVERY_PLAN = "every plan"
 _ILP_S = 3.0
 _ROUNDING = 1e-7
 
@@ -42,7 +43,7 @@ def lowest(search: Search, start: Plan, limits: Limits, most_s: float = math.inf
 
 def _recorded(search: Search, plan: Plan, started_s: float) -> Plan:
     added_s = max(0.0, plan.time_s - search.costs.total_s)
-    solve = Solve(search.levers.name, "search", added_s, 0.0, "every plan", clock_s() - started_s)
+    solve = Solve(search.levers.name, "search", added_s, 0.0, _EVERY_PLAN, clock_s() - started_s)
     return replace(plan, solves=(*(earlier for earlier in plan.solves if earlier.problem == "order"), solve))
 
 
@@ -61,8 +62,25 @@ def with_ilps(search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> 
             solve = replace(solve, method=f"ilp:{limits.solver}", objective=max(0.0, plan.time_s - total_s))
         # The search may leave the ILP's space, and a bound above its plan then says nothing about it.
         if fits and choice.bound_s is not None and choice.bound_s <= solve.objective + _ROUNDING * total_s:
-            solve = replace(solve, bound=min(choice.bound_s, solve.objective), bound_for=choice.bound_for)
-    if fits and not solve.bound and (bound_s := overhead_bound_s(search, plan, budget_bytes, limits)):
-        solve = replace(solve, bound=min(bound_s, solve.objective), bound_for=SPACE)
+            solve = replace(
+                solve, bound=min(choice.bound_s, solve.objective), bound_for=_within(choice.bound_for, budget_bytes)
+            )
+    if fits and not solve.bound:
+        solve = bounded(search, plan, solve, budget_bytes, limits)
     solve = replace(solve, elapsed_s=solve.elapsed_s + clock_s() - started_s)
     return replace(plan, solves=(*plan.solves[:-1], solve))
+
+
+def bounded(search: Search, plan: Plan, solve: Solve, budget_bytes: int, limits: Limits) -> Solve:
+    """The record of a plan that fits, with the relaxation's bound for these levers and this budget."""
+    limits = replace(limits, deadline_s=min(limits.deadline_s, clock_s() + _ILP_S))
+    bound_s = overhead_bound_s(search, plan, budget_bytes, limits) if limits.solver else None
+    if not bound_s:
+        return replace(solve, problem=search.levers.name, bound=0.0, bound_for=_EVERY_PLAN)
+    return replace(
+        solve, problem=search.levers.name, bound=min(bound_s, solve.objective), bound_for=_within(SPACE, budget_bytes)
+    )
+
+
+def _within(space: str, budget_bytes: int) -> str:
+    return f"{space}, within {budget_bytes:,} live bytes"

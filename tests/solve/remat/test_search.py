@@ -33,7 +33,7 @@ def annealed(search, percent, seed):
     """Eager's plan after one short, hot chain, and what the chain believes of it."""
     eager, tasks = eager_plan(search.graph, search.costs), search.tasks
     start = Found(tasks.encode(eager.steps), eager.peak_bytes, tasks.least_time)
-    found = run_chain(tasks, Chain(start, eager.peak_bytes * percent // 100, 60, 2.0, 1.0, seed), 1e18, Event())
+    found = run_chain(tasks, Chain(start, eager.peak_bytes * percent // 100, 1e-3, 2.0, 1.0, seed), 1e18, Event())
     return with_steps(search.graph, search.costs, eager, tasks.decode(found.sequence)), found
 
 

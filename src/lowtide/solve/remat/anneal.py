@@ -2,8 +2,8 @@
 
 The energy is time, plus a price on the bytes over the budget added up along the sequence. Unlike the peak alone, that
 sum rewards progress at each of several equal peaks. The price rises while the budget is broken and falls while it is
-met, so the first descent is a greedy choice by bytes freed per second, and the search then stays near the boundary.
-A move costs O(its runs' values × log runs).
+met, so a chain that starts at a low price gives up its dearest recomputations, chooses again greedily by bytes freed
+per second, and then stays near the boundary. A move costs O(its runs' values × log runs).
 """
 
 import math
@@ -27,12 +27,10 @@ CHAIN = np.dtype(
         ("best_length", "i8"),
         ("best_peak_bytes", "i8"),
         ("best_time", "f8"),
-        ("has_fit", "?"),
     ],
     align=True,
 )
-_SEEKING_STEP = 1.5
-_PRICES = (1e-30, 1e30)
+_PRICES = (1e-24, 1e12)
 
 
 @kernel_inline
@@ -85,11 +83,7 @@ def anneal(state: State, chains: np.ndarray, sequence: np.ndarray, best: np.ndar
                     wait -= 1
                     if wait < 0 and _keep_if_best(state, chains, best):
                         wait = status.length // 32
-            chain.has_fit |= fitting > 0
-            if not chain.has_fit:
-                chain.price *= max(chain.price_step, _SEEKING_STEP ** (1 / sweeps))
-            else:
-                chain.price *= chain.price_step if 4 * fitting < tried else 1 / chain.price_step
+            chain.price *= chain.price_step if 4 * fitting < tried else 1 / chain.price_step
             chain.price = min(max(chain.price, _PRICES[0]), _PRICES[1])
         _keep_if_best(state, chains, best)
         chain.length = store(state, sequence)

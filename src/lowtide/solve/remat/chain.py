@@ -17,8 +17,13 @@ from lowtide.solve.remat.tasks import LEAST_TIME, Tasks
 
 _CALL_MOVES = 100_000
 """The moves between two looks at the clock."""
-_FEWEST_EPOCHS = 40
-_CLEANING_SWEEPS = 6
+SWEEPS = 60
+"""The length of a chain. Many short chains, each from the best so far, gain more than a long one in the same time."""
+_EPOCH_SWEEPS = 4
+_CLEANING_SWEEPS = 4
+_PRICE_STEP = 1.26
+"""For each sweep: a million times over a whole chain."""
+_COLDEST = 0.01
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Found:
     time: float
     """Of every task in the sequence, in the tasks' unit."""
     price: float = 0.0
-    """What a byte over the budget cost when its chain ended, and so where the next chain may start."""
+    """What a byte over the budget cost when its chain ended."""
 
     def rank(self, budget_bytes: int) -> tuple[int, float]:
         return max(self.peak_bytes, budget_bytes), self.time
@@ -38,13 +43,13 @@ class Found:
 class Chain:
     start: Found
     budget_bytes: int
-    sweeps: int
+    price: float
+    """Of a byte over the budget, at first."""
     hottest: float
     """In the tasks' unit of time."""
     tidiness: float
     seed: int
     time_cap: float = math.inf
-    coldest: float = 0.003
 
 
 def run_pair(tasks: Tasks, first: Chain, second: Chain, deadline_s: float) -> Found:
@@ -68,33 +73,33 @@ def run_chain(tasks: Tasks, settings: Chain, deadline_s: float, stop: Event) -> 
     sequence, best = np.zeros((2, len(state.runs)), np.uint32)
     sequence[: len(start.sequence)] = best[: len(start.sequence)] = start.sequence
 
-    sweeps = max(1, min(8, _CALL_MOVES // event_count, settings.sweeps // _FEWEST_EPOCHS))
-    epochs = max(1, settings.sweeps // sweeps)
+    sweeps = max(1, min(_EPOCH_SWEEPS, 2 * _CALL_MOVES // event_count))
+    epochs = SWEEPS // sweeps
     chains = np.zeros(1, CHAIN)
     chain = chains[0]
     chain["length"] = chain["best_length"] = len(start.sequence)
     chain["best_peak_bytes"], chain["best_time"] = start.peak_bytes, start.time
-    chain["price"] = start.price or 0.05 / tasks.mean_bytes
-    chain["price_step"] = 1 + min(0.3, 2 / math.sqrt(settings.sweeps))
+    chain["price"] = settings.price
+    chain["price_step"] = _PRICE_STEP
     chain["tidiness"], chain["time_cap"] = settings.tidiness / tasks.mean_bytes, settings.time_cap
-    chain["cooling"] = (settings.coldest / settings.hottest) ** (1 / epochs)
+    chain["cooling"] = (_COLDEST / settings.hottest) ** (1 / epochs)
 
     started_s, done = clock_s(), 0
     while done < epochs and clock_s() < deadline_s and not stop.is_set():
         # A chain that the deadline would cut off while hot, or over the budget, skips ahead instead.
         skipped = max(0, int(epochs * (1.5 * (clock_s() - started_s) / (deadline_s - started_s) - 0.5)) - done)
-        chain["price"] *= 1 if chain["has_fit"] else 1.5 ** min(skipped, 5)
+        chain["price"] *= _PRICE_STEP ** (skipped * sweeps)
         done += skipped
         count = max(1, min(epochs - done, _CALL_MOVES // (sweeps * event_count)))
         chain["temperature"] = settings.hottest * chain["cooling"] ** done
         anneal(state, chains, sequence, best, count, sweeps)
         done += count
-    price = float(chain["price"]) if chain["has_fit"] else 0.0
+    price = float(chain["price"])
 
     # With no heat and a hard limit, only what is not needed goes.
     state.status["budget_bytes"] = max(settings.budget_bytes, chain["best_peak_bytes"])
     sequence[:], chain["length"] = best, chain["best_length"]
-    chain["temperature"], chain["price"] = LEAST_TIME / 100, 1e30
+    chain["temperature"], chain["price"] = LEAST_TIME / 100, 1e12
     for _ in range(_CLEANING_SWEEPS):
         if clock_s() < deadline_s and not stop.is_set():
             anneal(state, chains, sequence, best, 1, 1)

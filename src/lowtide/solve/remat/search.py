@@ -4,29 +4,28 @@ Both start from a valid plan and never return a worse one. Work is counted in mo
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from random import Random
 
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.core.simulate import with_steps
 from lowtide.solve.limits import Limits
-from lowtide.solve.remat.chain import Chain, Found, run_pair
+from lowtide.solve.remat.chain import SWEEPS, Chain, Found, run_pair
 from lowtide.solve.remat.floor import Floor, peak_floor
 from lowtide.solve.remat.overlap import overlap_transfers
 from lowtide.solve.remat.tasks import LEAST_TIME, Levers, Tasks, lower
 
-_FIT_MOVES = 4_000_000
-"""The most that a chain spends on one budget, unless the graph is too large for `_FEWEST_SWEEPS`."""
-_DESCENT_MOVES = 250_000
-"""For each step of a descent."""
-_FEWEST_SWEEPS, _FIRST_SWEEPS, _DESCENT_SWEEPS = 60, 150, 400
-_DESCENT_STEPS = 12
-_SMALL_ROUND_MOVES = 100_000
-"""A round shorter than this is too little evidence that the search has stopped improving."""
+_FIT_MOVES = 3_500_000
+"""The most that each thread spends on one budget, unless a single chain takes more."""
+_TARGET_MOVES = 400_000
+"""The same for each target of a descent."""
+_DESCENT_TARGETS = 10
+_PATIENCE_MOVES = 100_000
+_PATIENCE_ROUNDS = (8, 14)
+"""The search has stopped improving after this many moves with no gain, but within these limits on rounds."""
 NEGLIGIBLE_SAVING = 0.003
 """Of the peak."""
 _NEGLIGIBLE_TIME = 1e-4
@@ -74,25 +73,22 @@ class Search:
         Each target lies part of the way down to the floor: further after a success, and nearer after a failure.
         """
         tasks, floor_bytes = self.tasks, self.floor.size_bytes
-        lowest = met = self._found(tasks, start)
+        lowest = self._found(tasks, start)
         cap = most_s / tasks.unit_s + LEAST_TIME * (len(self.graph.operators) + 2.5)
-        sweeps = max(_FEWEST_SWEEPS, min(_DESCENT_SWEEPS, int(effort * _DESCENT_MOVES / tasks.event_count)))
-        seeds, stride = _seeds(limits), 0.6
-        for _ in range(_DESCENT_STEPS):
+        rounds = max(1, min(4, int(effort * _TARGET_MOVES / (SWEEPS * tasks.event_count))))
+        rng, stride = Random(limits.seed), 0.7
+        for _ in range(_DESCENT_TARGETS):
             room_bytes = lowest.peak_bytes - floor_bytes
-            if limits.expired or room_bytes <= 0:
-                break
-            if stride < 0.2 and stride * room_bytes < NEGLIGIBLE_SAVING * lowest.peak_bytes:
+            settled = stride < 0.2 and stride * room_bytes < NEGLIGIBLE_SAVING * lowest.peak_bytes
+            if limits.expired or room_bytes <= 0 or settled:
                 break
             target_bytes = lowest.peak_bytes - math.ceil(stride * room_bytes)
-            found = run_pair(
-                tasks,
-                Chain(met, target_bytes, sweeps, 0.3, 1.0, next(seeds), cap),
-                Chain(lowest, target_bytes, sweeps, 1.0, 0.0, next(seeds), cap),
-                limits.share(0.5).deadline_s,
-            )
-            lowest = min(lowest, found, key=lambda found: found.rank(0))
-            met, stride = (found, min(1.0, 1.5 * stride)) if found.peak_bytes <= target_bytes else (met, stride / 3)
+            for _ in range(rounds):
+                found = _round(tasks, lowest, target_bytes, rng, limits.share(0.7), cap)
+                lowest = min(lowest, found, key=lambda found: found.rank(0))
+                if lowest.peak_bytes <= target_bytes:
+                    break
+            stride = min(1.0, 1.5 * stride) if lowest.peak_bytes <= target_bytes else stride / 2.5
         return self._plan(tasks, lowest, start, lowest.peak_bytes)
 
     def _found(self, tasks: Tasks, plan: Plan) -> Found:
@@ -109,31 +105,37 @@ class Search:
         return min(plan, with_steps(self.graph, self.costs, start, steps), key=lambda plan: plan.time_s)
 
 
-def _seeds(limits: Limits) -> Iterator[int]:
-    return count(abs(limits.seed) << 16)
+def _round(tasks: Tasks, start: Found, budget_bytes: int, rng: Random, limits: Limits, cap: float = math.inf) -> Found:
+    """Two chains. One starts at a price that suits most graphs, and one well below where the last chain ended."""
+
+    def between(low: float, high: float) -> float:
+        return low * (high / low) ** rng.random()
+
+    def chain(price: float) -> Chain:
+        return Chain(start, budget_bytes, price, between(0.08, 1.0), between(0.2, 3.0), rng.getrandbits(32), cap)
+
+    usual = between(0.5, 30) / tasks.mean_bytes
+    learned = start.price * between(1e-3, 0.1) if start.price else 0.1 / tasks.mean_bytes
+    return run_pair(tasks, chain(usual), chain(learned), limits.deadline_s)
 
 
 def _fit(tasks: Tasks, start: Found, budget_bytes: int, limits: Limits, effort: float) -> Found:
-    """Rounds of two chains, a hot one and a cool one, each round three times as long as the last, while they gain."""
-    best, seeds = start, _seeds(limits)
-    left = max(_FEWEST_SWEEPS, int(effort * _FIT_MOVES / tasks.event_count))
-    sweeps = _FIRST_SWEEPS
-    small_round = min(effort * _SMALL_ROUND_MOVES / tasks.event_count, 10 * _FIRST_SWEEPS)
-    while left and not limits.expired:
-        sweeps = left if left < 2 * sweeps else sweeps
-        left -= sweeps
-        hot = Chain(replace(best, price=0.0), budget_bytes, sweeps, 0.5, 0.0, next(seeds))
-        cool = Chain(best, budget_bytes, sweeps, 0.08, 1.0, next(seeds))
-        last, best = best, run_pair(tasks, hot, cool, limits.deadline_s)
+    """Rounds from the best sequence so far, until they add no time, stop gaining, or have spent their moves."""
+    round_moves = SWEEPS * tasks.event_count
+    fewest, most = _PATIENCE_ROUNDS
+    patience = max(2.0, math.sqrt(effort) * min(most, max(fewest, _PATIENCE_MOVES / round_moves)))
+    best = mark = start
+    rng, marked_at = Random(f"{limits.seed} {budget_bytes}"), 0
+    for at in range(1, 1 + max(1, round(effort * _FIT_MOVES / round_moves))):
+        best = _round(tasks, best, budget_bytes, rng, limits)
         added = best.time - tasks.least_time
-        if best.peak_bytes <= budget_bytes:
-            if added < LEAST_TIME / 2:
-                break
-            worthwhile = max(limits.overhead_gap * added, _NEGLIGIBLE_TIME * tasks.least_time)
-            gained = last.peak_bytes > budget_bytes or last.time - best.time > worthwhile
+        if mark.peak_bytes > budget_bytes:
+            gained = best.peak_bytes - budget_bytes < 0.9 * (mark.peak_bytes - budget_bytes)
         else:
-            gained = best.peak_bytes < last.peak_bytes - (last.peak_bytes - budget_bytes) / 10
-        if not gained and sweeps >= small_round:
+            gained = mark.time - best.time > max(limits.overhead_gap * added, _NEGLIGIBLE_TIME * tasks.least_time)
+        if gained:
+            mark, marked_at = best, at
+        optimal = best.peak_bytes <= budget_bytes and added < LEAST_TIME / 2
+        if optimal or limits.expired or at - marked_at >= patience:
             break
-        sweeps *= 3
     return best
