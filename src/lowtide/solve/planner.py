@@ -76,8 +76,8 @@ class _Planner:
             if plan.promise_bytes <= budget_bytes:
                 return plan
         # A budget that is not met falls back on a descent that does not depend on it, and so finds the same peak again.
-        fallback_s = 0.4 * limits.remaining_s
-        direct, best = limits.share(0.7), None
+        fallback_s = 0.25 * limits.remaining_s
+        direct, best = limits.share(0.75), None
         searches = [search for search in self.searches if search.floor.size_bytes <= budget_bytes]
         for at, search in enumerate(searches):
             if best is None or best.time_s > self.costs.total_s:
@@ -101,10 +101,12 @@ class _Planner:
         target_bytes = budget_bytes
         if self.placing:
             target_bytes = max(floor_bytes, int(budget_bytes * (1 - _GAP_ROOM)))
-            plan = fastest(search, plan, target_bytes, limits.share(0.7))
-            looser = fastest(search, plan, budget_bytes, limits.share(0.3), _RETRY_EFFORT)
-            if plan.peak_bytes > target_bytes or looser.time_s < plan.time_s - _WORTHWHILE_TIME * self.costs.total_s:
-                plan, target_bytes = looser, budget_bytes
+            plan = fastest(search, plan, target_bytes, limits.share(0.85))
+            worthwhile_s = _WORTHWHILE_TIME * self.costs.total_s
+            if plan.peak_bytes > target_bytes or any(cost.time_s >= worthwhile_s for cost in self.costs.operators):
+                looser = fastest(search, plan, budget_bytes, limits.share(0.3), _RETRY_EFFORT)
+                if plan.peak_bytes > target_bytes or looser.time_s < plan.time_s - worthwhile_s:
+                    plan, target_bytes = looser, budget_bytes
         else:
             plan = fastest(search, plan, target_bytes, limits.share(0.8 if limits.solver else 1.0))
         for attempt in range(_TIGHTENINGS):

@@ -12,7 +12,7 @@ import numpy as np
 
 from lowtide.solve.remat.moves import drop, recompute, shift
 from lowtide.solve.remat.sequence import finish, load, prune, store
-from lowtide.solve.remat.state import KEY_BITS, State, kernel_entry, kernel_inline, uniform
+from lowtide.solve.remat.state import KEY_BITS, State, kernel_entry, kernel_inline, uniform, wide
 from lowtide.solve.remat.tree import settle
 
 CHAIN = np.dtype(
@@ -54,7 +54,7 @@ def _try_move(state: State, chains: np.ndarray, at: int) -> None:
     elif choice < 0.8:
         recompute(state, at)
     else:
-        drop(state, np.int64(state.events[at].run))
+        drop(state, wide(state.events[at].run))
     if status.edit_count == 0 and status.faults == 0:
         return
     prune(state)

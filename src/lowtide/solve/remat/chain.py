@@ -23,7 +23,8 @@ _EPOCH_SWEEPS = 4
 _CLEANING_SWEEPS = 4
 _PRICE_STEP = 1.26
 """For each sweep: a million times over a whole chain."""
-_COLDEST = 0.01
+_COOLING = 0.03
+"""Over a whole chain."""
 
 
 @dataclass(frozen=True)
@@ -82,18 +83,19 @@ def run_chain(tasks: Tasks, settings: Chain, deadline_s: float, stop: Event) -> 
     chain["price"] = settings.price
     chain["price_step"] = _PRICE_STEP
     chain["tidiness"], chain["time_cap"] = settings.tidiness / tasks.mean_bytes, settings.time_cap
-    chain["cooling"] = (_COLDEST / settings.hottest) ** (1 / epochs)
+    chain["cooling"] = _COOLING ** (1 / epochs)
 
-    started_s, done = clock_s(), 0
+    started_s, done, ran = clock_s(), 0, 0
     while done < epochs and clock_s() < deadline_s and not stop.is_set():
-        # A chain that the deadline would cut off while hot, or over the budget, skips ahead instead.
-        skipped = max(0, int(epochs * (1.5 * (clock_s() - started_s) / (deadline_s - started_s) - 0.5)) - done)
-        chain["price"] *= _PRICE_STEP ** (skipped * sweeps)
-        done += skipped
+        if ran:  # a chain that the deadline would cut off while hot, or over the budget, takes longer strides instead
+            affordable = 0.8 * ran * (deadline_s - clock_s()) / max(1e-9, clock_s() - started_s)
+            skipped = min(epochs - done - 1, max(0, int((epochs - done) / max(1.0, affordable) - 0.5)))
+            chain["price"] *= _PRICE_STEP ** (skipped * sweeps)
+            done += skipped
         count = max(1, min(epochs - done, _CALL_MOVES // (sweeps * event_count)))
         chain["temperature"] = settings.hottest * chain["cooling"] ** done
         anneal(state, chains, sequence, best, count, sweeps)
-        done += count
+        done, ran = done + count, ran + count
     price = float(chain["price"])
 
     # With no heat and a hard limit, only what is not needed goes.

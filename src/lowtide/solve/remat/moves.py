@@ -5,8 +5,6 @@ carries along what it needs: a recomputation remakes its own missing inputs, to 
 last reader goes. So an in-place chain or a whole block is recomputed, moved or dropped in one step.
 """
 
-import numpy as np
-
 from lowtide.solve.remat.sequence import add, is_gone, key_after, key_before, remove
 from lowtide.solve.remat.state import (
     DESTROY,
@@ -16,9 +14,11 @@ from lowtide.solve.remat.state import (
     READ,
     VOID,
     State,
+    flag,
     kernel_inline,
     kernel_part,
     uniform,
+    wide,
 )
 from lowtide.solve.remat.tree import highest_between
 
@@ -52,17 +52,17 @@ def _remake(state: State, at: int, key: int) -> int:
     can_rerun = value.maker != NONE and (sole_reader or state.tasks[value.maker].most > 1)
     can_fetch = value.fetcher != NONE and event.prev != event.value
     if can_fetch and (not can_rerun or uniform(state) < 0.4):
-        index = _add_inside(state, np.int64(value.fetcher), key)
+        index = _add_inside(state, wide(value.fetcher), key)
         if index != NONE and is_gone(state.events[state.events[state.runs[index].first_event].prev].kind):
             stored = state.values[state.events[state.runs[index].first_event].value]
-            source = np.int64(state.events[event.prev].prev)
+            source = wide(state.events[event.prev].prev)
             if state.events[source].kind == MAKE or uniform(state) < 0.5:
                 spill_key = key_after(state, state.events[_origin(state, source)].run)
             else:
                 spill_key = key_before(state, state.events[source].run)
-            _add_inside(state, np.int64(stored.maker), spill_key)
+            _add_inside(state, wide(stored.maker), spill_key)
         return index
-    return _add_inside(state, np.int64(value.maker), key) if can_rerun else NONE
+    return _add_inside(state, wide(value.maker), key) if can_rerun else NONE
 
 
 @kernel_part
@@ -83,7 +83,7 @@ def _supply(state: State, index: int, zeal: float, only_free: bool) -> None:
         if count == 0 or status.edit_count > _MOST_EDITS:
             return
         count -= 1
-        at, index = np.int64(state.pending[count]), NONE
+        at, index = wide(state.pending[count]), NONE
         event = events[at]
         earlier, value = events[event.prev], state.values[event.value]
         if not is_gone(earlier.kind):
@@ -98,9 +98,9 @@ def _supply(state: State, index: int, zeal: float, only_free: bool) -> None:
                 continue
         elif event.prev == event.value and events[event.next].kind == MAKE:
             # Nothing has made it yet, so its first maker comes forward.
-            maker = np.int64(events[event.next].run)
+            maker = wide(events[event.next].run)
             remove(state, maker)
-            index = _add_inside(state, np.int64(state.runs[maker].task), key_before(state, event.run))
+            index = _add_inside(state, wide(state.runs[maker].task), key_before(state, event.run))
             continue
         index = _remake(state, at, key_before(state, event.run))
         if index == NONE and is_gone(earlier.kind):
@@ -125,7 +125,7 @@ def recompute(state: State, at: int) -> None:
     if uniform(state) < 0.25:
         key -= int((key - earlier.key) * uniform(state) ** 2)
     index = _remake(state, at, key)
-    _supply(state, index, min(1.0, 1.5 * uniform(state)) if uniform(state) < 0.7 else 0.0, np.bool_(False))
+    _supply(state, index, min(1.0, 1.5 * uniform(state)) if uniform(state) < 0.7 else 0.0, flag(False))
 
 
 @kernel_part
@@ -149,7 +149,7 @@ def _window(state: State, index: int) -> tuple[int, int]:
     for at in range(runs[index].first_event, runs[index].end_event):
         event = events[at]
         orders = state.values[event.value].orders
-        lower = upper = np.int64(event.value)
+        lower = upper = wide(event.value)
         if event.kind == MAKE:
             if events[event.next].kind >= READ and (not orders or event.prev == event.value):
                 upper = event.next
@@ -186,14 +186,14 @@ def _bring_readers(state: State, index: int) -> None:
         if state.runs[_window(state, reader)[0]].key > run.key:
             return
         remove(state, reader)
-        index = _add_inside(state, np.int64(state.runs[reader].task), key_after(state, index))
+        index = _add_inside(state, wide(state.runs[reader].task), key_after(state, index))
 
 
 @kernel_part
 def shift(state: State, at: int) -> None:
     """Move an event's run: within its window, or next to another use of the event's value."""
     event, status = state.events[at], state.status[0]
-    index = np.int64(event.run)
+    index = wide(event.run)
     run = state.runs[index]
     if run.task < FIRST_OPERATOR:
         return
@@ -220,7 +220,7 @@ def shift(state: State, at: int) -> None:
         return
     later, alone = key > run.key, uniform(state) < 0.5
     remove(state, index)
-    index = _add_inside(state, np.int64(run.task), key)
+    index = _add_inside(state, wide(run.task), key)
     if status.faults or (later and not alone):
         _supply(state, index, 0.9 if later and not alone else 0.0, uniform(state) < 0.8)
     if not later and not alone:

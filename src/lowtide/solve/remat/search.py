@@ -23,9 +23,8 @@ _FIT_MOVES = 3_500_000
 _TARGET_MOVES = 400_000
 """The same for each target of a descent."""
 _DESCENT_TARGETS = 10
-_PATIENCE_MOVES = 100_000
-_PATIENCE_ROUNDS = (8, 14)
-"""The search has stopped improving after this many moves with no gain, but within these limits on rounds."""
+_PATIENCE_MOVES, _PATIENCE_ROUNDS = 1_500_000, 8
+"""With no gain, the search ends after a round for every other operator, or these moves, but at least these rounds."""
 NEGLIGIBLE_SAVING = 0.003
 """Of the peak."""
 _NEGLIGIBLE_TIME = 1e-4
@@ -112,9 +111,9 @@ def _round(tasks: Tasks, start: Found, budget_bytes: int, rng: Random, limits: L
         return low * (high / low) ** rng.random()
 
     def chain(price: float) -> Chain:
-        return Chain(start, budget_bytes, price, between(0.08, 1.0), between(0.2, 3.0), rng.getrandbits(32), cap)
+        return Chain(start, budget_bytes, price, between(0.03, 1.0), between(0.2, 3.0), rng.getrandbits(32), cap)
 
-    usual = between(0.5, 30) / tasks.mean_bytes
+    usual = between(0.2, 30) / tasks.mean_bytes
     learned = start.price * between(1e-3, 0.1) if start.price else 0.1 / tasks.mean_bytes
     return run_pair(tasks, chain(usual), chain(learned), limits.deadline_s)
 
@@ -122,8 +121,8 @@ def _round(tasks: Tasks, start: Found, budget_bytes: int, rng: Random, limits: L
 def _fit(tasks: Tasks, start: Found, budget_bytes: int, limits: Limits, effort: float) -> Found:
     """Rounds from the best sequence so far, until they add no time, stop gaining, or have spent their moves."""
     round_moves = SWEEPS * tasks.event_count
-    fewest, most = _PATIENCE_ROUNDS
-    patience = max(2.0, math.sqrt(effort) * min(most, max(fewest, _PATIENCE_MOVES / round_moves)))
+    patience = max(_PATIENCE_ROUNDS, min(tasks.operator_count / 2, _PATIENCE_MOVES / round_moves))
+    patience = max(2.0, math.sqrt(effort) * patience)
     best = mark = start
     rng, marked_at = Random(f"{limits.seed} {budget_bytes}"), 0
     for at in range(1, 1 + max(1, round(effort * _FIT_MOVES / round_moves))):

@@ -16,8 +16,10 @@ from lowtide.solve.remat.state import (
     RUNS_PER_BUCKET,
     VOID,
     State,
+    flag,
     kernel_inline,
     kernel_part,
+    wide,
 )
 from lowtide.solve.remat.tree import measure
 
@@ -127,7 +129,7 @@ def _unlink(state: State, index: int) -> None:
 def _allocate(state: State, task_index: int) -> int:
     """An unlinked run of the task, with its events; NONE if there is no room."""
     task, status = state.tasks[task_index], state.status[0]
-    index = np.int64(task.spare)
+    index = wide(task.spare)
     if index != NONE:
         task.spare = state.runs[index].next
     elif status.run_count < len(state.runs) and status.event_count + task.use_count <= len(state.events):
@@ -162,7 +164,7 @@ def add(state: State, task: int, key: int) -> int:
         while events[earlier].key > key:
             earlier = events[earlier].prev
         event.key, event.prev, event.next = key, earlier, events[earlier].next
-    _count_run(state, index, np.int64(1))
+    _count_run(state, index, wide(1))
     _link(state, index)
     _suspect(state, index)
     return index
@@ -170,7 +172,7 @@ def add(state: State, task: int, key: int) -> int:
 
 @kernel_part
 def remove(state: State, index: int) -> None:
-    _count_run(state, index, np.int64(-1))
+    _count_run(state, index, wide(-1))
     _unlink(state, index)
 
 
@@ -193,7 +195,7 @@ def prune(state: State) -> None:
     status = state.status[0]
     while status.suspect_count:
         status.suspect_count -= 1
-        index = np.int64(state.suspects[status.suspect_count])
+        index = wide(state.suspects[status.suspect_count])
         state.runs[index].suspect = False
         if _is_useless(state, index):
             remove(state, index)
@@ -208,9 +210,9 @@ def finish(state: State, keep: bool) -> None:
     else:
         for at in range(status.edit_count - 1, -1, -1):
             if state.edits[at] > 0:
-                _unlink(state, np.int64(state.edits[at]))
+                _unlink(state, wide(state.edits[at]))
             else:
-                _link(state, -np.int64(state.edits[at]))
+                _link(state, -wide(state.edits[at]))
     for at in range(status.touched_count):
         run = runs[state.touched[at]]
         run.touched = run.fresh = False
@@ -243,8 +245,8 @@ def load(state: State, sequence: np.ndarray, length: int) -> None:
     spacing = (buckets << KEY_BITS) // length
     for at in range(length):
         status.end_key = (at * spacing + spacing // 2) | 1  # odd, so never a marker's key
-        add(state, np.int64(sequence[at]), status.end_key)
-    finish(state, np.bool_(True))
+        add(state, wide(sequence[at]), status.end_key)
+    finish(state, flag(True))
     for index in range(2 * buckets - 1, 0, -1):
         measure(state, index)
 

@@ -25,6 +25,10 @@ KEY_BITS = 40
 """A run's key orders it in the sequence. The bits above these number its bucket."""
 RUNS_PER_BUCKET = 6
 
+# Numba compiles a kernel again for each type of argument, literals included. These casts keep that to one.
+wide: Any = np.int64
+flag: Any = np.bool_
+
 
 def _record(**fields: str) -> np.dtype:
     return np.dtype(list(fields.items()), align=True)
@@ -146,4 +150,4 @@ def uniform(state: State) -> float:
     bits ^= bits >> np.uint64(7)
     bits ^= bits << np.uint64(17)
     state.status[0].random = bits
-    return np.int64(bits >> np.uint64(11)) * 2.0**-53
+    return wide(bits >> np.uint64(11)) * 2.0**-53

@@ -54,6 +54,10 @@ class Tasks:
     unit_s: float
 
     @cached_property
+    def operator_count(self) -> int:
+        return int(np.count_nonzero(self.tasks["fewest"])) - FIRST_OPERATOR
+
+    @cached_property
     def mean_bytes(self) -> float:
         sizes = self.values["size_bytes"]
         return max(1.0, float(sizes.sum()) / max(1, int(np.count_nonzero(sizes))))
@@ -69,10 +73,8 @@ class Tasks:
         return max(1, int(self.tasks["use_count"][self.tasks["fewest"] > 0].sum()))
 
     def encode(self, steps: Iterable[Step]) -> np.ndarray:
-        count = int(np.count_nonzero(self.tasks["fewest"]))
-        transfers = {
-            (step.action, step.index): at for at, step in enumerate(self.steps[count - FIRST_OPERATOR :], count)
-        }
+        count = FIRST_OPERATOR + self.operator_count
+        transfers = {(step.action, step.index): at for at, step in enumerate(self.steps[self.operator_count :], count)}
         tasks = (
             FIRST_OPERATOR + step.index if step.action is Action.RUN else transfers[step.action, step.index]
             for step in steps
