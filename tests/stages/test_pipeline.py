@@ -48,7 +48,7 @@ def first_run(tmp_path_factory):
     copy_project(folder)
     (folder / ".dvc/config.local").write_text("[core]\nno_scm = true\n")
     (folder / "conf/model/pair.yaml").write_text(MODELS)
-    python(folder, "stages.compose", *SETTINGS, "profile.threads=1")
+    python(folder, "stages.compose", *SETTINGS, "profile.threads=1", "verify.max_step_s=60")
     output = python(folder, "dvc", "repro")
     return folder, output, rows(folder), json.loads((folder / "results/summary.json").read_text())
 
