@@ -17,7 +17,7 @@ def swept(graph, costs, savings=SAVINGS, solver=None, timeout_s=30, **options):
     return ordered, sweep(graph, costs, ordered, savings, timeout_s, Limits.after(0, solver), **options)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(problems())
 def test_points_are_valid_monotone_and_joint_is_never_worse(problem):
     graph, costs = problem

@@ -5,6 +5,7 @@ A key that would change the answer is honoured or refused; every other key is ig
 """
 
 import heapq
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,7 +142,7 @@ def _number(given: Any, what: str, limit: float) -> int | float:
     try:
         number = (int if given.strip().isdecimal() else float)(given) if isinstance(given, str) else given
     except ValueError:
-        number = None
+        number = math.nan
     if type(number) not in (int, float) or not 0 <= number <= limit:
         raise InputError(f"{what} is {given!r:.40}; give a number from 0 to {limit:.3g}")
     return number

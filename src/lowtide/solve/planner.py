@@ -22,6 +22,8 @@ _TIGHTENINGS = 5
 _RETRY_EFFORT = 0.1
 _GAP_ROOM = 0.004
 """The share of a budget that is first left for the arena's gaps: closing the last of them is slow."""
+_GAP_ROOM_WITH_SPILLS = 0.025
+"""State that comes and goes outside the arena leaves wider gaps."""
 _WORTHWHILE_TIME = 0.003
 """The share of a step's time for which that room is given up."""
 _CLOSING_PASSES = 6
@@ -100,8 +102,9 @@ class _Planner:
         floor_bytes, started_s = search.floor.size_bytes, clock_s()
         target_bytes = budget_bytes
         if self.placing:
-            target_bytes = max(floor_bytes, int(budget_bytes * (1 - _GAP_ROOM)))
-            plan = fastest(search, plan, target_bytes, limits.share(0.85))
+            room, effort = (_GAP_ROOM_WITH_SPILLS, 0.6) if search.levers.spill else (_GAP_ROOM, 1.0)
+            target_bytes = max(floor_bytes, int(budget_bytes * (1 - room)))
+            plan = fastest(search, plan, target_bytes, limits.share(0.85), effort)
             worthwhile_s = _WORTHWHILE_TIME * self.costs.total_s
             if plan.peak_bytes > target_bytes or any(cost.time_s >= worthwhile_s for cost in self.costs.operators):
                 looser = fastest(search, plan, budget_bytes, limits.share(0.3), _RETRY_EFFORT)

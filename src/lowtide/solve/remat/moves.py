@@ -8,6 +8,7 @@ last reader goes. So an in-place chain or a whole block is recomputed, moved or 
 from lowtide.solve.remat.sequence import add, is_gone, key_after, key_before, remove
 from lowtide.solve.remat.state import (
     DESTROY,
+    DONATE,
     FIRST_OPERATOR,
     MAKE,
     NONE,
@@ -116,8 +117,8 @@ def recompute(state: State, at: int) -> None:
     earlier, value = state.events[event.prev], state.values[event.value]
     if value.size_bytes == 0 or (value.maker == NONE and value.fetcher == NONE):
         return
-    if state.runs[earlier.run].next == event.run:
-        return
+    if state.runs[earlier.run].next == event.run and earlier.kind != DONATE:
+        return  # no moment lies between, and the earlier run could not write over the value
     margin_bytes = value.size_bytes if uniform(state) < 0.25 else 0
     if highest_between(state, earlier.key, event.key) + margin_bytes <= status.budget_bytes:
         return
