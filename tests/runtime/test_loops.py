@@ -134,7 +134,7 @@ def adversaries_with_an_average():
         (-critic(made).mean()).backward()
         optimizers[0].step()
         for slow, fast in zip(average.parameters(), generator.parameters(), strict=True):
-            slow.data.lerp_(fast.data, 0.1)
+            slow.data += 0.1 * (fast.data - slow.data)
 
     return Loop(step, (optimizers[1], generator, critic, optimizers[0], average), batches(), extra=noise.get_state)
 

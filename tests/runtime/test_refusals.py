@@ -45,6 +45,7 @@ OLD = nn.Linear(1, 1)(torch.ones(1))
         (lambda loss: STRAY.step(), "SGD was not passed"),
         (lambda loss: loss * OLD, "autograd history"),
         (lambda loss: torch.add(loss.expand(3), 1, out=torch.empty(0)), "resizes"),
+        (lambda loss: setattr(OLD, "data", loss.expand(1)), ".data.copy_"),
         (swallowed, "tensor's value"),
     ],
 )

@@ -53,6 +53,24 @@ def nested_config():
     return scaled_by(lambda: config["loss"][0].weight, lambda _, value: setattr(config["loss"][0], "weight", value))
 
 
+def computed_name():
+    config, part = types.SimpleNamespace(loss_weight=1.0), "loss"
+    return scaled_by(lambda: getattr(config, f"{part}_weight"), lambda _, value: setattr(config, "loss_weight", value))
+
+
+def late_attribute():
+    config = types.SimpleNamespace()
+    return scaled_by(lambda: getattr(config, "weight", 1), lambda _, value: setattr(config, "weight", value))
+
+
+def frozen_inside():
+    loop = classifier(mlp(depth=1))
+    step, model = loop.step, loop.state[0]
+    loop.step = lambda x, y: (step(x, y), model[0].requires_grad_(False).eval())[0]
+    loop.extra = lambda: [model[0].training, *(parameter.requires_grad for parameter in model.parameters())]
+    return loop
+
+
 def numpy_array():
     array = np.ones(1, np.float32)
     return scaled_by(lambda: torch.tensor(array).sum() + float(array[0]), lambda _, value: array.fill(value))
@@ -150,6 +168,7 @@ def seeded_inside():
         *(closure_number, rebound_tensor, nested_config, numpy_array, global_read_by_the_model, class_attribute),
         *(instance_attribute_that_hides_the_class, dropout_rate, forward_hook, gradient_hook, python_random),
         *(counter_inside, scheduler_inside, rate_set_inside, log_and_edited_argument, seeded_inside),
+        *(computed_name, late_attribute, frozen_inside),
     ],
 )
 def test_python_state_is_followed(make):

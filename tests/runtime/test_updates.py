@@ -56,6 +56,28 @@ def test_a_third_party_optimizer_sees_all_gradients_at_once(make):
     assert_trains_as_eager(lambda: classifier(mlp(dropout=0.2), make), budget="min")
 
 
+def test_an_optimizer_may_assign_new_tensors_to_data_and_grad():
+    class Assigning(optim.SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.grad = p.grad.sign()
+                p.data = p.data - 0.01 * p.grad
+
+    def make():
+        loop = classifier(optimizer=Assigning)
+        model, optimizer = loop.state
+
+        def step(x, _):
+            model(x).sum().backward()
+            optimizer.step()
+            return model[0].weight.sum()
+
+        loop.step = step
+        return loop
+
+    assert_trains_as_eager(make)
+
+
 def test_a_step_hook_runs_once_a_step():
     def make():
         loop, calls = classifier(), []

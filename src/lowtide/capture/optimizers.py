@@ -190,8 +190,8 @@ class Updates:
             ]
             groups.append([encode(weights), _stored_options(group)])
         if not update.separable:
-            written += [builder.current[storage] for storage in sorted(builder.held)]
-            written = [value for value in written if value not in self._recorder.constants.literals]
+            state = [builder.current[at] for at in sorted(builder.held) if builder.storages[at].role is not Role.INPUT]
+            written += [value for value in state if value not in self._recorder.constants.literals]
             self._recorder.generators.draw(default_generator(torch.device("cpu")), index)
         values = tuple(dict.fromkeys(reads + written))
         first = builder.storages[builder.values[builder.view(update.members[0][1]).value]]

@@ -1,11 +1,12 @@
 """Every private PyTorch API that lowtide uses, so that an upgrade has one place to look."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -31,9 +32,12 @@ __all__ = [
     "tree_map_only",
 ]
 
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+TensorBase = torch._C.TensorBase
 active_modes = _get_current_dispatch_mode_stack
 unrecorded = _disable_current_modes
 set_grad_enabled = torch._C._set_grad_enabled
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 without_autocast = torch._C._DisableAutocast
 negated_view = torch._neg_view
 
@@ -45,6 +49,18 @@ def schema(operator: OpOverload) -> Any:
 def entry_point(operator: OpOverload) -> Any:
     """The compiled callable, without the Python wrapper."""
     return operator._op
+
+
+def bindings(operator: OpOverload) -> list[Any]:
+    """The generated Python functions and methods of the same name."""
+    owners = (torch._C._VariableFunctions, torch._C._nn, TensorBase) if operator.namespace == "aten" else ()
+    return [found for owner in owners if callable(found := getattr(owner, operator.overloadpacket.__name__, None))]
+
+
+def present_dispatch() -> Callable[[], Any]:
+    """Makes a context that brings back this thread's dispatch keys as they are now."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return partial(torch._C._ForceDispatchKeyGuard, *keys)
 
 
 @cache
@@ -83,9 +99,10 @@ def autograd_node_number() -> int:
     return torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
 
 
-def tensor_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
-    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return (*(before or {}).values(), *(after or {}).values()) if before or after else ()
+def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A compiled test that other tensors have these types, shapes, strides, dtypes, devices and flags."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -5,8 +5,7 @@ kernel, so no real data is read or written.
 """
 
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -19,7 +18,7 @@ from lowtide.capture.constants import Constants
 from lowtide.capture.frames import calling_module, user_line
 from lowtide.capture.generators import Generators, default_generator
 from lowtide.capture.private import OpOverload
-from lowtide.capture.scalars import WAY_OUT, Deferred
+from lowtide.capture.scalars import WAY_OUT
 from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Operator, Phase, Role, Storage
 
@@ -43,7 +42,6 @@ class Recorder(private.TorchDispatchMode):
         self.leaves: dict[int, tuple[torch.Tensor, torch.Tensor | None, int]] = {}
         """Each tensor from outside that the step has met, with the gradient and the version that it had."""
         self.refusal: CaptureError | None = None
-        self.paused = False
         self._module_paths, self._corrections = module_paths, corrections
         self._node_modules: dict[int, str] = {}
 
@@ -55,7 +53,7 @@ class Recorder(private.TorchDispatchMode):
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For lowtide's own work in the middle of the step."""
-        tracer, was_paused, self.paused = sys.gettrace(), self.paused, True
+        tracer = sys.gettrace()
         sys.settrace(None)
         try:
             yield
@@ -63,7 +61,6 @@ class Recorder(private.TorchDispatchMode):
             self.refuse(str(cause))
         finally:
             sys.settrace(tracer)
-            self.paused = was_paused
 
     def meet(self, tensor: torch.Tensor) -> None:
         if id(tensor) not in self.leaves and not self.builder.knows(tensor):
@@ -237,37 +234,3 @@ class Recorder(private.TorchDispatchMode):
         args, kwargs = private.tree_map_only(torch.Tensor, real, (args, kwargs))
         lift = aten.lift_fresh.default
         return private.tree_map_only(torch.Tensor, lambda t: self._dispatch(lift, (t,), {}), func(*args, **kwargs))
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Also stands in, for this thread, for the tensor methods that read data without dispatching."""
-        thread = threading.get_ident()
-
-        def replaced(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
-            def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-                if threading.get_ident() != thread or self.paused:
-                    return real(tensor, *args, **kwargs)
-                with self.aside(), private.unrecorded():
-                    view = self.builder.view(tensor)
-                    known = self.constants.evaluate(view)
-                    if known is not None:
-                        return getattr(known, name)(*args, **kwargs)
-                    if name not in ("item", "tolist"):
-                        raise Unsupported(
-                            f"NumPy needs a tensor's value here, and a plan cannot replay that. {WAY_OUT}"
-                        )
-                    return Deferred(getattr(torch._C.TensorBase, name), (view,), self.refuse)
-
-            return method
-
-        places = [(torch.Tensor, "item"), (torch.Tensor, "tolist"), (torch.Tensor, "numpy")]
-        places += [(private.FakeTensor, name) for _, name in places if name in vars(private.FakeTensor)]
-        own = [vars(owner).get(name) for owner, name in places]
-        for owner, name in places:
-            setattr(owner, name, replaced(name, getattr(owner, name)))
-        try:
-            with self, torch.autograd.set_multithreading_enabled(False):
-                yield
-        finally:
-            for (owner, name), method in zip(places, own, strict=True):
-                delattr(owner, name) if method is None else setattr(owner, name, method)

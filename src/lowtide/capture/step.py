@@ -15,6 +15,7 @@ from lowtide.capture.builder import Builder, Outside, Unsupported
 from lowtide.capture.calls import View
 from lowtide.capture.frames import run_step, user_line
 from lowtide.capture.generators import Draws, default_generator
+from lowtide.capture.methods import guarding_data
 from lowtide.capture.optimizers import StateSlot, Update, Updates
 from lowtide.capture.recorder import Corrections, Recorder
 from lowtide.capture.scalars import Deferred
@@ -64,6 +65,8 @@ class Recording:
     edits: tuple[tuple[Argument, dict[Any, Any]], ...]
     """Containers among the arguments that the step changed, and their new parts."""
     guards: tuple[Place, ...]
+    returned: frozenset[int]
+    """The values that results, effects, edits and gradients are views of."""
 
 
 def capture(
@@ -121,8 +124,11 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
             recorder.generators.number(default_generator(device), existed=True)
         for item in state:
             watch.add(item, type(item).__name__)
-        hooks = [hook for leaf, _, _ in recorder.leaves.values() for hook in private.tensor_hooks(leaf)]
-        for root in (function, *hooks, *(item for item, parts in nodes if parts is None)):
+        passed = {id(item) for item, _ in nodes}
+        for leaf, _, _ in recorder.leaves.values():
+            if id(leaf) not in passed:
+                watch.add_parameter(leaf)
+        for root in (function, *(item for item, parts in nodes if parts is None)):
             watch.add(root, getattr(root, "__name__", type(root).__name__))
         returned = _run(recorder, updates, watch, function, *stand_ins)
         gradients = [(leaf, old, leaf.grad) for leaf, old, _ in recorder.leaves.values() if leaf.is_leaf]
@@ -157,12 +163,26 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
     graph = builder.finish([*outputs.values, *(builder.current[storage] for storage in builder.held - dropped)], name)
     guards = tuple(watch.guards([place for place, _ in changes]))
     outside = tuple(builder.outside.values())
-    return Recording(graph, outside, updates.slots, updates.updates, draws, leaves, result, effects, edits, guards)
+    return Recording(
+        graph,
+        outside,
+        updates.slots,
+        updates.updates,
+        draws,
+        leaves,
+        result,
+        effects,
+        edits,
+        guards,
+        frozenset(outputs.values),
+    )
 
 
 def _stand_in(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
     """Inputs are passed as fakes, which tells libraries not to look at their values. Autograd's leaves stay real."""
     found = recorder.builder.adopt(tensor, Role.INPUT, "input")
+    if not tensor.is_leaf:
+        raise Unsupported("an argument carries autograd history from before the step. Detach it first")
     if tensor.requires_grad:
         recorder.meet(tensor)
         return tensor
@@ -174,7 +194,8 @@ def _run(recorder: Recorder, updates: Updates, watch: Watch, function: Any, args
         with ExitStack() as stack:
             torch.clear_autocast_cache()  # it must hold no real cast during the step, and no fake one afterwards
             stack.callback(torch.clear_autocast_cache)
-            for context in (updates.standing_in(), recorder.recording(), watch.tracing()):
+            one_thread = torch.autograd.set_multithreading_enabled(False)
+            for context in (one_thread, updates.standing_in(), guarding_data(recorder), recorder, watch.tracing()):
                 stack.enter_context(context)
             returned = run_step(function, args, kwargs)
     except Exception as error:

@@ -6,9 +6,9 @@ changes what it reads, such as a counter, fails its own guard and is recorded ag
 """
 
 import collections
-import dis
 import functools
 import logging
+import operator
 import pickle
 import random
 import sys
@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from lowtide.capture import bytecode, private
 from lowtide.capture.frames import is_library
 from lowtide.capture.trees import PLAIN, fingerprint
 
@@ -29,6 +30,8 @@ MAX_ITEMS = 20_000
 MAX_PLACES = 500_000
 ABSENT = type("Absent", (), {"__repr__": lambda _: "absent"})()
 _OPAQUE = (*PLAIN, torch.Tensor, logging.Logger, torch.utils.data.Dataset, torch.utils.data.DataLoader)
+_UNWATCHED = ("lowtide.", "threading", "queue", "multiprocessing", "concurrent", "asyncio", "torch.utils.data")
+"""Modules whose objects are lowtide's own, or are changed by other threads at any time."""
 _SEQUENCES = (list, set, collections.deque)
 
 
@@ -52,7 +55,7 @@ def same(now: Any, before: Any) -> bool:
     if now is before:
         return True
     if type(now) is tuple and type(before) is tuple:
-        return len(now) == len(before) and all(map(same, now, before))
+        return len(now) == len(before) and (all(map(operator.is_, now, before)) or all(map(same, now, before)))
     return isinstance(now, PLAIN) and fingerprint(now) == fingerprint(before)
 
 
@@ -65,6 +68,7 @@ class Watch:
         self._named: set[tuple[int, str]] = set()
         self._ran: set[types.CodeType] = set()
         self._names: set[str] = set()
+        self._computes_names = False
         self._iterators: set[str] = set()
         self._queue: collections.deque[tuple[Any, str, int | None]] = collections.deque()
         self._state("the state of `random`", None, random.getstate, random.setstate)
@@ -73,6 +77,14 @@ class Watch:
     def add(self, item: Any, path: str) -> None:
         """Note everything that can be reached from this object."""
         self._queue.append((item, path, None))
+        self._drain()
+
+    def add_parameter(self, parameter: torch.Tensor) -> None:
+        """Its hooks, and its `requires_grad`, which a step may switch."""
+        flag = functools.partial(getattr, parameter, "requires_grad")
+        self._state("requires_grad", None, flag, functools.partial(setattr, parameter, "requires_grad"))
+        for name in private.TENSOR_HOOKS:
+            self._note("a gradient hook", None, None, functools.partial(getattr, parameter, name), lambda _: None)
         self._drain()
 
     @contextmanager
@@ -102,7 +114,8 @@ class Watch:
         """The places that the step changed or may have read."""
         held = collections.defaultdict(list)
         for index, place in enumerate(self.places):
-            if place.reach and (place.name is None or place.name in self._names):
+            unnamed = place.name is None or (self._computes_names and place.path.endswith(f".{place.name}"))
+            if place.reach and (unnamed or place.name in self._names):
                 held[place.owner].append(index)
         reached: set[int | None] = set()
         pending: list[int | None] = [None]
@@ -124,7 +137,8 @@ class Watch:
         if not is_library(code.co_filename):
             self._globals(frame.f_globals, code, None)
             self._drain()
-            if name := _advanced_iterator(code, self._iterators):
+            self._computes_names |= bytecode.computes_names(code)
+            if name := bytecode.advanced_iterator(code, self._iterators):
                 self._refuse(f"the step takes items from the iterator `{name}`. Take them outside, as arguments")
 
     def _drain(self) -> None:
@@ -177,7 +191,7 @@ class Watch:
             self._container(item, path, owner)
         elif isinstance(item, type):
             self._class(item, owner)
-        elif not isinstance(item, types.ModuleType) and not kind.__module__.startswith(("lowtide.", "threading")):
+        elif not isinstance(item, types.ModuleType) and not kind.__module__.startswith(_UNWATCHED):
             self._object(item, path, owner)
 
     def _container(self, item: Any, path: str, owner: int | None, by_name: bool = False) -> None:
@@ -203,7 +217,9 @@ class Watch:
                 del content[key]
             content.update(entries)
 
-        self._state(path, owner, added if known else functools.partial(tuple, content.items()), put, reach)
+        self._state(path, owner, added, put)
+        if reach:
+            self._state(path, owner, content.__len__, lambda _: None, reach=True)
 
     def _object(self, item: Any, path: str, owner: int | None) -> None:
         attributes = getattr(item, "__dict__", None)
@@ -213,11 +229,14 @@ class Watch:
                 self._container(group, f"{path}.param_groups[{number}]", owner, by_name=True)
             self._seen[id(item.state)] = item.state, []
         if isinstance(attributes, dict):
-            self._keys(attributes, f"the attributes of {path}", owner, reach=isinstance(item, torch.nn.Module))
-            everything = isinstance(item, torch.nn.Module)
+            module = isinstance(item, torch.nn.Module)
+            self._keys(attributes, f"the attributes of {path}", owner, reach=module)
+            if not module:  # of those that appear later, only the ones that the step could read
+                late = functools.partial(_late_names, attributes, frozenset(attributes), self._names)
+                self._state(f"the attributes of {path}", owner, late, lambda _: None, reach=True)
             for name in list(attributes):
-                private_part = everything and name in ("_parameters", "_buffers", "_modules", "training")
-                self._entry(attributes, name, f"{path}.{name}", None if private_part else name, owner)
+                structural = module and name in ("_parameters", "_buffers", "_modules", "training")
+                self._entry(attributes, name, f"{path}.{name}", None if structural else name, owner)
         for kind in type(item).__mro__:
             for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
                 if isinstance(slot, types.MemberDescriptorType):
@@ -264,17 +283,8 @@ class Watch:
                 self._globals(vars(value), code, owner, f"{name}.")
 
 
-def _advanced_iterator(code: types.CodeType, iterators: set[str]) -> str | None:
-    """The name in a `next(name)` whose result is used. An iterator's position can be neither guarded nor restored."""
-    if "next" not in code.co_names or not iterators:
-        return None
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "PUSH_NULL")]
-    for start in (at for at, step in enumerate(steps) if step.argval == "next"):
-        end = next((at for at in range(start, len(steps) - 1) if steps[at].opname.startswith("CALL")), start)
-        names = [step.argval for step in steps[start + 1 : end] if isinstance(step.argval, str)]
-        if names and names[-1] in iterators and steps[end + 1].opname != "POP_TOP":
-            return names[-1]
-    return None
+def _late_names(attributes: dict[str, Any], known: frozenset[str], used: set[str]) -> tuple[str, ...]:
+    return tuple(used.intersection(attributes.keys() - known))
 
 
 def _put(content: dict, key: Any, value: Any) -> None:

@@ -13,6 +13,7 @@ import torch
 
 from lowtide.capture import private
 from lowtide.capture.calls import GeneratorNumber, Layout, View, arguments, decode, find_operator, flat_results, views
+from lowtide.capture.kernels import WRITERS
 from lowtide.capture.optimizers import probe_rows, scratch_optimizer
 from lowtide.core.costs import Cost, Request
 from lowtide.core.graph import Graph, Operator
@@ -83,7 +84,7 @@ def _measure_kernel(
         for view, found in zip(expected, real, strict=True)
     )
     del result, tensors
-    requests, workspace_bytes = arrange(allocations, slots, borrow=operator.overwrites is None)
+    requests, workspace_bytes = arrange(allocations, slots, borrow=operator.target not in WRITERS)
     unplanned_bytes = sum(request.size_bytes for request in requests if request.offset_bytes is None)
     rooms = [graph.sizes_bytes[value] for value in operator.makes]
     time_s = _time_s(run, requests, [*rooms, workspace_bytes], warm_up - 1, repeats)

@@ -63,10 +63,7 @@ def profile(
         raise InputError("this graph does not say how to run its operators, so its costs cannot be measured")
     known = {} if known is None else known
     keys = [kernel_key(operator.target, operator.call) for operator in graph.operators]
-    # Where a result may overwrite an input, its bytes are not free for temporaries: measure the stricter twin.
-    distinct = {
-        keys[at]: at for at in sorted(range(len(keys)), key=lambda at: graph.operators[at].overwrites is not None)
-    }
+    distinct = {key: at for at, key in enumerate(keys)}
     missing = distinct.keys() - known.keys()
     total, misrecorded = len(missing), set[int]()
     with _undisturbed(settings.threads):

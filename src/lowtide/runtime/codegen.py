@@ -1,7 +1,7 @@
 """Writes a plan out as one straight-line Python function, so that a step costs a kernel call and little else.
 
 Each allocation is one local variable, deleted at its last use. The function takes a `Run`, which does the rarer work,
-and the tensor of each initial value; it returns the tensor of each output value.
+and the tensor of each initial value; it returns the tensors that the caller is owed.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lowtide.capture import private
-from lowtide.capture.calls import GeneratorNumber, Layout, View, decode, find_operator, flat_results
+from lowtide.capture.calls import GeneratorNumber, Layout, View, arguments, decode, find_operator, flat_results
 from lowtide.capture.generators import START, Draws, Origin
 from lowtide.capture.kernels import WRITERS
 from lowtide.capture.optimizers import UPDATE
@@ -22,6 +22,7 @@ from lowtide.core.graph import Operator
 from lowtide.core.plan import Action, Plan, Step
 from lowtide.core.simulate import Block, blocks
 from lowtide.device.arena import SYSTEM, Arena, Script
+from lowtide.runtime.bindings import quickest
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def start_bytes_of(tensor: torch.Tensor) -> int:
 
 def generate(recording: Recording, costs: Costs, plan: Plan, arena: Arena | None) -> Code:
     writer = _Writer(recording, costs, plan, arena)
-    outputs = ", ".join(f"{v}: {writer.places[v][0]}" for v in recording.graph.outputs if v in writer.places)
+    outputs = ", ".join(f"{v}: {writer.places[v][0]}" for v in recording.returned)
     source = "\n ".join(["def planned_step(run, initial):", *writer.lines, f"return {{{outputs}}}"])
     exec(compile(source, "<lowtide plan>", "exec"), writer.names)
     return Code(writer.names.pop("planned_step"), writer.arena_bytes, writer.resident_bytes)
@@ -174,29 +175,23 @@ class _Writer:
 
     def _kernel(self, moment: int, operator: Operator, first: bool, overwriting: bool) -> None:
         call = operator.call
-        skipped = () if first else call.get("first_run_only", ())
-        parts = ["None" if at in skipped else self._expression(item) for at, item in enumerate(decode(call["args"]))]
-        parts += [
-            f"**{{{name!r}: {self._expression(decode(item))}}}"
-            if name == "from"
-            else f"{name}={self._expression(decode(item))}"
-            for name, item in call["kwargs"].items()
-        ]
+        args, kwargs = arguments(call, lambda found: found)
+        for at in () if first else call.get("first_run_only", ()):
+            args[at] = None
         made: list[View | None] = decode(call["results"])
         kernel = find_operator(WRITERS[operator.target] if overwriting else operator.target)
         schema = private.schema(kernel)
         if overwriting and schema.arguments[-1].is_out:
             assert made[0] and operator.overwrites is not None
-            parts.append(f"{schema.arguments[-1].name}={self._view(View(operator.overwrites, made[0].layout))}")
-        text = f"{self._constant(private.entry_point(kernel))}({', '.join(parts)})"
+            kwargs[schema.arguments[-1].name] = View(operator.overwrites, made[0].layout)
+        parts = [*map(self._expression, args), *(f"{name}={self._expression(item)}" for name, item in kwargs.items())]
+        text = f"{self._constant(quickest(kernel, args, kwargs))}({', '.join(parts)})"
         targets = [self._variables[moment, view.value] if view else "_" for view in made]
         lists = ["List" in str(returned.type) for returned in schema.returns]
-        if any(made):
-            text = (
-                f"{targets[0]} = {text}"
-                if lists == [False]
-                else f"{', '.join(targets)}, = {'flat' * (any(lists) and len(lists) > 1)}({text})"
-            )
+        if any(made) and lists == [False]:
+            text = f"{targets[0]} = {text}"
+        elif any(made):
+            text = f"{', '.join(targets)}, = {f'flat({text})' if any(lists) else text}"
         self.lines += ["grad_mode(True)", text, "grad_mode(False)"] if call.get("grad") else [text]
         if any(made) and not all(made):
             self.lines.append("del _")

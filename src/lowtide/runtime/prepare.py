@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from lowtide.capture import private
 from lowtide.capture.recorder import Corrections
 from lowtide.capture.step import Recording, State, capture
 from lowtide.core.budget import Budget
@@ -12,14 +13,15 @@ from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Role
 from lowtide.core.plan import Plan
 from lowtide.core.simulate import eager_plan
-from lowtide.device.arena import arena, trim_heap
+from lowtide.device.arena import arena
 from lowtide.measure.operators import Measurement, operand_bytes
-from lowtide.measure.profile import Live, Settings, profile
+from lowtide.measure.profile import Live, Settings, hardware, profile
 from lowtide.runtime.store import Entry
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
 
 MAX_CORRECTIONS = 8
+MAX_MEASUREMENTS = 5000
 
 
 class Preparer:
@@ -29,6 +31,7 @@ class Preparer:
         self._function, self._state = function, state
         self._budget, self._spill, self._timeout_s = budget, spill, timeout_s
         self._corrections: dict[str, Any] = {}
+        self._known: dict[object, dict[str, Measurement]] = {}
         self._eager_peak_bytes = 0
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Recording, Costs, Plan]:
@@ -45,12 +48,13 @@ class Preparer:
                 graph, costs, budget, Limits.after(self._timeout_s), self._spill, place=arena() is not None
             )
             entry.save_plan(costs, request, plan)
-            trim_heap()
         return recording, costs, plan
 
     def _profiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Recording, Entry, Costs]:
         """Fake kernels get a few layouts wrong. Profiling shows which, and the step is then captured again."""
-        known: dict[str, Measurement] = {}
+        known = self._known.setdefault((hardware(), private.kernel_switches()), {})
+        if len(known) > MAX_MEASUREMENTS:
+            known.clear()
         name = getattr(self._function, "__name__", "")
         for _ in range(MAX_CORRECTIONS):
             recording = capture(self._function, self._state, args, kwargs, name, self._corrections)
@@ -67,7 +71,8 @@ class Preparer:
                     return recording, entry, costs
                 entry.save_corrections(news)
             self._corrections.update(news)
-            known = {key: found for key, found in known.items() if key not in news}
+            for key in news.keys() & known.keys():
+                del known[key]
         raise CaptureError(f"the real results of {next(iter(news))[:200]} keep differing from their recorded layouts")
 
     def _news(self, corrections: Corrections) -> Corrections:

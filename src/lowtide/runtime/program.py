@@ -43,8 +43,11 @@ class Program:
         self._initial = {found.value: positions[id(found.tensor)] for found in recording.outside}
         self._moved = {graph.values[value]: at for value, at in self._initial.items() if graph.values[value] in moved}
         self._slots = {graph.values[value]: slot for value, slot in recording.slots.items()}
-        self._leaves = [(positions[id(leaf)], old, new) for leaf, old, new in recording.leaves]
+        self._leaves = [
+            (positions[id(leaf)], old, new) for leaf, old, new in recording.leaves if old is not None or new
+        ]
         written = {graph.values[old] for op in graph.operators for old, _ in op.writes if not op.call.get("optimizer")}
+        self._written = [at for value, at in self._initial.items() if graph.values[value] in written]
         written |= {graph.values[value] for op in graph.operators if "first_run_only" in op.call for value in op.reads}
         self._buffers = [
             (at, storage.size_bytes)
@@ -58,7 +61,7 @@ class Program:
 
     def __call__(self, call: Call, tensors: list[Any]) -> Any:
         """`tensors` come from `signature.bind`. The list is emptied, so that a dropped gradient is really freed."""
-        initial = {value: tensors[at].detach() for value, at in self._initial.items()}
+        initial = {value: tensors[at] for value, at in self._initial.items()}
         leaves = [(tensors[at], old, new) for at, old, new in self._leaves]
         owners = defaultdict(list)
         for leaf, old, _ in leaves:
@@ -66,6 +69,7 @@ class Program:
                 owners[self._graph.values[old]].append(leaf)
         homes: dict[int, torch.Tensor | StateSlot] = {storage: tensors[at] for storage, at in self._moved.items()}
         buffers = [(tensors[at], size_bytes) for at, size_bytes in self._buffers]
+        torch.autograd.graph.increment_version([tensors[at] for at in self._written])  # kernels run below autograd
         tensors.clear()
         outputs = Run(self._updates, self._generators, homes | self._slots, owners, buffers, self._arena).execute(
             self._code, initial

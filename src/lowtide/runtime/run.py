@@ -48,7 +48,9 @@ class Run:
             self._arena.release(code.carried_bytes)  # another plan may have left more
         try:
             with torch.no_grad(), private.without_autocast():
-                return code.function(self, initial)
+                self._with_autograd = private.present_dispatch()
+                with private.below_autograd():
+                    return code.function(self, initial)
         except BaseException as error:
             while True:
                 with suppress(KeyboardInterrupt):  # a second Ctrl-C must not strand the weights on disk
@@ -70,7 +72,8 @@ class Run:
         elif self._arena:
             self._arena.release(*room)  # its temporaries come from the system instead
         self._begun += 1
-        updates.apply(update, gradients)
+        with self._with_autograd():
+            updates.apply(update, gradients)
         self._applied += 1
         if self._arena:
             self._arena.arm(None)

@@ -1,11 +1,13 @@
 """Decides whether a plan is valid for a call, and finds the tensors that it will run on.
 
 A plan holds for one signature: the arguments' structure and plain values, every tensor's layout, which tensors share
-memory, which gradients exist, PyTorch's modes, and all the Python state that the step may have read.
+memory, which gradients exist, PyTorch's modes, and all the Python state that the step may have read. This is tested at
+every call, so each test runs over whole lists in compiled code, and only a failure is looked at item by item.
 """
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -17,17 +19,7 @@ from lowtide.capture.step import Recording
 from lowtide.capture.watch import same
 
 _ANY_TENSOR = object()
-_ASPECTS = (
-    "shape",
-    "strides",
-    "dtype",
-    "device",
-    "conjugation",
-    "negation",
-    "requires_grad",
-    "hooks",
-    "sharing of memory",
-)
+_GRADIENT = operator.attrgetter("grad")
 
 
 class Call:
@@ -60,70 +52,72 @@ class Signature:
     def __init__(self, recording: Recording, call: Call, optimizers: Sequence[Optimizer], moved: set[int]) -> None:
         """`moved` are the initial values that the plan spills."""
         self._structure, self._modes = call.structure, call.modes
-        simple = [p for p in recording.guards if not torch.is_tensor(p.before) and not _is_filled_tuple(p.before)]
-        self._simple = [p.get for p in simple], [p.before for p in simple], [p.path for p in simple]
-        rest = [p for p in recording.guards if torch.is_tensor(p.before) or _is_filled_tuple(p.before)]
-        self._patterns = [(place.get, _pattern(place.before), place.path) for place in rest]
+        simple = [place for place in recording.guards if not _has_replaceable(place.before)]
+        self._getters, self._expected = [place.get for place in simple], [place.before for place in simple]
+        self._place_paths = [place.path for place in simple]
+        self._patterns = [(p.get, _pattern(p.before), p.path) for p in recording.guards if _has_replaceable(p.before)]
 
         self._optimizers = optimizers
-        updated = [(id(u.optimizer), u.members[0][1]) for u in recording.updates.values() if u.separable]
-        self._updated = [{id(p) for owner, p in updated if owner == id(each)} for each in optimizers]
+        updated = [(u.optimizer, u.members[0][1]) for u in recording.updates.values() if u.separable]
+        self._updated = [{id(p) for owner, p in updated if owner is each} for each in optimizers]
         self._optimizer_forms = self._forms()
 
-        self._fixed: list[torch.Tensor] = []
-        self._leaves: list[int] = []
         paths: list[str] = []
-        tensors = self._gather(call, paths)
+        tensors = self._replaceable(call, paths)
         known = {id(tensor) for tensor in tensors} | {id(leaf.grad) for leaf, _, _ in recording.leaves}
         needed = [leaf for leaf, _, _ in recording.leaves] + [found.tensor for found in recording.outside]
         self._fixed = list({id(tensor): tensor for tensor in needed if id(tensor) not in known}.values())
         positions = {id(tensor): at for at, tensor in enumerate(tensors + self._fixed)}
         self._leaves = [positions[id(leaf)] for leaf, _, _ in recording.leaves]
-        paths += ["a tensor that the step uses"] * len(self._fixed)
-        self._paths = paths + [f"{paths[at]}.grad" for at in self._leaves]
-        tensors = self._gather(call)
-        self._descriptions = _describe(tensors)
+        tensors, self._has_gradient = self._gather(call)
+        paths += ["a weight or a gradient"] * (len(tensors) - len(paths))
+        self._paths, self._descriptions = paths, list(map(_describe, tensors))
+        self._layouts_hold, self._sharing = private.layout_guard(tensors), _sharing(tensors)
         self.positions = {id(tensor): at for at, tensor in enumerate(tensors)}
         """Where each tensor of the recorded call is in the list that `bind` returns. Valid while that call lasts."""
         self._moved = [self.positions[id(found.tensor)] for found in recording.outside if found.value in moved]
 
-    def bind(self, call: Call) -> list[Any]:
+    def bind(self, call: Call) -> list[torch.Tensor]:
         """The tensors of this call, or `Mismatch`."""
         if call.structure != self._structure:
-            at = next(
-                at for at, pair in enumerate(zip(call.structure, self._structure, strict=False)) if pair[0] != pair[1]
-            )
-            raise Mismatch(call.paths[at])
+            raise Mismatch(call.paths[_first_difference(call.structure, self._structure)])
         if call.modes != self._modes:
             raise Mismatch(next(name for name, value in call.modes.items() if value != self._modes[name]))
-        getters, expected, paths = self._simple
-        if not all(map(operator.is_, map(operator.call, getters), expected)):
-            for get, before, path in zip(getters, expected, paths, strict=True):
-                if not same(get(), before):
-                    raise Mismatch(path)
+        for at in compress(count(), map(operator.is_not, map(operator.call, self._getters), self._expected)):
+            if not same(self._getters[at](), self._expected[at]):
+                raise Mismatch(self._place_paths[at])
         if self._forms() != self._optimizer_forms:
             raise Mismatch("an optimizer's options, hooks or state")
-        tensors = self._gather(call)
-        if (found := _describe(tensors)) != self._descriptions:
-            at = next(at for at, description in enumerate(found) if description != self._descriptions[at])
-            pairs = zip(_ASPECTS, found[at], self._descriptions[at], strict=False)
-            aspect = next((name for name, now, before in pairs if now != before), "existence")
-            raise Mismatch(f"the {aspect} of {self._paths[at]}")
+        tensors, has_gradient = self._gather(call)
+        if has_gradient != self._has_gradient:
+            raise Mismatch("which gradients exist")
+        if not self._layouts_hold(*tensors):
+            for path, before, now in zip(self._paths, self._descriptions, map(_describe, tensors), strict=True):
+                if now != before:
+                    raise Mismatch(f"the {next(name for name in now if now[name] != before[name])} of {path}")
+        if (sharing := _sharing(tensors)) != self._sharing:
+            raise Mismatch(f"what shares memory with {self._paths[_first_difference(sharing, self._sharing)]}")
         if not all(is_movable(tensors[at]) for at in self._moved):
             raise Mismatch("a weight that can no longer be spilled")
         return tensors
 
-    def _gather(self, call: Call, paths: list[str] | None = None) -> list[Any]:
+    def _replaceable(self, call: Call, paths: list[str]) -> list[torch.Tensor]:
+        """The tensors that may be other objects at each call. Their paths are added to `paths`."""
         tensors = [item for item in call.items if isinstance(item, torch.Tensor)]
-        if paths is not None:
-            paths += [path for path, item in zip(call.paths, call.items, strict=True) if isinstance(item, torch.Tensor)]
+        paths += [path for path, item in zip(call.paths, call.items, strict=True) if isinstance(item, torch.Tensor)]
+        if any(tensor.requires_grad and not tensor.is_leaf for tensor in tensors):
+            raise Mismatch("an argument's autograd history")
         for get, pattern, path in self._patterns:
             if not _match(get(), pattern, tensors):
                 raise Mismatch(path)
-            if paths is not None:
-                paths += [path] * (len(tensors) - len(paths))
-        tensors += self._fixed
-        return tensors + [tensors[at].grad for at in self._leaves]
+            paths += [path] * (len(tensors) - len(paths))
+        return tensors
+
+    def _gather(self, call: Call) -> tuple[list[torch.Tensor], list[bool]]:
+        tensors = self._replaceable(call, []) + self._fixed
+        gradients = list(map(_GRADIENT, map(tensors.__getitem__, self._leaves)))
+        has_gradient = [gradient is not None for gradient in gradients]
+        return tensors + list(compress(gradients, has_gradient)), has_gradient
 
     def _forms(self) -> list[Any]:
         """What decides an optimizer's memory: options that choose a code path, and state that no update sizes."""
@@ -137,53 +131,53 @@ class Signature:
         ]
 
 
+def _first_difference(now: list[Any], before: list[Any]) -> int:
+    return next(compress(count(), map(operator.ne, now, before)))
+
+
 def _form(option: Any) -> object:
     if isinstance(option, list):  # the parameters, or their names
         return tuple(map(id, option))
     return bool(option) if isinstance(option, bool | float) or option is None else type(option)
 
 
-def _is_filled_tuple(item: Any) -> bool:
-    return type(item) is tuple and any(True for _ in _tensors_in(item))
+def _is_replaceable(item: Any) -> bool:
+    """A parameter must stay the same object. Any other plain tensor may give way to one of the same layout."""
+    if not isinstance(item, torch.Tensor) or item.layout is not torch.strided or item.is_nested:
+        return False
+    return not isinstance(item, torch.nn.Parameter) and not (item.requires_grad and item.is_leaf)
 
 
-def _tensors_in(item: Any) -> Iterator[torch.Tensor]:
-    if isinstance(item, torch.Tensor):
-        yield item
-    elif type(item) is tuple:
-        for part in item:
-            yield from _tensors_in(part)
+def _has_replaceable(item: Any) -> bool:
+    return any(map(_has_replaceable, item)) if type(item) is tuple else _is_replaceable(item)
 
 
 def _pattern(item: Any) -> Any:
-    """A parameter must stay the same object. Any other tensor may be replaced by one of the same layout."""
-    if isinstance(item, torch.Tensor) and not (item.requires_grad and item.is_leaf):
-        return _ANY_TENSOR
-    return tuple(map(_pattern, item)) if type(item) is tuple else item
+    return tuple(map(_pattern, item)) if type(item) is tuple else _ANY_TENSOR if _is_replaceable(item) else item
 
 
-def _match(item: Any, pattern: Any, tensors: list[Any]) -> bool:
-    if isinstance(item, torch.Tensor):
+def _match(item: Any, pattern: Any, tensors: list[torch.Tensor]) -> bool:
+    if pattern is _ANY_TENSOR:
         tensors.append(item)
-        return pattern is _ANY_TENSOR or pattern is item
+        return isinstance(item, torch.Tensor)
     if type(item) is tuple and type(pattern) is tuple:
         return len(item) == len(pattern) and all(_match(*pair, tensors) for pair in zip(item, pattern, strict=True))
     return same(item, pattern)
 
 
-def _describe(tensors: list[Any]) -> list[tuple[Any, ...]]:
-    """One entry for each tensor, with `_ASPECTS` as its fields."""
-    found: list[tuple[Any, ...]] = []
-    first: dict[int, int] = {}
-    seen: dict[int, tuple[Any, ...]] = {id(None): ()}
-    for at, t in enumerate(tensors):
-        if id(t) not in seen:
-            try:
-                sharing = first.setdefault(t.data_ptr(), at)
-                hooks = t.requires_grad and private.tensor_hooks(t)
-                grad = t.requires_grad and (t.is_leaf,)
-                seen[id(t)] = t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg(), grad, hooks, sharing
-            except RuntimeError:  # a sparse tensor, say: one that the step used would have been refused
-                seen[id(t)] = (t.layout,)
-        found.append(seen[id(t)])
-    return found
+def _sharing(tensors: list[torch.Tensor]) -> list[int]:
+    """For each tensor, the position of the last one that starts at the same address."""
+    addresses = list(map(torch.Tensor.data_ptr, tensors))
+    return list(map(dict(zip(addresses, count(), strict=False)).__getitem__, addresses))
+
+
+def _describe(tensor: torch.Tensor) -> dict[str, Any]:
+    plain = tensor.layout is torch.strided and not tensor.is_nested
+    return {
+        "kind": (plain, type(tensor).__torch_dispatch__, tensor.is_conj(), tensor.is_neg()),
+        "shape": plain and tensor.shape,
+        "strides": plain and tensor.stride(),
+        "dtype": tensor.dtype,
+        "device": tensor.device,
+        "requires_grad": tensor.requires_grad,
+    }

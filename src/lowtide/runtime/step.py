@@ -17,7 +17,7 @@ from lowtide.capture.step import State
 from lowtide.core.budget import Budget, parse_budget
 from lowtide.core.describe import Summary
 from lowtide.core.errors import CaptureError, InputError
-from lowtide.device.arena import arena
+from lowtide.device.arena import arena, trim_heap
 from lowtide.runtime.prepare import Preparer
 from lowtide.runtime.program import Program
 from lowtide.runtime.signature import Call, Mismatch
@@ -115,6 +115,7 @@ class PlannedStep:
         else:
             self._note_capture(cause)
             program = Program(*self._preparer.prepare(args, kwargs), call, self._optimizers)
+            trim_heap()  # what planning has freed must not stay resident beside the arena
             tensors = program.signature.bind(call)
             if not self._programs and (native := arena()):
                 weakref.finalize(self, native.release)

@@ -1,6 +1,7 @@
 """Runs a planned update by calling the user's own optimizer, narrowed to the parameters at hand."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -26,16 +27,25 @@ def apply(update: Update, gradients: Sequence[torch.Tensor | None]) -> None:
         if update.separable:
             optimizer.param_groups = [groups[number]]
         _set_gradients(update, gradients)
-        if update.autocast is None:
+        homes = [] if update.separable else [parameter.detach() for _, parameter, _ in update.members]
+        with nullcontext() if update.autocast is None else torch.autocast("cpu", update.autocast):
             optimizer.step()
-        else:
-            with torch.autocast("cpu", update.autocast):
-                optimizer.step()
+        if homes:
+            _undo_rebinding(update, homes, gradients)
     finally:
         optimizer.param_groups = groups
         for group, values in previous:
             group.update(values)
         _set_gradients(update, own_gradients)
+
+
+def _undo_rebinding(update: Update, homes: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> None:
+    """Some optimizers assign `p.data` or `p.grad`. The rest of the plan expects the new numbers in the old bytes."""
+    for (_, parameter, _), home, gradient in zip(update.members, homes, gradients, strict=True):
+        if parameter.data_ptr() != home.data_ptr():
+            parameter.data = home.copy_(parameter)
+        if gradient is not None and parameter.grad is not None and parameter.grad is not gradient:
+            gradient.copy_(parameter.grad)
 
 
 def _set_gradients(update: Update, gradients: Sequence[torch.Tensor | None]) -> None:

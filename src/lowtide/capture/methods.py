@@ -1,0 +1,60 @@
+"""Stands in for the tensor methods that reach data without dispatching, where the recorder would not see them.
+
+Only the recording thread is affected, and only while the step's own code runs.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lowtide.capture import private
+from lowtide.capture.builder import Unsupported
+from lowtide.capture.recorder import Recorder
+from lowtide.capture.scalars import WAY_OUT, Deferred
+
+
+@contextmanager
+def guarding_data(recorder: Recorder) -> Iterator[None]:
+    stand_ins: list[tuple[type, str, Any]] = [(torch.Tensor, "data", _data(recorder))]
+    for name in ("item", "tolist", "numpy"):
+        owners = (torch.Tensor, private.FakeTensor) if name in vars(private.FakeTensor) else (torch.Tensor,)
+        stand_ins += [(owner, name, _reader(recorder, name, getattr(owner, name))) for owner in owners]
+    own = [vars(owner).get(name) for owner, name, _ in stand_ins]
+    try:
+        for owner, name, stand_in in stand_ins:
+            setattr(owner, name, stand_in)
+        yield
+    finally:
+        for (owner, name, _), method in zip(stand_ins, own, strict=True):
+            delattr(owner, name) if method is None else setattr(owner, name, method)
+
+
+def _reader(recorder: Recorder, name: str, real: Callable[..., Any]) -> Callable[..., Any]:
+    def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if recorder not in private.active_modes():
+            return real(tensor, *args, **kwargs)
+        with recorder.aside(), private.unrecorded():
+            view = recorder.builder.view(tensor)
+            if (known := recorder.constants.evaluate(view)) is not None:
+                return getattr(known, name)(*args, **kwargs)
+            if name == "numpy":
+                raise Unsupported(f"NumPy needs a tensor's value here, and a plan cannot replay that. {WAY_OUT}")
+            return Deferred(getattr(private.TensorBase, name), (view,), recorder.refuse)
+
+    return read
+
+
+def _data(recorder: Recorder) -> property:
+    real: Any = torch.Tensor.data
+
+    def assign(tensor: torch.Tensor, other: torch.Tensor) -> None:
+        if recorder in private.active_modes() and not recorder.builder.knows(tensor):
+            with recorder.aside():
+                if recorder.builder.view(tensor) == recorder.builder.view(other):  # as in `p.data -= x`
+                    return
+            recorder.refuse("the step assigns to a tensor's .data. Write into it instead, with .data.copy_(...)")
+        real.__set__(tensor, other)
+
+    return property(real.__get__, assign)
