@@ -53,7 +53,7 @@ def least_added_s(graph, costs, budget_bytes, recompute=True, spill=False, order
                 room_bytes = budget_bytes - costs.operators[index].workspace_bytes - sum(sizes[v] for v in held)
                 for kept in fullest(resident - held - gone, room_bytes):
                     state = (ran | {index}, held | kept, stored, ranks["run", index] if again and staged else -1)
-                    yield again * costs.operators[index].time_s, state
+                    yield again * costs.operators[index].rerun_s, state
 
     def fetches(ran, resident, stored, rank):
         made = {*graph.initial, *(value for index in ran for value in operators[index].results)}

@@ -18,6 +18,8 @@ from lowtide.solve.tradeoff import fastest, lowest, with_ilps
 
 LOWEST_TIME_RATIO = 2.0
 """The budget "min" allows a step this many times as long as eager's."""
+_LEAST_S = 1.0
+"""A budget gets this long whatever the timeout: a late plan is better than none."""
 _TIGHTENINGS = 5
 _RETRY_EFFORT = 0.1
 _GAP_ROOM = 0.004
@@ -45,6 +47,8 @@ def make_plan(
     placing = place and graph.alignment_bytes is not None
     free = budget_bytes is None and not budget.lowest
     ordered = reorder(graph, costs, limits.share(0.25 if not free else 0.6 if placing else 1.0))
+    if not free:
+        limits = replace(limits, deadline_s=max(limits.deadline_s, started_s + _LEAST_S))
     levers = (Levers(), Levers(spill=True)) if spill else (Levers(),)
     planner = _Planner(graph, costs, ordered, tuple(Search(graph, costs, each) for each in levers), placing)
     if budget_bytes is not None:

@@ -142,7 +142,7 @@ def _model(search: Search, moments: list[_Moment], budget_bytes: int) -> Any:
         return 0 * model.added + kept <= scale * moments[t].room_bytes
 
     transfers = costs.transfers
-    computing = sum(costs.operators[index].time_s / unit_s * model.rerun[index] for index in model.operators)
+    computing = sum(costs.operators[index].rerun_s / unit_s * model.rerun[index] for index in model.operators)
     moving = sum(
         (transfers.spill_s(sizes[value]) + transfers.fetch_s(sizes[value])) / unit_s * model.spilled[value]
         for value in model.spillable

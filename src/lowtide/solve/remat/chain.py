@@ -87,12 +87,13 @@ def run_chain(tasks: Tasks, settings: Chain, deadline_s: float, stop: Event) -> 
 
     started_s, done, ran = clock_s(), 0, 0
     while done < epochs and clock_s() < deadline_s and not stop.is_set():
+        count = max(1, min(epochs - done, ran + 1, _CALL_MOVES // (sweeps * event_count)))
         if ran:  # a chain that the deadline would cut off while hot, or over the budget, takes longer strides instead
             affordable = 0.8 * ran * (deadline_s - clock_s()) / max(1e-9, clock_s() - started_s)
-            skipped = min(epochs - done - 1, max(0, int((epochs - done) / max(1.0, affordable) - 0.5)))
-            chain["price"] *= _PRICE_STEP ** (skipped * sweeps)
-            done += skipped
-        count = max(1, min(epochs - done, _CALL_MOVES // (sweeps * event_count)))
+            if affordable < epochs - done:
+                count, skipped = 1, int((epochs - done) / max(1.0, affordable) - 0.5)
+                chain["price"] *= _PRICE_STEP ** (skipped * sweeps)
+                done += skipped
         chain["temperature"] = settings.hottest * chain["cooling"] ** done
         anneal(state, chains, sequence, best, count, sweeps)
         done, ran = done + count, ran + count

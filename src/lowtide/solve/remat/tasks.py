@@ -125,7 +125,7 @@ def lower(graph: Graph, costs: Costs, levers: Levers, exposed: float = 1.0) -> T
         events = [*kinds.items(), *((value, MAKE) for value in operator.results), *orderings.get(index, ())]
         own_bytes = cost.workspace_bytes + sum(sizes[value] for value in operator.makes)
         most = _UNLIMITED if levers.recompute and not operator.once else 1
-        define(FIRST_OPERATOR + index, events, cost.time_s, own_bytes, 1, most)
+        define(FIRST_OPERATOR + index, events, cost.rerun_s, own_bytes, 1, most)
         steps.append(Step(Action.RUN, index, cost.workspace_bytes))
     values["maker"][list(graph.producers)] = [FIRST_OPERATOR + index for index in graph.producers.values()]
     for value, twin in twins.items():
