@@ -36,6 +36,17 @@ def test_an_operator_too_large_to_run_is_estimated_and_marked():
     assert costs.basis == "partly estimated"
 
 
+def test_a_batch_norm_gets_a_shortcut_only_where_it_keeps_the_bits():
+    def function(x, weight):
+        return [torch.batch_norm(part, weight, weight, None, None, True, 0.1, 1e-5, False) for part in (x, x[..., ::2])]
+
+    graph = graph_of(function, torch.ones(8, 6, 32, 32), torch.ones(6))
+    costs = zip(graph.operators, profile(graph, Settings()).operators, strict=True)
+    whole, strided = (cost for operator, cost in costs if "batch_norm" in operator.target)
+    assert whole.shortcut_s is not None
+    assert strided.shortcut_s is None  # another kernel, which multiplies in another order
+
+
 def test_the_profiler_sees_the_allocations_that_the_arena_sees(monkeypatch):
     x = torch.ones(64, 64)
     native = traced(lambda: x.t().softmax(1))[1]

@@ -82,6 +82,13 @@ def is_random(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     return "attention" not in str(operator) or bool(bound(operator, args, kwargs).get("dropout_p"))
 
 
+def draws_wide_mask(operator: OpOverload, args: Sequence[Any]) -> bool:
+    """Whether this is the CPU dropout's draw of zeros and ones into a whole floating-point storage."""
+    if operator is not aten.bernoulli_.float or not args[0].is_floating_point() or args[0].device.type != "cpu":
+        return False
+    return args[0].untyped_storage().nbytes() == args[0].numel() * args[0].element_size()
+
+
 def reads_grad_mode(operator: OpOverload) -> bool:
     return operator in _GRAD_MODE_READERS
 

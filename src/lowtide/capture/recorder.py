@@ -94,7 +94,9 @@ class Recorder(private.TorchDispatchMode):
             raise Unsupported(f"{func} changes the shape of a tensor from outside the step. Use the plain form")
         args, kwargs = private.tree_map_only(torch.Tensor, builder.twin, (args, kwargs))
         sizes_bytes = [builder.twin(tensor).untyped_storage().nbytes() for tensor in given]
-        if reshapes_in_place:
+        if kernels.draws_wide_mask(func, args):
+            result = self._through_narrow_mask(func, args, kwargs)
+        elif reshapes_in_place:
             result = self._run_fake(func, args, kwargs)
         else:
             try:
@@ -105,6 +107,13 @@ class Recorder(private.TorchDispatchMode):
         if sizes_bytes != [builder.twin(tensor).untyped_storage().nbytes() for tensor in given]:
             raise Unsupported(f"{func} resizes a tensor in place. Give it its final size, or leave out `out=`")
         return private.tree_map_only(torch.Tensor, lambda fake: originals.get(id(fake), fake), result)
+
+    def _through_narrow_mask(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The same draws into one byte each. A plan can keep those, and widen them again for far less than a redraw."""
+        wide, options = args[0], {"dtype": torch.bool, "device": args[0].device}
+        mask = self._record(aten.empty_strided.default, (list(wide.shape), list(wide.stride())), options)
+        self._record(func, (mask, *args[1:]), kwargs)
+        return self._record(aten.copy_.default, (wide, mask), {})
 
     def _run_fake(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

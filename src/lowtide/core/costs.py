@@ -25,6 +25,12 @@ class Cost:
     workspace_bytes: int = 0
     measured: bool = False
     requests: tuple[Request, ...] = ()
+    shortcut_s: float | None = None
+    """The time of a recomputation, where it can reuse a few numbers from the first run."""
+
+    @property
+    def rerun_s(self) -> float:
+        return self.time_s if self.shortcut_s is None else self.shortcut_s
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +63,8 @@ class Costs:
 
     def __post_init__(self) -> None:
         for index, cost in enumerate(self.operators):
-            if not 0 <= cost.time_s < math.inf or cost.workspace_bytes < 0:
-                raise InputError(f"operator {index} has a negative or infinite cost")
+            if not 0 <= cost.rerun_s <= cost.time_s < math.inf or cost.workspace_bytes < 0:
+                raise InputError(f"operator {index} has a negative or infinite cost, or a shortcut that is slower")
         rates = self.transfers.spill_bytes_per_s, self.transfers.fetch_bytes_per_s, self.transfers.refault_bytes_per_s
         if not all(rate > 0 for rate in rates):
             raise InputError("transfer rates must be above zero")

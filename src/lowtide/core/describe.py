@@ -55,7 +55,7 @@ def describe(graph: Graph, costs: Costs, plan: Plan) -> Summary:
             module = str(graph.operators[step.index].name) if abstract else graph.operators[step.index].module
             if step.index in ran:
                 reruns[module] += 1
-                rerun_s[module] = rerun_s.get(module, 0.0) + costs.operators[step.index].time_s
+                rerun_s[module] = rerun_s.get(module, 0.0) + costs.operators[step.index].rerun_s
             ran.add(step.index)
 
     basis = "given by the graph" if abstract else costs.basis

@@ -114,7 +114,8 @@ def added_s(graph: Graph, costs: Costs, steps: Sequence[Step]) -> list[float]:
     for moment, step in enumerate(steps):
         start_s, needed_s = clock_s, 0.0
         if step.action is Action.RUN:
-            time_s = costs.operators[step.index].time_s
+            cost = costs.operators[step.index]
+            time_s = cost.rerun_s if step.index in ran else cost.time_s
             reads = graph.operators[step.index].reads
             clock_s = max([clock_s, *(arrivals_s.pop(value) for value in reads if value in arrivals_s)])
             waited_s = clock_s - start_s

@@ -5,13 +5,15 @@ import math
 import mmap
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from lowtide.capture import private
+from lowtide.capture import private, shortcuts
 from lowtide.capture.calls import GeneratorNumber, Layout, View, arguments, decode, find_operator, flat_results, views
 from lowtide.capture.kernels import WRITERS
 from lowtide.capture.optimizers import probe_rows, scratch_optimizer
@@ -52,12 +54,14 @@ def _measure_kernel(
     def resolve(found: View | GeneratorNumber) -> Any:
         if isinstance(found, GeneratorNumber):
             return torch.Generator()
-        real = None if found.value in written else weights.get(graph.values[found.value])
+        # A new batch norm's weights are ones and zeros, which would hide a shortcut's rounding.
+        own = found.value in written or operator.target == shortcuts.TARGET
+        real = None if own else weights.get(graph.values[found.value])
         if real is not None:
             return found.layout.view(real.untyped_storage(), int(real.storage_offset()) * real.element_size())
         if found.value not in scratch:
             size_bytes = graph.sizes_bytes[found.value]
-            free = weights and size_bytes >= UNTOUCHED_BYTES and found.value not in written and not integer
+            free = weights and size_bytes >= UNTOUCHED_BYTES and not own and not integer
             scratch[found.value] = _untouched(size_bytes) if free else _filled(size_bytes, found.layout, integer)
         return found.layout.view(scratch[found.value])
 
@@ -83,12 +87,21 @@ def _measure_kernel(
         found is None or (_essence(found[0]), found[1]) == (_essence(view.layout), graph.sizes_bytes[view.value])
         for view, found in zip(expected, real, strict=True)
     )
+    notes = shortcuts.take_notes(args[1], *tensors[1:]) if shortcuts.applies(operator.target, args) else None
+    expected_bits = notes and _bits(tensors[0])
     del result, tensors
     requests, workspace_bytes = arrange(allocations, slots, borrow=operator.target not in WRITERS)
     unplanned_bytes = sum(request.size_bytes for request in requests if request.offset_bytes is None)
     rooms = [graph.sizes_bytes[value] for value in operator.makes]
     time_s = _time_s(run, requests, [*rooms, workspace_bytes], warm_up - 1, repeats)
     cost = Cost(time_s, workspace_bytes + aligned(unplanned_bytes), True, requests)
+    if notes and agrees:
+        redo = partial(shortcuts.redo, args[0], args[2], notes)
+        with torch.no_grad():
+            if _bits(redo()[0]) == expected_bits:
+                cost = replace(
+                    cost, shortcut_s=min(time_s, _time_s(redo, requests, [*rooms, workspace_bytes], 0, repeats))
+                )
     return Measurement(cost, None if agrees else real)
 
 
@@ -122,6 +135,11 @@ def measure_update(
 def operand_bytes(graph: Graph, operator: Operator) -> int:
     """What measuring a kernel allocates, before its workspace."""
     return sum(graph.sizes_bytes[value] for value in {view.value for view in views(operator.call)})
+
+
+def _bits(tensor: torch.Tensor) -> tuple[Layout, int]:
+    storage = tensor.untyped_storage()
+    return Layout.of(tensor), zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
 def _essence(layout: Layout) -> Layout:

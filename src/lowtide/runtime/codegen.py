@@ -4,14 +4,14 @@ Each allocation is one local variable, deleted at its last use. The function tak
 and the tensor of each initial value; it returns the tensors that the caller is owed.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lowtide.capture import private
+from lowtide.capture import private, shortcuts
 from lowtide.capture.calls import GeneratorNumber, Layout, View, arguments, decode, find_operator, flat_results
 from lowtide.capture.generators import START, Draws, Origin
 from lowtide.capture.kernels import WRITERS
@@ -59,6 +59,7 @@ class _Writer:
             "release": arena and arena.release,
             "view_of": view_of,
             "start_of": start_bytes_of,
+            "shortcuts": shortcuts,
             "flat": flat_results,
             "grad_mode": private.set_grad_enabled,
             "scripts": [],
@@ -73,8 +74,8 @@ class _Writer:
         found = blocks(self.graph, plan.steps)
         self._variables = {birth: f"b{number}" for number, block in enumerate(found) for birth in block.values}
         self._births = {block.values[0] for block in found if block.values}
-        runs = [step.index for step in plan.steps if step.action is Action.RUN]
-        self._reruns = {index for index in self.draws.source if runs.count(index) > 1}
+        runs = Counter(step.index for step in plan.steps if step.action is Action.RUN)
+        self._reruns = {index for index, count in runs.items() if count > 1}
         self._origins = {o for o in (*self.draws.jumps.values(), *self.draws.final.values()) if isinstance(o, int)}
         self._dropped = {self.graph.values[old] for _, old, _ in recording.leaves if old is not None}
         ending: dict[int, list[Block]] = defaultdict(list)
@@ -167,7 +168,10 @@ class _Writer:
             self._update(step, requests)
         else:
             self._arm(requests)
-            self._kernel(moment, operator, first, overwriting)
+            if step.index in self._reruns and self.costs.operators[step.index].shortcut_s is not None:
+                self._with_shortcut(moment, step.index, first)
+            else:
+                self._kernel(moment, operator, first, overwriting)
         self.places.update((new, self.places[old]) for old, new in operator.writes if old in self.places)
         if afterwards:
             self._arm([])
@@ -198,6 +202,19 @@ class _Writer:
         self.places.update(
             (view.value, (target, view.layout)) for view, target in zip(made, targets, strict=True) if view
         )
+
+    def _with_shortcut(self, moment: int, index: int, first: bool) -> None:
+        operator = self.graph.operators[index]
+        x, weight, bias = map(self._expression, decode(operator.call["args"][:3]))
+        made = decode(operator.call["results"])
+        targets = [self._variables[moment, view.value] for view in made]
+        if first:
+            self._kernel(moment, operator, first, overwriting=False)
+            self._arm([])
+            self.lines.append(f"notes{index} = shortcuts.take_notes({weight}, {targets[1]}, {targets[2]})")
+        else:
+            self.lines.append(f"{', '.join(targets)} = shortcuts.redo({x}, {bias}, notes{index})")
+            self.places.update((view.value, (name, view.layout)) for view, name in zip(made, targets, strict=True))
 
     def _update(self, step: Step, requests: list[tuple[int, int]]) -> None:
         self._arm([])

@@ -7,9 +7,9 @@ be written is done without.
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
-from lowtide import __version__
 from lowtide.capture import private
 from lowtide.capture.calls import View, decode, encode, kernel_key
 from lowtide.capture.recorder import Corrections
@@ -30,7 +30,7 @@ class Entry:
     def __init__(self, graph: Graph, *settings: object) -> None:
         kernels = [kernel_key(operator.target, operator.call) for operator in graph.operators]
         self._graph = graph
-        self._key = _digest(graph.digest, kernels, hardware(), private.kernel_switches(), __version__, settings)
+        self._key = _digest(graph.digest, kernels, hardware(), private.kernel_switches(), _own_code(), settings)
 
     def corrections(self) -> Corrections:
         with suppress(LowtideError, KeyError, TypeError, ValueError, AttributeError):
@@ -78,6 +78,12 @@ class Entry:
             stored = sorted(files.cache_folder("plans").glob("*.json"), key=lambda path: path.stat().st_mtime)
             for path in stored[:-MAX_FILES]:
                 path.unlink()
+
+
+@cache
+def _own_code() -> str:
+    """Entries are not shared between versions of lowtide, which may measure or solve better."""
+    return _digest([path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))])
 
 
 def _digest(*parts: object) -> str:
