@@ -93,6 +93,22 @@ def test_ctrl_c_among_the_updates_says_how_many_were_applied(spilling, tmp_path,
     assert sum(not torch.equal(old, new) for old, new in zip(before, model.parameters(), strict=True)) == 3
 
 
+def test_state_is_away_while_a_new_shape_is_profiled_and_back_after_ctrl_c(spilling, tmp_path, monkeypatch):
+    loop, step = spilling
+    before, sizes = snapshot(loop), []
+
+    def interrupted_profile(*_):
+        sizes.extend(parameter.untyped_storage().nbytes() for parameter in loop.state[0].parameters())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("lowtide.runtime.prepare.profile", interrupted_profile)
+    with pytest.raises(KeyboardInterrupt):
+        step(*(part[:7] for part in loop.batches[1]))
+    assert set(sizes) == {0}
+    assert_all_is_normal(loop, tmp_path)
+    assert_same(snapshot(loop), before)
+
+
 def test_other_threads_allocate_as_usual_during_a_step():
     loop = classifier()
     step = lowtide.optimize(loop.step, *loop.state)

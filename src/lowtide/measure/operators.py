@@ -28,6 +28,10 @@ UNTOUCHED_BYTES = 64 * 2**20
 """Beside a real model, an input this large is left as untouched pages, since profiling counts against the budget."""
 
 
+Weights = Mapping[int, torch.Tensor] | None
+"""A real model's tensors by storage, which are read in place of a scratch copy. None for a stored graph."""
+
+
 @dataclass(frozen=True)
 class Measurement:
     cost: Cost
@@ -35,10 +39,7 @@ class Measurement:
     """The layout and storage size of each result, where the graph has one of them wrong."""
 
 
-def measure_kernel(
-    graph: Graph, operator: Operator, warm_up: int, repeats: int, weights: Mapping[int, torch.Tensor]
-) -> Measurement:
-    """`weights` are real tensors by storage, which are read in place of a scratch copy, and never written."""
+def measure_kernel(graph: Graph, operator: Operator, warm_up: int, repeats: int, weights: Weights) -> Measurement:
     try:
         return _measure_kernel(graph, operator, warm_up, repeats, weights, integer=0)
     except RuntimeError:  # zero is a valid index, and not a valid divisor or count
@@ -46,7 +47,7 @@ def measure_kernel(
 
 
 def _measure_kernel(
-    graph: Graph, operator: Operator, warm_up: int, repeats: int, weights: Mapping[int, torch.Tensor], integer: int
+    graph: Graph, operator: Operator, warm_up: int, repeats: int, weights: Weights, integer: int
 ) -> Measurement:
     scratch: dict[int, torch.UntypedStorage] = {}
     written = {old for old, _ in operator.writes}
@@ -56,12 +57,12 @@ def _measure_kernel(
             return torch.Generator()
         # A new batch norm's weights are ones and zeros, which would hide a shortcut's rounding.
         own = found.value in written or operator.target == shortcuts.TARGET
-        real = None if own else weights.get(graph.values[found.value])
+        real = None if own or not weights else weights.get(graph.values[found.value])
         if real is not None:
             return found.layout.view(real.untyped_storage(), int(real.storage_offset()) * real.element_size())
         if found.value not in scratch:
             size_bytes = graph.sizes_bytes[found.value]
-            free = weights and size_bytes >= UNTOUCHED_BYTES and not own and not integer
+            free = weights is not None and size_bytes >= UNTOUCHED_BYTES and not own and not integer
             scratch[found.value] = _untouched(size_bytes) if free else _filled(size_bytes, found.layout, integer)
         return found.layout.view(scratch[found.value])
 

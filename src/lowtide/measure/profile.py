@@ -19,7 +19,7 @@ from lowtide.core.costs import ROOFLINES, Cost, Costs, Roofline, Transfers
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph, Operator
 from lowtide.device.arena import trim_heap
-from lowtide.measure.operators import Measurement, measure_kernel, measure_update, operand_bytes
+from lowtide.measure.operators import Measurement, Weights, measure_kernel, measure_update, operand_bytes
 from lowtide.measure.transfers import measure_transfers
 
 
@@ -47,7 +47,7 @@ class Settings:
 class Live:
     """Real objects of a step in this process. They are only read."""
 
-    weights: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    weights: Weights = None
     updates: Mapping[int, Update] = field(default_factory=dict)
 
 

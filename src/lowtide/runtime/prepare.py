@@ -16,6 +16,7 @@ from lowtide.core.simulate import eager_plan
 from lowtide.device.arena import arena
 from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, Settings, hardware, profile
+from lowtide.runtime.state import spilled
 from lowtide.runtime.store import Entry
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
@@ -90,6 +91,11 @@ class Preparer:
             for found in recording.outside
             if graph.storages[graph.values[found.value]].role is Role.PARAMETER
         }
-        costs = profile(graph, settings, known, Live(weights, recording.updates))
+        homes: dict[int, Any] = weights | {graph.values[value]: slot for value, slot in recording.slots.items()}
+        # A budget that relies on spills may leave no room for an operator beside the whole state.
+        away = {at: home for at, home in homes.items() if self._spill and graph.storages[at].spillable}
+        with spilled(away):
+            staying = {at: tensor for at, tensor in weights.items() if at not in away}
+            costs = profile(graph, settings, known, Live(staying, recording.updates))
         skipped = (op for op, cost in zip(graph.operators, costs.operators, strict=True) if not cost.measured)
         return costs, all(operand_bytes(graph, operator) <= limit_bytes for operator in skipped)

@@ -3,7 +3,6 @@
 import ctypes
 import traceback
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -52,10 +51,7 @@ class Run:
                 with private.below_autograd():
                     return code.function(self, initial)
         except BaseException as error:
-            while True:
-                with suppress(KeyboardInterrupt):  # a second Ctrl-C must not strand the weights on disk
-                    self._recover(error)
-                    break
+            self._recover(error)
             error.add_note(self._progress())
             raise
         finally:

@@ -3,7 +3,8 @@
 Invariant: a storage is emptied only while the store holds its current bytes, so `bring_home` can always restore it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 
 import torch
 
@@ -61,11 +62,27 @@ class StateMover:
         self._away.remove(storage)
 
     def bring_home(self) -> None:
-        """After a fault: every tensor whole, and outside the arena. It can be interrupted, and called again."""
-        for storage in sorted(self._in_arena - self._away):
-            self._stored[storage].resize_(self._stored[storage].nbytes())  # allocates anew, and copies
-            self._in_arena.remove(storage)
-        if self._arena:
-            self._arena.release()
-        for storage in sorted(self._away):
-            self.fetch(storage, SYSTEM, 0)
+        """Make every tensor whole, outside the arena. Ctrl-C must not strand weights on disk, so it is ignored here."""
+        while self._in_arena or self._away:
+            with suppress(KeyboardInterrupt):
+                for storage in sorted(self._in_arena - self._away):
+                    self._stored[storage].resize_(self._stored[storage].nbytes())  # allocates anew, and copies
+                    self._in_arena.remove(storage)
+                if self._arena:
+                    self._arena.release()
+                for storage in sorted(self._away):
+                    self.fetch(storage, SYSTEM, 0)
+
+
+@contextmanager
+def spilled(homes: Mapping[int, torch.Tensor | StateSlot]) -> Iterator[None]:
+    """Keep this state out of memory for a while."""
+    with closing(SpillStore()) as store:
+        mover = StateMover(homes, store, None)
+        try:
+            for storage in homes:
+                mover.spill(storage)
+                mover.evict(storage)
+            yield
+        finally:
+            mover.bring_home()

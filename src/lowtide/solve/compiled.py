@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import caching, event
+from numba.extending import register_jitable
 
 from lowtide.core.files import cache_folder
 
@@ -50,7 +51,8 @@ def clock_s() -> float:
 @cache
 def _folder_digest(folder: Path) -> str:
     sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return hashlib.sha256(b"".join(source for source in sources if b"\n@kernel" in source)).hexdigest()[:16]
+    kernels = [source for source in sources if b"\n@kernel" in source or b"\n@subkernel" in source]
+    return hashlib.sha256(b"".join([Path(__file__).read_bytes(), *kernels])).hexdigest()[:16]
 
 
 class _Locator(caching._CacheLocator):
@@ -91,3 +93,29 @@ def kernel(function: F) -> F:
     if _Locator.from_function(function, function.__code__.co_filename):
         compiled._cache = _Cache(function)
     return cast(F, compiled)
+
+
+def subkernel(function: F) -> F:
+    """A function that only kernels call, and that may allocate. It is compiled and cached as part of its caller."""
+    return cast(F, register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function))
+
+
+def kernel_entry(function: F) -> F:
+    """A kernel that allocates nothing, and so need not count references to its arrays at each call."""
+    compiled: Any = kernel(function)
+    compiled.targetoptions.update(_nrt=False, no_cfunc_wrapper=True)
+    return compiled
+
+
+def kernel_part(function: F) -> F:
+    """The same, for a kernel that only kernels call. With no Python wrapper it compiles in half the time."""
+    compiled: Any = kernel_entry(function)
+    compiled.targetoptions.update(no_cpython_wrapper=True)
+    return compiled
+
+
+def kernel_inline(function: F) -> F:
+    """A part so small that passing its arrays would cost more than its work."""
+    compiled: Any = kernel_part(function)
+    compiled.targetoptions.update(forceinline=True)
+    return compiled

@@ -15,9 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lowtide.solve.compiled import kernel
+from lowtide.solve.compiled import kernel, subkernel
 from lowtide.solve.pack.problem import Ints
-from lowtide.solve.pack.subkernel import subkernel
 
 NEVER = 1 << 62
 """The height of a wall that no buffer crosses, and the `earliest` of a placed buffer."""

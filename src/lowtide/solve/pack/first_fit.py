@@ -8,9 +8,8 @@ holes that a buffer passes over, not the number of pairs that are alive together
 
 import numpy as np
 
-from lowtide.solve.compiled import kernel
+from lowtide.solve.compiled import kernel, subkernel
 from lowtide.solve.pack.problem import FREE, Ints, Problem
-from lowtide.solve.pack.subkernel import subkernel
 
 START, COUNT, ROOM = range(3)
 """Columns of `sets`: where a set's runs begin in `runs`, how many there are, and how many fit there."""

@@ -10,9 +10,10 @@ import math
 
 import numpy as np
 
+from lowtide.solve.compiled import kernel_entry, kernel_inline
 from lowtide.solve.remat.moves import drop, recompute, shift
 from lowtide.solve.remat.sequence import finish, load, prune, store
-from lowtide.solve.remat.state import KEY_BITS, State, kernel_entry, kernel_inline, uniform, wide
+from lowtide.solve.remat.state import KEY_BITS, State, uniform, wide
 from lowtide.solve.remat.tree import settle
 
 CHAIN = np.dtype(

@@ -6,6 +6,7 @@ kept. A removed run or event keeps its own links, so undoing in reverse order ne
 
 import numpy as np
 
+from lowtide.solve.compiled import kernel_inline, kernel_part
 from lowtide.solve.remat.state import (
     DESTROY,
     DONATE,
@@ -17,8 +18,6 @@ from lowtide.solve.remat.state import (
     VOID,
     State,
     flag,
-    kernel_inline,
-    kernel_part,
     wide,
 )
 from lowtide.solve.remat.tree import measure

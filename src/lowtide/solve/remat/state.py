@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from lowtide.solve.compiled import kernel
+from lowtide.solve.compiled import kernel_inline
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -119,27 +119,6 @@ def new_state(tasks: np.ndarray, uses: np.ndarray, values: np.ndarray, room: int
         suspects=np.zeros(run_room, np.uint32),
         pending=np.zeros(event_room, np.uint32),
     )
-
-
-def kernel_entry(function: F) -> F:
-    """A kernel that allocates nothing, and so need not count references to the state's arrays at each call."""
-    compiled: Any = kernel(function)
-    compiled.targetoptions.update(_nrt=False, no_cfunc_wrapper=True)
-    return compiled
-
-
-def kernel_part(function: F) -> F:
-    """The same, for a kernel that only kernels call. With no Python wrapper it compiles in half the time."""
-    compiled: Any = kernel_entry(function)
-    compiled.targetoptions.update(no_cpython_wrapper=True)
-    return compiled
-
-
-def kernel_inline(function: F) -> F:
-    """A part so small that passing the state would cost more than its work."""
-    compiled: Any = kernel_part(function)
-    compiled.targetoptions.update(forceinline=True)
-    return compiled
 
 
 @kernel_inline

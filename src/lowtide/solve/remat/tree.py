@@ -4,7 +4,8 @@ Node 1 is the root, and node `buckets + b` is bucket b. Figures are relative to 
 lifetime changes two leaves and their ancestors: O(log runs).
 """
 
-from lowtide.solve.remat.state import KEY_BITS, State, kernel_inline, kernel_part
+from lowtide.solve.compiled import kernel_inline, kernel_part
+from lowtide.solve.remat.state import KEY_BITS, State
 
 _LOWEST = -(2**62)
 
