@@ -1,5 +1,6 @@
 """The plan is really executed: at its addresses, within its promise, and for real models."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -22,6 +23,8 @@ SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_atten
 MODELS = {
     "gpt2": (transformers.AutoModelForCausalLM, {"bos_token_id": 0, "eos_token_id": 0}),
     "llama": (transformers.AutoModelForCausalLM, {"intermediate_size": 64}),
+    "mistral": (transformers.AutoModelForCausalLM, {"intermediate_size": 64, "num_key_value_heads": 1}),
+    "mixtral": (transformers.AutoModelForCausalLM, {"intermediate_size": 64, "num_key_value_heads": 1}),
     "opt": (transformers.AutoModelForCausalLM, {"ffn_dim": 64, "word_embed_proj_dim": 32}),
     "bert": (transformers.AutoModelForMaskedLM, {"intermediate_size": 64}),
     "t5": (transformers.AutoModelForSeq2SeqLM, {"d_ff": 64, "d_kv": 16, "decoder_start_token_id": 0}),
@@ -35,13 +38,13 @@ def test_hugging_face_models_train_unedited(name):
         kind, sizes = MODELS[name]
         model = kind.from_config(transformers.AutoConfig.for_model(name, **SIZES, **sizes)).train()
         optimizer, data = torch.optim.AdamW(model.parameters()), []
-        for length in (16, 10):
-            ids, mask = torch.randint(3, 64, (4, 16)), torch.ones(4, 16, dtype=torch.long)
+        for length in (96, 10, 96):  # the library drops a mask that masks nothing, and attention's bits then differ
+            ids, mask = torch.randint(3, 64, (2, 96)), torch.ones(2, 96, dtype=torch.long)
             mask[::2, length:] = 0
             data.append((transformers.BatchEncoding({"input_ids": ids, "attention_mask": mask, "labels": ids}),))
         return Loop(training(optimizer, lambda batch: model(**batch).loss), (model, optimizer), data)
 
-    assert_trains_as_eager(make, budget="min")
+    assert_trains_as_eager(make, budget="min", timeout=0.3)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -67,7 +70,7 @@ MOVES = [
     lambda h, old: torch.cat([h[:, :16], old[:, 16:]], 1),
     lambda h, _: h.log_softmax(1),
     lambda h, old: h + torch.rand_like(old),
-    lambda h, _: (copy := h.clone(), copy[::2].mul_(2))[0],
+    lambda h, _: (own := h.clone(), own[::2].mul_(2))[0],
 ]
 
 
@@ -142,6 +145,15 @@ def test_a_planned_step_inside_another_is_planned_with_it():
         return Loop(lambda x, y: inner(x * 2, y), loop.state, loop.batches)
 
     assert_trains_as_eager(make)
+
+
+def test_a_copy_of_a_planned_step_runs_the_copy_of_its_model():
+    model, x = nn.Linear(4, 4), torch.ones(4)
+    step = lowtide.optimize(model)
+    step(x)
+    twin, twins_step = copy.deepcopy((model, step))
+    nn.init.zeros_(twin.weight)
+    assert torch.equal(twins_step(x), twin.bias)
 
 
 def in_fresh_process(source, **environment):

@@ -1,7 +1,9 @@
 """What cannot be planned is refused by name, with the user's line, and with all state as it was."""
 
 import math
+import queue
 import re
+import signal
 
 import pytest
 import torch
@@ -46,6 +48,9 @@ OLD = nn.Linear(1, 1)(torch.ones(1))
         (lambda loss: loss * OLD, "autograd history"),
         (lambda loss: torch.add(loss.expand(3), 1, out=torch.empty(0)), "resizes"),
         (lambda loss: setattr(OLD, "data", loss.expand(1)), ".data.copy_"),
+        (lambda loss: f"{loss}", "Text needs"),
+        (lambda loss: queue.Queue().put(loss), "queue"),
+        (lambda loss: torch.distributions.Normal(loss, loss), "validate_args=False"),
         (swallowed, "tensor's value"),
     ],
 )
@@ -83,6 +88,36 @@ def test_an_impossible_budget_names_one_that_works(spill):
     step = lowtide.optimize(loop.step, *loop.state, budget=refusal.value.minimum_bytes, spill=spill, timeout=2)
     step(*loop.batches[0])
     assert step.plan.arena_peak_bytes <= refusal.value.minimum_bytes
+
+
+def test_saving_inside_the_step_is_refused_before_the_file_is_touched(tmp_path):
+    model, path = mlp(), tmp_path / "best.pt"
+    path.write_text("kept")
+    with pytest.raises(lowtide.CaptureError, match="saves a file"):
+        lowtide.optimize(lambda: torch.save(model.state_dict(), path), model)()
+    assert path.read_text() == "kept"
+
+
+def test_reading_optimizer_state_is_refused_even_while_it_is_empty():
+    loop = classifier()
+    with pytest.raises(lowtide.CaptureError, match="optimizer's state"):
+        lowtide.optimize(lambda: len(loop.state[1].state), *loop.state)()
+    assert loop.state[1].state == {}
+
+
+def test_ctrl_c_waits_until_the_capture_has_been_undone():
+    loop, reached = normed(), iter(range(9))
+    before = snapshot(loop)
+
+    def step(x, y):
+        signal.raise_signal(signal.SIGINT)
+        loop.step(x, y)
+        next(reached)
+
+    with pytest.raises(KeyboardInterrupt):
+        lowtide.optimize(step, *loop.state)(*loop.batches[0])
+    assert next(reached) == 1
+    assert_same(snapshot(loop), before)
 
 
 def test_lbfgs_is_refused_with_its_way_out():

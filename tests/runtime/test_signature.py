@@ -1,5 +1,7 @@
 """Python state around a step is never frozen: a change brings a new plan, and nothing else does."""
 
+import contextvars
+import functools
 import itertools
 import random
 import types
@@ -68,6 +70,49 @@ def frozen_inside():
     step, model = loop.step, loop.state[0]
     loop.step = lambda x, y: (step(x, y), model[0].requires_grad_(False).eval())[0]
     loop.extra = lambda: [model[0].training, *(parameter.requires_grad for parameter in model.parameters())]
+    return loop
+
+
+def parameter_attribute():
+    loop = scaled_by(lambda: weight.scale, lambda _, value: setattr(weight, "scale", value))
+    weight = loop.state[0][1][0].weight
+    weight.scale = 1.0
+    return loop
+
+
+def dataset_attribute():
+    data = torch.utils.data.TensorDataset(torch.ones(1))
+    data.weight = 1.0
+    return scaled_by(lambda: data.weight, lambda _, value: setattr(data, "weight", value))
+
+
+def context_variable():
+    variable = contextvars.ContextVar("weight", default=1.0)
+    return scaled_by(lambda: variable.get(), lambda _, value: variable.set(value))
+
+
+def seed_that_is_already_set():
+    np.random.seed(0)
+    return scaled_by(lambda: np.random.seed(0) or 1, lambda *_: np.random.rand())
+
+
+def memoized_mask():
+    mask = functools.cache(lambda: torch.full((), 2.0))
+    loop = scaled_by(lambda: mask(), lambda *_: None)
+    loop.extra = mask
+    return loop
+
+
+def scripted_model_switched_to_eval():
+    loop = classifier(torch.jit.script(mlp(depth=1, dropout=0.5)))
+    loop.between = lambda _: loop.state[0].eval()
+    return loop
+
+
+def metrics_filtered_by_type():
+    loop = classifier(mlp(depth=1))
+    step = loop.step
+    loop.step = lambda x, y: [n for n in (step(x, y).item() / 2, y.sum().item(), None) if isinstance(n, int | float)]
     return loop
 
 
@@ -168,7 +213,8 @@ def seeded_inside():
         *(closure_number, rebound_tensor, nested_config, numpy_array, global_read_by_the_model, class_attribute),
         *(instance_attribute_that_hides_the_class, dropout_rate, forward_hook, gradient_hook, python_random),
         *(counter_inside, scheduler_inside, rate_set_inside, log_and_edited_argument, seeded_inside),
-        *(computed_name, late_attribute, frozen_inside),
+        *(computed_name, late_attribute, frozen_inside, parameter_attribute, dataset_attribute, context_variable),
+        *(seed_that_is_already_set, memoized_mask, scripted_model_switched_to_eval, metrics_filtered_by_type),
     ],
 )
 def test_python_state_is_followed(make):
@@ -203,6 +249,23 @@ def test_a_schedule_and_an_unread_counter_bring_no_new_plan():
         schedule.step()
         trainer.steps_done += 1
     assert runs() == 1
+
+
+@pytest.mark.parametrize("length", [0, 30_000])
+def test_a_log_that_is_only_appended_to_brings_no_new_plan(length):
+    history = [0.0] * length
+    function, runs = counted(lambda x: history.append(x.sum().item()))
+    step = lowtide.optimize(function)
+    for number in range(3):
+        step(torch.full((2,), float(number)))
+    assert (history[length:], runs()) == ([0, 2, 4], 1)
+
+
+def test_a_global_hook_that_is_added_later_takes_effect():
+    step = lowtide.optimize(nn.ReLU())
+    step(torch.ones(1))
+    with nn.modules.module.register_module_forward_hook(lambda *seen: seen[2] * 3):
+        assert step(torch.ones(1)).item() == 3
 
 
 def test_varying_shapes_warn_once_by_name_and_old_plans_are_dropped(monkeypatch):

@@ -1,7 +1,8 @@
-"""Two things that a function's bytecode shows, and that watching the objects around it cannot."""
+"""Things that a function's bytecode shows, and that watching the objects around it cannot."""
 
 import dis
 from collections.abc import Iterator
+from itertools import pairwise
 from types import CodeType
 
 
@@ -21,6 +22,12 @@ def computes_names(code: CodeType) -> bool:
         if not spelled or not all(step.opname.startswith("LOAD") for step in operands):
             return True
     return not {"vars", "__dict__", "asdict"}.isdisjoint(code.co_names)
+
+
+def names_read(code: CodeType) -> set[str]:
+    """The names that it uses for anything but `name.append(...)`."""
+    pairs = pairwise(dis.get_instructions(code))
+    return {step.argval for step, then in pairs if isinstance(step.argval, str) and then.argval != "append"}
 
 
 def _calls(code: CodeType, function: str) -> Iterator[tuple[list[dis.Instruction], dis.Instruction]]:

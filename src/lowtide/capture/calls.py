@@ -134,6 +134,10 @@ def find_operator(target: str) -> OpOverload:
         raise InputError(f"operator {target!r} is not known to this PyTorch; capture the graph again") from None
 
 
+def start_bytes_of(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
 def flat_results(result: Any) -> list[Any]:
     """What an operator returned, as one list."""
     if not isinstance(result, list | tuple):

@@ -14,6 +14,17 @@ _OWN = (str(Path(__file__).parent.parent), str(Path(torch.__file__).parent))
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
+MASKING = "transformers.masking_utils"
+_WAYS_OUT = {
+    "torch.distributions.distribution": "give the distribution validate_args=False",
+    "torch.optim.swa_utils": "call update_parameters outside the step",
+    "torch.nn.utils.rnn": "use padded sequences instead of packed ones",
+    "torch.nn.modules.batchnorm": "give the batch norm a momentum",
+    "torch.nn.modules.transformer": "pass is_causal with a mask, and enable_nested_tensor=False",
+    "torch.amp.grad_scaler": "call scaler.step and scaler.update outside the step",
+}
+
+
 @cache
 def is_library(file: str) -> bool:
     return file.startswith((*_OWN, *_INSTALLED, "<frozen")) or "-packages/" in file
@@ -39,11 +50,25 @@ def user_line(lines: Iterable[tuple[FrameType, int]] | None = None) -> str:
     outside = [(file, line) for file, line in places if not file.startswith(_OWN) and "contextlib" not in file]
     users = [place for place in outside if not is_library(place[0])] or outside
     if not users:
-        return "In the step"
+        return "{}:{}".format(*next((p for p in places if "/torch/nn/" in p[0]), ("the step", 1)))
     file, line = users[0]
     source = linecache.getline(file, line).strip()
     through = "" if users[0] == outside[0] else ", through {}:{}".format(*outside[0])
     return f"{file}:{line}" + (f" (`{source}`)" if source else "") + through
+
+
+def is_running(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame in _stack())
+
+
+def way_out() -> str:
+    """What to do when the refused line is in a part of PyTorch that the user cannot edit."""
+    for frame in _stack():
+        if not frame.f_code.co_filename.startswith(_OWN):
+            break
+        if advice := _WAYS_OUT.get(frame.f_globals.get("__name__", "")):
+            return f" Here: {advice}."
+    return ""
 
 
 def calling_module(paths: Mapping[int, str]) -> str:

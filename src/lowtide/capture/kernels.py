@@ -89,6 +89,16 @@ def draws_wide_mask(operator: OpOverload, args: Sequence[Any]) -> bool:
     return args[0].untyped_storage().nbytes() == args[0].numel() * args[0].element_size()
 
 
+def run_fake(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The fake kernel for grouped products, which mixtures of experts use, takes only the types that a GPU does."""
+    if str(operator) != "aten._grouped_mm.default" or args[0].dtype is torch.bfloat16:
+        return operator(*args, **kwargs)
+    left, right = args[:2]
+    rows, columns = left.shape[-2], right.shape[-1]
+    groups = () if left.dim() != right.dim() else left.shape[:1] if left.dim() == 3 else args[2].shape
+    return left.new_empty((*groups, rows, columns))
+
+
 def reads_grad_mode(operator: OpOverload) -> bool:
     return operator in _GRAD_MODE_READERS
 

@@ -3,6 +3,7 @@
 Only the recording thread is affected, and only while the step's own code runs.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,13 +12,17 @@ import torch
 
 from lowtide.capture import private
 from lowtide.capture.builder import Unsupported
+from lowtide.capture.frames import MASKING
 from lowtide.capture.recorder import Recorder
 from lowtide.capture.scalars import WAY_OUT, Deferred
 
 
 @contextmanager
 def guarding_data(recorder: Recorder) -> Iterator[None]:
-    stand_ins: list[tuple[type, str, Any]] = [(torch.Tensor, "data", _data(recorder))]
+    stand_ins: list[tuple[Any, str, Any]] = [(torch.Tensor, "data", _data(recorder))]
+    stand_ins.append((private.FakeTensor, "__format__", _reader(recorder, "__format__", torch.Tensor.__format__)))
+    if is_tracing := getattr(sys.modules.get(MASKING), "is_tracing", None):
+        stand_ins.append((sys.modules[MASKING], "is_tracing", _is_tracing(recorder, is_tracing)))
     for name in ("item", "tolist", "numpy"):
         owners = (torch.Tensor, private.FakeTensor) if name in vars(private.FakeTensor) else (torch.Tensor,)
         stand_ins += [(owner, name, _reader(recorder, name, getattr(owner, name))) for owner in owners]
@@ -39,11 +44,29 @@ def _reader(recorder: Recorder, name: str, real: Callable[..., Any]) -> Callable
             view = recorder.builder.view(tensor)
             if (known := recorder.constants.evaluate(view)) is not None:
                 return getattr(known, name)(*args, **kwargs)
-            if name == "numpy":
-                raise Unsupported(f"NumPy needs a tensor's value here, and a plan cannot replay that. {WAY_OUT}")
-            return Deferred(getattr(private.TensorBase, name), (view,), recorder.refuse)
+            if name not in ("item", "tolist"):
+                reader = "NumPy" if name == "numpy" else "Text"
+                raise Unsupported(f"{reader} needs a tensor's value here, and a plan cannot replay that. {WAY_OUT}")
+            kind = type(torch.zeros((), dtype=tensor.dtype).item()) if name == "item" else None
+            return Deferred(getattr(private.TensorBase, name), (view,), recorder.refuse, kind)
 
     return read
+
+
+def _is_tracing(recorder: Recorder, real: Callable[..., bool]) -> Callable[..., bool]:
+    """Hugging Face drops a mask that masks nothing, unless it is traced, and attention then gives other bits.
+
+    So wherever the mask can be worked out from the inputs, it is told to look, as it does in eager.
+    """
+
+    def is_tracing(tensor: torch.Tensor | None = None) -> bool:
+        if recorder in private.active_modes() and tensor is not None:
+            with recorder.aside(), private.unrecorded():
+                if recorder.constants.recipe(recorder.builder.view(tensor), from_inputs=True):
+                    return False
+        return real(tensor)
+
+    return is_tracing
 
 
 def _data(recorder: Recorder) -> property:

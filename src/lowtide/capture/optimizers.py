@@ -7,6 +7,7 @@ from a scratch optimizer on a scratch parameter.
 
 import inspect
 import math
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -94,6 +95,19 @@ def state_sizes(state: dict[str, Any]) -> dict[str, int]:
     return {key: sum(Layout.of(t).span_bytes for t in tensors) for key, tensors in found.items() if tensors}
 
 
+class _SealedState(UserDict):
+    """An optimizer's state while a step is recorded. No update has run, so whatever the step read would be stale."""
+
+    def __init__(self, state: Any, recorder: Recorder) -> None:
+        self._state, self._recorder = state, recorder
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        if is_recording():
+            self._recorder.refuse("the step uses an optimizer's state itself. Use it outside the step")
+        return self._state
+
+
 class Updates:
     """Stands in for `step` on the given optimizers during a recording."""
 
@@ -114,11 +128,12 @@ class Updates:
                 name = type(optimizer).__name__
                 self._recorder.refuse(f"this {name} was not passed to lowtide.optimize. Add it after the function")
 
-        saved = [
-            (vars(each), name, vars(each).get(name)) for each in self._optimizers for name in ("step", "_opt_called")
-        ]
+        names = ("step", "state", "_opt_called")
+        saved = [(vars(each), name, vars(each).get(name)) for each in self._optimizers for name in names]
         for optimizer in self._optimizers:
             vars(optimizer)["step"] = self._stand_in(optimizer)
+            if "state" in vars(optimizer):
+                optimizer.state = _SealedState(optimizer.state, self._recorder)  # type: ignore[assignment]
         try:
             with private.global_step_hooks(stray):
                 yield

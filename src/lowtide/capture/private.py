@@ -32,6 +32,10 @@ __all__ = [
     "tree_map_only",
 ]
 
+GLOBAL_MODULE_HOOKS = tuple(
+    hooks for name, hooks in vars(torch.nn.modules.module).items() if name.startswith("_global_") and "hooks" in name
+)
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 TensorBase = torch._C.TensorBase
 active_modes = _get_current_dispatch_mode_stack

@@ -15,7 +15,7 @@ from lowtide.capture import kernels, private
 from lowtide.capture.builder import Builder, Unsupported, require_plain
 from lowtide.capture.calls import GeneratorNumber, Layout, View, encode, flat_results, kernel_key
 from lowtide.capture.constants import Constants
-from lowtide.capture.frames import calling_module, user_line
+from lowtide.capture.frames import MASKING, calling_module, is_running, user_line, way_out
 from lowtide.capture.generators import Generators, default_generator
 from lowtide.capture.private import OpOverload
 from lowtide.capture.scalars import WAY_OUT
@@ -47,7 +47,7 @@ class Recorder(private.TorchDispatchMode):
 
     def refuse(self, cause: str) -> NoReturn:
         """The first refusal is kept, since the step's own code may catch it and carry on down another branch."""
-        self.refusal = self.refusal or CaptureError(f"{user_line()}: {cause}.")
+        self.refusal = self.refusal or CaptureError(f"{user_line()}: {cause}.{way_out()}")
         raise self.refusal
 
     @contextmanager
@@ -81,7 +81,7 @@ class Recorder(private.TorchDispatchMode):
         if "c10d" in func.namespace:
             raise Unsupported(f"the collective {func} cannot be planned. Call it outside the step")
         if func is aten.lift_fresh.default and not builder.knows(args[0]):
-            self.constants.literals[builder.adopt(args[0], name="constant").value] = args[0]
+            self.constants.literals.add(builder.adopt(args[0], name="constant").value)
             func = aten.clone.default
         given = [item for item in flat_results([*args, *kwargs.values()]) if isinstance(item, torch.Tensor)]
         originals = {id(builder.twin(tensor)): tensor for tensor in given}
@@ -118,7 +118,7 @@ class Recorder(private.TorchDispatchMode):
     def _run_fake(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             with self.builder.fake_mode:
-                return func(*args, **kwargs)
+                return kernels.run_fake(func, args, kwargs)
         except private.UnsupportedOperatorException:
             raise Unsupported(
                 f"{func} cannot tell its result's shape without running. Give it a fake kernel "
@@ -230,7 +230,7 @@ class Recorder(private.TorchDispatchMode):
 
     def _from_constants(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def real(tensor: torch.Tensor) -> torch.Tensor:
-            found = self.constants.evaluate(self.builder.view(tensor))
+            found = self.constants.evaluate(self.builder.view(tensor), from_inputs=is_running(MASKING))
             if found is None and torch.Tag.dynamic_output_shape in func.tags:
                 raise Unsupported(
                     f"the shape of the result of {func} depends on tensor values, so its memory cannot be planned. "

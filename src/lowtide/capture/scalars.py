@@ -17,12 +17,21 @@ WAY_OUT = (
 class Deferred:
     """`function(*operands)`, worked out after the plan has run. An operand may be a tensor or another of these."""
 
-    __slots__ = ("function", "operands", "refuse")
+    __slots__ = ("function", "kind", "operands", "refuse")
 
     def __init__(
-        self, function: Callable[..., Any], operands: tuple[Any, ...], refuse: Callable[[str], object] | None = None
+        self,
+        function: Callable[..., Any],
+        operands: tuple[Any, ...],
+        refuse: Callable[[str], object] | None = None,
+        kind: type | None = None,
     ) -> None:
-        self.function, self.operands, self.refuse = function, operands, refuse
+        self.function, self.operands, self.refuse, self.kind = function, operands, refuse, kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(loss.item(), float)` holds, as it does in eager."""
+        return self.kind or Deferred
 
     def _needed_now(self, *_: object, **__: object) -> NoReturn:
         cause = f"a number that was read from a tensor is used in Python, where a plan cannot follow it. {WAY_OUT}"
@@ -42,7 +51,11 @@ def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callab
     def method(self: Deferred, *others: Any) -> Deferred:
         if any(isinstance(other, torch.Tensor) for other in others):
             self._needed_now()
-        return Deferred(function, (*others, self) if reflected else (self, *others), self.refuse)
+        operands = (*others, self) if reflected else (self, *others)
+        if any(isinstance(each, Deferred) and each.kind is None for each in operands):
+            return Deferred(function, operands, self.refuse)
+        sample = function(*(each.kind(1) if type(each) is Deferred else each for each in operands))  # type: ignore[misc]
+        return Deferred(function, operands, self.refuse, type(sample))
 
     return method
 

@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 from lowtide.capture import private, trees
 from lowtide.capture.builder import Builder, Outside, Unsupported
 from lowtide.capture.calls import View
+from lowtide.capture.constants import Recipe
 from lowtide.capture.frames import run_step, user_line
 from lowtide.capture.generators import Draws, default_generator
+from lowtide.capture.interrupts import interrupts_deferred
 from lowtide.capture.methods import guarding_data
 from lowtide.capture.optimizers import StateSlot, Update, Updates
 from lowtide.capture.recorder import Corrections, Recorder
@@ -65,10 +67,13 @@ class Recording:
     edits: tuple[tuple[Argument, dict[Any, Any]], ...]
     """Containers among the arguments that the step changed, and their new parts."""
     guards: tuple[Place, ...]
+    facts: tuple[tuple[Recipe, torch.Tensor], ...]
+    """What the step's Python learnt from the values of its inputs."""
     returned: frozenset[int]
     """The values that results, effects, edits and gradients are views of."""
 
 
+@interrupts_deferred()
 def capture(
     function: Callable[..., Any],
     state: State,
@@ -118,7 +123,6 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
 
     updates = Updates(recorder, optimizers)
     watch = Watch(lambda generator: recorder.generators.number(generator, existed=True), recorder.refuse)
-    old_state = [{key: dict(entry) for key, entry in optimizer.state.items()} for optimizer in optimizers]
     try:
         for device in {torch.device("cpu"), *(found.tensor.device for found in builder.outside.values())}:
             recorder.generators.number(default_generator(device), existed=True)
@@ -134,10 +138,9 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
         gradients = [(leaf, old, leaf.grad) for leaf, old, _ in recorder.leaves.values() if leaf.is_leaf]
     finally:
         changes, draws = watch.changes(), recorder.generators.finish()
-        untouched = all([_restore_state(*pair) for pair in zip(optimizers, old_state, strict=True)])  # noqa: C419
         _restore_leaves(recorder)
-    if not untouched:
-        raise Unsupported("the step changes an optimizer's state outside its `step` method. Do that outside the step")
+    if stuck := [place.path for place, now in changes if place.path.startswith("len(") and isinstance(now, int)]:
+        raise Unsupported(f"the step changes {stuck[0]}, and that container is too large to follow. Do that outside")
     updates.add_idle_state()
 
     outputs = _Outputs(builder, {id(item): Argument(at) for at, (item, _) in enumerate(nodes) if torch.is_tensor(item)})
@@ -161,7 +164,7 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
     )
     dropped = {builder.values[old] for _, old, _ in leaves if old is not None}
     graph = builder.finish([*outputs.values, *(builder.current[storage] for storage in builder.held - dropped)], name)
-    guards = tuple(watch.guards([place for place, _ in changes]))
+    guards = tuple(watch.guards())
     outside = tuple(builder.outside.values())
     return Recording(
         graph,
@@ -174,6 +177,7 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
         effects,
         edits,
         guards,
+        tuple(recorder.constants.facts),
         frozenset(outputs.values),
     )
 
@@ -219,15 +223,6 @@ def _restore_leaves(recorder: Recorder) -> None:
         if tensor.is_leaf and tensor.grad is not gradient:
             tensor.grad = gradient
     private.set_versions([tensor for tensor, _, _ in met], [version for _, _, version in met])
-
-
-def _restore_state(optimizer: Optimizer, before: dict[Any, dict[str, Any]]) -> bool:
-    """Put an optimizer's state back, and say whether it was untouched."""
-    untouched = all(_same_parts(before.get(key, {}), entry) for key, entry in optimizer.state.items())
-    if not untouched or optimizer.state.keys() != before.keys():
-        optimizer.state.clear()
-        optimizer.state.update(before)
-    return untouched
 
 
 def _same_parts(before: dict[Any, Any], now: dict[Any, Any]) -> bool:

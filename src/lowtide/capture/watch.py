@@ -6,6 +6,7 @@ changes what it reads, such as a counter, fails its own guard and is recorded ag
 """
 
 import collections
+import contextvars
 import functools
 import logging
 import operator
@@ -15,7 +16,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,11 +28,23 @@ from lowtide.capture.trees import PLAIN, fingerprint
 
 MAX_ITEMS = 20_000
 """A larger container is watched by its length alone."""
+MAX_OPENED_ITEMS = 1000
+"""In a larger container, such as a data set, the items are not looked into."""
 MAX_PLACES = 500_000
 ABSENT = type("Absent", (), {"__repr__": lambda _: "absent"})()
-_OPAQUE = (*PLAIN, torch.Tensor, logging.Logger, torch.utils.data.Dataset, torch.utils.data.DataLoader)
-_UNWATCHED = ("lowtide.", "threading", "queue", "multiprocessing", "concurrent", "asyncio", "torch.utils.data")
+_OPAQUE = (*PLAIN, torch.Tensor, logging.Logger)
+_UNWATCHED = ("lowtide.", "threading", "queue", "multiprocessing", "concurrent", "asyncio")
 """Modules whose objects are lowtide's own, or are changed by other threads at any time."""
+_OUTPUTS = {
+    ("torch.serialization", "save"): "saves a file",
+    ("safetensors.torch", "save_file"): "saves a file",
+    ("transformers.modeling_utils", "save_pretrained"): "saves a model",
+    ("queue", "put"): "puts something on a queue",
+    ("queue", "put_nowait"): "puts something on a queue",
+    ("multiprocessing.queues", "put"): "puts something on a queue",
+}
+"""Functions that would hand data that does not exist yet to the outside world."""
+_MEMO: Any = type(functools.cache(print))
 _SEQUENCES = (list, set, collections.deque)
 
 
@@ -70,9 +83,19 @@ class Watch:
         self._names: set[str] = set()
         self._computes_names = False
         self._iterators: set[str] = set()
+        self._read: set[str] = set()
+        """The names that are used for more than an `append`."""
+        self._lists: dict[int, list[Any]] = {}
+        self._unread: set[int] = set()
+        self._moved: set[int] = set()
+        self._memos: list[tuple[Any, int]] = []
         self._queue: collections.deque[tuple[Any, str, int | None]] = collections.deque()
-        self._state("the state of `random`", None, random.getstate, random.setstate)
-        self._state("the state of `numpy.random`", None, *_numpy_state(np.random.get_bit_generator()))  # type: ignore[attr-defined]
+        numpy_state = _numpy_state(np.random.get_bit_generator())  # type: ignore[attr-defined]
+        states: dict[str, Any] = {"random": (random.getstate, random.setstate), "numpy.random": numpy_state}
+        for path, (get, put) in states.items():
+            # Named, since a step that sets the seed may leave the state as it found it.
+            self.places.append(Place(f"the state of `{path}`", "seed", None, get, put, get()))
+        self.add(private.GLOBAL_MODULE_HOOKS, "a global module hook")
 
     def add(self, item: Any, path: str) -> None:
         """Note everything that can be reached from this object."""
@@ -80,7 +103,8 @@ class Watch:
         self._drain()
 
     def add_parameter(self, parameter: torch.Tensor) -> None:
-        """Its hooks, and its `requires_grad`, which a step may switch."""
+        """Its hooks, its own attributes, and its `requires_grad`, which a step may switch."""
+        self._attributes(vars(parameter), "a parameter", None, module=True)
         flag = functools.partial(getattr, parameter, "requires_grad")
         self._state("requires_grad", None, flag, functools.partial(setattr, parameter, "requires_grad"))
         for name in private.TENSOR_HOOKS:
@@ -104,18 +128,35 @@ class Watch:
             sys.settrace(previous)
 
     def changes(self) -> list[tuple[Place, Any]]:
-        """Each place that the step changed, with its new content. Afterwards all is as it was before the step."""
-        found = [(place, now) for place in self.places if not same(now := place.get(), place.before)]
-        for place, _ in reversed(found):
-            place.put(place.before)
-        return found
+        """How to repeat each of the step's changes: a place, and what to put there. It undoes them all."""
+        moved = [(at, now) for at, place in enumerate(self.places) if not same(now := place.get(), place.before)]
+        effects = [self._appending(at, now) or (self.places[at], now) for at, now in moved]
+        for at, _ in reversed(moved):
+            self.places[at].put(self.places[at].before)
+        for memo, misses in self._memos:
+            if memo.cache_info().misses != misses:  # it may hold fake tensors now
+                memo.cache_clear()
+        self._moved = {at for at, _ in moved}
+        return effects
 
-    def guards(self, changed: list[Place]) -> list[Place]:
+    def _appending(self, at: int, now: Any) -> tuple[Place, Any] | None:
+        """The change as an extension of a list. If the step never reads that list, its content needs no guard."""
+        place, items = self.places[at], self._lists.get(at)
+        length = place.before if isinstance(place.before, int) else len(place.before) if items is not None else 0
+        if items is None or len(items) <= length or (type(now) is tuple and not same(now[:length], place.before)):
+            return None
+        name = None if place.owner is None else self.places[place.owner].name
+        shared = any(place.owner in owners for owners in self._aliases.values())
+        if name and name not in self._read and not shared and not self._computes_names:
+            self._unread.add(at)
+        return replace(place, put=items.extend), tuple(items[length:])
+
+    def guards(self) -> list[Place]:
         """The places that the step changed or may have read."""
         held = collections.defaultdict(list)
         for index, place in enumerate(self.places):
             unnamed = place.name is None or (self._computes_names and place.path.endswith(f".{place.name}"))
-            if place.reach and (unnamed or place.name in self._names):
+            if place.reach and index not in self._unread and (unnamed or place.name in self._names):
                 held[place.owner].append(index)
         reached: set[int | None] = set()
         pending: list[int | None] = [None]
@@ -125,15 +166,21 @@ class Watch:
                 opened.add(owner)
                 reached.update(held[owner])
                 pending += [*held[owner], *self._aliases.get(owner, ())]
-        moved = set(map(id, changed))
-        return [place for index, place in enumerate(self.places) if index in reached or id(place) in moved]
+        guarded = reached | (self._moved - self._unread)
+        return [place for at, place in enumerate(self.places) if at in guarded]
 
     def _enter(self, frame: types.FrameType) -> None:
         code = frame.f_code
+        if deed := _OUTPUTS.get((frame.f_globals.get("__name__", ""), code.co_name)):
+            if "queue" not in deed or not (frame.f_back and is_library(frame.f_back.f_code.co_filename)):
+                self._refuse(f"the step {deed}, which would happen once and with no data. Do that outside the step")
+            return
         self._ran.add(code)
         if "/lowtide/capture/" in code.co_filename:
             return
-        self._names.update(code.co_names, code.co_freevars, (text for text in code.co_consts if isinstance(text, str)))
+        constants = (part for item in code.co_consts for part in (item if type(item) is tuple else (item,)))
+        self._names.update(code.co_names, code.co_freevars, (text for text in constants if isinstance(text, str)))
+        self._read.update(code.co_names if is_library(code.co_filename) else bytecode.names_read(code))
         if not is_library(code.co_filename):
             self._globals(frame.f_globals, code, None)
             self._drain()
@@ -183,27 +230,40 @@ class Watch:
         elif isinstance(item, types.MethodType | types.BuiltinMethodType):
             self._queue += [(item.__self__, path.rpartition(".")[0] or "self", owner)]
             self._queue += [(getattr(item, "__func__", None), path, owner)]
+        elif isinstance(item, _MEMO):
+            self._memos.append((item, item.cache_info().misses))
+        elif isinstance(item, contextvars.ContextVar):
+            self._note(path, None, owner, functools.partial(item.get, ABSENT), lambda _: None)
         elif isinstance(item, functools.partial):
             self._queue += [(part, path, owner) for part in (item.func, item.args, item.keywords)]
         elif isinstance(item, tuple | frozenset):
-            self._queue += [(part, f"{path}[{at}]", owner) for at, part in enumerate(item) if at < MAX_ITEMS]
+            self._queue += [
+                (part, f"{path}[{at}]", owner) for at, part in enumerate(item) if len(item) <= MAX_OPENED_ITEMS
+            ]
         elif isinstance(item, (dict, *_SEQUENCES)):
             self._container(item, path, owner)
         elif isinstance(item, type):
             self._class(item, owner)
-        elif not isinstance(item, types.ModuleType) and not kind.__module__.startswith(_UNWATCHED):
+        elif not isinstance(item, (types.ModuleType, private.LoaderIterator)) and not kind.__module__.startswith(
+            _UNWATCHED
+        ):
             self._object(item, path, owner)
 
     def _container(self, item: Any, path: str, owner: int | None, by_name: bool = False) -> None:
+        if isinstance(item, list):
+            self._lists[len(self.places)] = item
         if len(item) > MAX_ITEMS:
-            self._state(f"len({path})", owner, item.__len__, lambda _: None, reach=True)
+            self._state(f"len({path})", owner, item.__len__, functools.partial(_truncate, item), reach=True)
         elif isinstance(item, dict):
             self._keys(item, path, owner, reach=not by_name)
+            opened = len(self._queue)
             for key in item:
                 self._entry(item, key, f"{path}[{key!r:.40}]", key if by_name else None, owner)
+            while len(item) > MAX_OPENED_ITEMS and len(self._queue) > opened:
+                self._queue.pop()
         else:
             self._state(path, owner, functools.partial(tuple, item), functools.partial(_refill, item), reach=True)
-            self._queue += [(part, f"{path}[{at}]", owner) for at, part in enumerate(item)]
+            self._queue.append((self.places[-1].before, path, len(self.places) - 1))
 
     def _keys(self, content: dict, path: str, owner: int | None, reach: bool) -> None:
         """Entries that the step adds to a dict, which have no place of their own yet."""
@@ -229,23 +289,31 @@ class Watch:
                 self._container(group, f"{path}.param_groups[{number}]", owner, by_name=True)
             self._seen[id(item.state)] = item.state, []
         if isinstance(attributes, dict):
-            module = isinstance(item, torch.nn.Module)
-            self._keys(attributes, f"the attributes of {path}", owner, reach=module)
-            if not module:  # of those that appear later, only the ones that the step could read
-                late = functools.partial(_late_names, attributes, frozenset(attributes), self._names)
-                self._state(f"the attributes of {path}", owner, late, lambda _: None, reach=True)
-            for name in list(attributes):
-                structural = module and name in ("_parameters", "_buffers", "_modules", "training")
-                self._entry(attributes, name, f"{path}.{name}", None if structural else name, owner)
+            self._attributes(attributes, path, owner, module=isinstance(item, torch.nn.Module))
+        if isinstance(item, torch.jit.ScriptModule):  # it keeps its mode in C++
+            self._attribute(item, "training", f"{path}.training", owner, setattr, always=True)
         for kind in type(item).__mro__:
             for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
                 if isinstance(slot, types.MemberDescriptorType):
                     self._attribute(item, name, f"{path}.{name}", owner, object.__setattr__)
         self._queue.append((type(item), path, owner))
 
-    def _attribute(self, item: Any, name: str, path: str, owner: int | None, put: Callable[..., None]) -> None:
+    def _attributes(self, attributes: dict[str, Any], path: str, owner: int | None, module: bool) -> None:
+        self._keys(attributes, f"the attributes of {path}", owner, reach=module)
+        if not module:  # of those that appear later, only the ones that the step could read
+            late = functools.partial(_late_names, attributes, frozenset(attributes), self._names)
+            self._state(f"the attributes of {path}", owner, late, lambda _: None, reach=True)
+        for name in list(attributes):
+            structural = module and name in ("_parameters", "_buffers", "_modules", "training")
+            self._entry(attributes, name, f"{path}.{name}", None if structural else name, owner)
+
+    def _attribute(self, item: Any, name: str, path: str, owner: int | None, put: Any, always: bool = False) -> None:
         self._note(
-            path, name, owner, functools.partial(getattr, item, name, ABSENT), functools.partial(put, item, name)
+            path,
+            None if always else name,
+            owner,
+            functools.partial(getattr, item, name, ABSENT),
+            functools.partial(put, item, name),
         )
 
     def _class(self, kind: type, owner: int | None) -> None:
@@ -289,6 +357,11 @@ def _late_names(attributes: dict[str, Any], known: frozenset[str], used: set[str
 
 def _put(content: dict, key: Any, value: Any) -> None:
     content.pop(key, None) if value is ABSENT else content.__setitem__(key, value)
+
+
+def _truncate(content: Any, length: int) -> None:
+    while len(content) > length:
+        content.popitem() if isinstance(content, dict) else content.pop()
 
 
 def _refill(content: Any, items: tuple[Any, ...]) -> None:

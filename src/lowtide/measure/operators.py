@@ -14,7 +14,17 @@ from typing import Any
 import torch
 
 from lowtide.capture import private, shortcuts
-from lowtide.capture.calls import GeneratorNumber, Layout, View, arguments, decode, find_operator, flat_results, views
+from lowtide.capture.calls import (
+    GeneratorNumber,
+    Layout,
+    View,
+    arguments,
+    decode,
+    find_operator,
+    flat_results,
+    start_bytes_of,
+    views,
+)
 from lowtide.capture.kernels import WRITERS
 from lowtide.capture.optimizers import probe_rows, scratch_optimizer
 from lowtide.core.costs import Cost, Request
@@ -59,7 +69,7 @@ def _measure_kernel(
         own = found.value in written or operator.target == shortcuts.TARGET
         real = None if own or not weights else weights.get(graph.values[found.value])
         if real is not None:
-            return found.layout.view(real.untyped_storage(), int(real.storage_offset()) * real.element_size())
+            return found.layout.view(real.untyped_storage(), start_bytes_of(real))
         if found.value not in scratch:
             size_bytes = graph.sizes_bytes[found.value]
             free = weights is not None and size_bytes >= UNTOUCHED_BYTES and not own and not integer

@@ -12,8 +12,18 @@ from typing import Any
 import torch
 
 from lowtide.capture import private, shortcuts
-from lowtide.capture.calls import GeneratorNumber, Layout, View, arguments, decode, find_operator, flat_results
+from lowtide.capture.calls import (
+    GeneratorNumber,
+    Layout,
+    View,
+    arguments,
+    decode,
+    find_operator,
+    flat_results,
+    start_bytes_of,
+)
 from lowtide.capture.generators import START, Draws, Origin
+from lowtide.capture.interrupts import interrupts_deferred
 from lowtide.capture.kernels import WRITERS
 from lowtide.capture.optimizers import UPDATE
 from lowtide.capture.step import Recording
@@ -37,10 +47,7 @@ def view_of(base: torch.Tensor, layout: Layout, start_bytes: int = 0) -> torch.T
     return layout.view(base.untyped_storage(), start_bytes)
 
 
-def start_bytes_of(tensor: torch.Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.element_size()
-
-
+@interrupts_deferred()
 def generate(recording: Recording, costs: Costs, plan: Plan, arena: Arena | None) -> Code:
     writer = _Writer(recording, costs, plan, arena)
     outputs = ", ".join(f"{v}: {writer.places[v][0]}" for v in recording.returned)

@@ -1,15 +1,16 @@
 """From a call that no plan covers to a plan: capture, profile and solve. No state changes on the way."""
 
 import math
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from lowtide.capture import private
 from lowtide.capture.recorder import Corrections
 from lowtide.capture.step import Recording, State, capture
 from lowtide.core.budget import Budget
 from lowtide.core.costs import Costs
-from lowtide.core.errors import CaptureError
+from lowtide.core.errors import BudgetError, CaptureError
 from lowtide.core.graph import Role
 from lowtide.core.plan import Plan
 from lowtide.core.simulate import eager_plan
@@ -22,6 +23,7 @@ from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
 
 MAX_CORRECTIONS = 8
+_LOWEST_FOUND = "lowest found"
 MAX_MEASUREMENTS = 5000
 
 
@@ -45,9 +47,14 @@ class Preparer:
         request = budget, self._timeout_s
         plan = entry.plan(costs, request, budget_bytes)
         if plan is None:
-            plan = make_plan(
-                graph, costs, budget, Limits.after(self._timeout_s), self._spill, place=arena() is not None
-            )
+            try:
+                plan = make_plan(graph, costs, budget, Limits.after(self._timeout_s), self._spill, arena() is not None)
+            except BudgetError as refusal:
+                # The search depends on the clock, so keep the plan behind `minimum_bytes` for whoever asks for that.
+                if (plan := entry.plan(costs, _LOWEST_FOUND, budget_bytes)) is None:
+                    if entry.plan(costs, _LOWEST_FOUND, refusal.minimum_bytes) is None:
+                        entry.save_plan(costs, _LOWEST_FOUND, cast(Plan, refusal._plan))
+                    raise
             entry.save_plan(costs, request, plan)
         return recording, costs, plan
 
@@ -80,11 +87,12 @@ class Preparer:
         return {key: real for key, real in corrections.items() if key not in self._corrections}
 
     def _measure(self, recording: Recording, known: dict[str, Measurement]) -> tuple[Costs, bool]:
-        """The costs, and whether they are complete: an operator that is far over the budget is not run."""
+        """The costs, and whether they are complete: a huge operator that is far over the budget is not run."""
         graph = recording.graph
         if native := arena():
             native.release()
-        limit_bytes = 2 * (self._budget.size_bytes or math.inf)  # an overwritten input is counted twice
+        machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limit_bytes = max(2 * (self._budget.size_bytes or math.inf), machine_bytes / 8)
         settings = Settings(repeats=2, max_operator_s=math.inf, max_operator_bytes=limit_bytes, transfers=self._spill)
         weights = {
             graph.values[found.value]: found.tensor

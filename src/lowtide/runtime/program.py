@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from lowtide.capture import trees
-from lowtide.capture.calls import Layout, View
+from lowtide.capture.calls import Layout, View, start_bytes_of
 from lowtide.capture.optimizers import StateSlot
 from lowtide.capture.scalars import Deferred
 from lowtide.capture.step import Argument, Attached, Recording, Template
@@ -18,7 +18,7 @@ from lowtide.core.describe import describe
 from lowtide.core.graph import Role
 from lowtide.core.plan import Action, Plan
 from lowtide.device.arena import arena
-from lowtide.runtime.codegen import generate, start_bytes_of, view_of
+from lowtide.runtime.codegen import generate, view_of
 from lowtide.runtime.run import Run
 from lowtide.runtime.signature import Call, Signature
 

@@ -75,6 +75,8 @@ class Signature:
         self._layouts_hold, self._sharing = private.layout_guard(tensors), _sharing(tensors)
         self.positions = {id(tensor): at for at, tensor in enumerate(tensors)}
         """Where each tensor of the recorded call is in the list that `bind` returns. Valid while that call lasts."""
+        initial = {found.value: self.positions[id(found.tensor)] for found in recording.outside}
+        self._facts = [(recipe, {v: initial[v] for v in recipe.sources}, answer) for recipe, answer in recording.facts]
         self._moved = [self.positions[id(found.tensor)] for found in recording.outside if found.value in moved]
 
     def bind(self, call: Call) -> list[torch.Tensor]:
@@ -99,6 +101,9 @@ class Signature:
             raise Mismatch(f"what shares memory with {self._paths[_first_difference(sharing, self._sharing)]}")
         if not all(is_movable(tensors[at]) for at in self._moved):
             raise Mismatch("a weight that can no longer be spilled")
+        for recipe, sources, answer in self._facts:
+            if not torch.equal(recipe.run({value: tensors[at] for value, at in sources.items()}), answer):
+                raise Mismatch("whether the attention mask masks anything")
         return tensors
 
     def _replaceable(self, call: Call, paths: list[str]) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ def optimize(
         raise InputError(f"timeout is {timeout!r}; it must be a number of seconds")
     if isinstance(fn, nn.Module):
         state = (fn, *state)
-        fn = fn if any(isinstance(item, Optimizer) for item in state) else _inference(fn)
+        fn = fn if any(isinstance(item, Optimizer) for item in state) else partial(inference, fn)
     kinds = {
         kind.__name__
         for item in state
@@ -70,12 +71,9 @@ def optimize(
     return PlannedStep(fn, list({id(item): item for item in state}.values()), parse_budget(budget), spill, timeout)
 
 
-def _inference(model: nn.Module) -> Callable[..., Any]:
-    def inference(*args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():
-            return model(*args, **kwargs)
-
-    return inference
+def inference(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
+        return model(*args, **kwargs)
 
 
 class PlannedStep:
@@ -84,12 +82,20 @@ class PlannedStep:
     def __init__(
         self, function: Callable[..., Any], state: State, budget: Budget, spill: bool, timeout_s: float
     ) -> None:
+        self._settings = function, state, budget, spill, timeout_s
         self._function, self._preparer = function, Preparer(function, state, budget, spill, timeout_s)
         self._optimizers = [item for item in state if isinstance(item, Optimizer)]
         self._programs: list[Program] = []  # the latest first
         self._causes: collections.deque[str] = collections.deque(maxlen=_RECENT_CALLS)
         self._captures = 0
         self._warned = False
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy starts with no plans, since each is bound to this step's own tensors."""
+        return self._settings
+
+    def __setstate__(self, settings: tuple[Any, ...]) -> None:
+        PlannedStep.__init__(self, *settings)
 
     @property
     def plan(self) -> Summary | None:
@@ -116,7 +122,12 @@ class PlannedStep:
             self._note_capture(cause)
             program = Program(*self._preparer.prepare(args, kwargs), call, self._optimizers)
             trim_heap()  # what planning has freed must not stay resident beside the arena
-            tensors = program.signature.bind(call)
+            try:
+                tensors = program.signature.bind(call)
+            except Mismatch as what:
+                raise CaptureError(
+                    f"{what} changed while the step was planned. Keep it out of the step's reach"
+                ) from None
             if not self._programs and (native := arena()):
                 weakref.finalize(self, native.release)
         self._programs = [program, *(other for other in self._programs if other is not program)][:MAX_PLANS]

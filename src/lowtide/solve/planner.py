@@ -97,7 +97,9 @@ class _Planner:
             return self.ordered
         plan = self.lowest(replace(limits, deadline_s=min(limits.deadline_s, clock_s() + fallback_s)), float("inf"))
         if plan.promise_bytes > budget_bytes:
-            raise self.refusal(budget_bytes, min(plan.promise_bytes, plan.eager_peak_bytes), limits)
+            error = self.refusal(budget_bytes, min(plan.promise_bytes, plan.eager_peak_bytes), limits)
+            error._plan = plan
+            raise error
         faster = self.tightened(self.searches[-1], plan, budget_bytes, limits)
         return faster if faster and faster.time_s < plan.time_s else plan
 
