@@ -2,8 +2,8 @@
 
     python benchmarks/runtime.py [resnet50 mobilenet gpt2 overhead]
 
-Memory is the rise of the process's peak resident size from before the model is built to after its fourth step. Time
-is the median of the last three. Each method runs in a fresh process.
+Memory is the rise of the process's peak resident size from before the model is built to after its third step. Time
+is the mean of the last two. Each method runs in a fresh process.
 The peer checkpoints every block and runs the optimizer inside backward.
 """
 
@@ -64,13 +64,14 @@ def median_s(step: Callable[[], Any], count: int) -> float:
 
 
 def measure_here(name: str, method: str | dict[str, Any]) -> list[float | None]:
-    # Load the libraries and the compiled code first.
-    build(find_spec(name), CASES[name], weights=False)
-    make_step("resnet18", Case(batch_size=2), method if isinstance(method, str) else {"budget": "min"})[0]()
+    if TO_SYSTEM.keys() <= os.environ.keys():  # memory is measured: load the libraries and the compiled code first
+        build(find_spec(name), CASES[name], weights=False)
+        warming = method if isinstance(method, str) else {"budget": "min", "timeout": 1}
+        make_step("resnet18", Case(batch_size=2), warming)[0]()
     meter = PeakMeter()
     step, planned = make_step(name, CASES[name], method)
     step()
-    time_s = median_s(step, 3)
+    time_s = median_s(step, 2)
     return [meter.peak_bytes, planned and planned.plan.arena_peak_bytes, time_s]
 
 
@@ -96,7 +97,8 @@ def compare(name: str) -> None:
     row("no budget", {})
     row("the peer's memory", {"budget": peer_bytes})
     row('`"min"`', {"budget": "min"})
-    row('`"min"`, spills', {"budget": "min", "spill": True})
+    if CASES[name].optimizer != "sgd":  # there is optimizer state to spill
+        row('`"min"`, spills', {"budget": "min", "spill": True})
 
 
 def overhead() -> None:

@@ -19,9 +19,10 @@ from lowtide.capture.generators import Draws, default_generator
 from lowtide.capture.interrupts import interrupts_deferred
 from lowtide.capture.methods import guarding_data
 from lowtide.capture.optimizers import StateSlot, Update, Updates
+from lowtide.capture.places import Place
 from lowtide.capture.recorder import Corrections, Recorder
 from lowtide.capture.scalars import Deferred
-from lowtide.capture.watch import Place, Watch
+from lowtide.capture.watch import Watch
 from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Graph, Role
 
@@ -100,6 +101,7 @@ def capture(
     finally:  # the recorder is in reference cycles, and must not keep inputs and old gradients until a collection
         recorder.builder.outside.clear()
         recorder.leaves.clear()
+        private.FakeTensorMode.cache_clear()
 
 
 def _adopt(recorder: Recorder, tensors: Iterator[tuple[str, torch.Tensor]], role: Role) -> None:
@@ -127,13 +129,13 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
         for device in {torch.device("cpu"), *(found.tensor.device for found in builder.outside.values())}:
             recorder.generators.number(default_generator(device), existed=True)
         for item in state:
-            watch.add(item, type(item).__name__)
+            watch.places.add(item, type(item).__name__)
         passed = {id(item) for item, _ in nodes}
         for leaf, _, _ in recorder.leaves.values():
             if id(leaf) not in passed:
-                watch.add_parameter(leaf)
+                watch.places.add_parameter(leaf)
         for root in (function, *(item for item, parts in nodes if parts is None)):
-            watch.add(root, getattr(root, "__name__", type(root).__name__))
+            watch.places.add(root, getattr(root, "__name__", type(root).__name__))
         returned = _run(recorder, updates, watch, function, *stand_ins)
         gradients = [(leaf, old, leaf.grad) for leaf, old, _ in recorder.leaves.values() if leaf.is_leaf]
     finally:

@@ -6,35 +6,19 @@ changes what it reads, such as a counter, fails its own guard and is recorded ag
 """
 
 import collections
-import contextvars
-import functools
-import logging
-import operator
-import pickle
-import random
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
-from lowtide.capture import bytecode, private
+from lowtide.capture import bytecode
 from lowtide.capture.frames import is_library
-from lowtide.capture.trees import PLAIN, fingerprint
+from lowtide.capture.places import SEEDING, Place, Places, same
 
-MAX_ITEMS = 20_000
-"""A larger container is watched by its length alone."""
-MAX_OPENED_ITEMS = 1000
-"""In a larger container, such as a data set, the items are not looked into."""
-MAX_PLACES = 500_000
-ABSENT = type("Absent", (), {"__repr__": lambda _: "absent"})()
-_OPAQUE = (*PLAIN, torch.Tensor, logging.Logger)
-_UNWATCHED = ("lowtide.", "threading", "queue", "multiprocessing", "concurrent", "asyncio")
-"""Modules whose objects are lowtide's own, or are changed by other threads at any time."""
 _OUTPUTS = {
     ("torch.serialization", "save"): "saves a file",
     ("safetensors.torch", "save_file"): "saves a file",
@@ -44,72 +28,19 @@ _OUTPUTS = {
     ("multiprocessing.queues", "put"): "puts something on a queue",
 }
 """Functions that would hand data that does not exist yet to the outside world."""
-_MEMO: Any = type(functools.cache(print))
-_SEQUENCES = (list, set, collections.deque)
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """Somewhere that holds one Python value, and what it held before the step."""
-
-    path: str
-    name: str | None
-    """The name that code must use to reach it; None if any code that has its container can."""
-    owner: int | None
-    """The place that holds its container."""
-    get: Callable[[], Any]
-    put: Callable[[Any], None]
-    before: Any
-    reach: bool = True
-    """False where only a change by the step matters, such as the state of `random`."""
-
-
-def same(now: Any, before: Any) -> bool:
-    if now is before:
-        return True
-    if type(now) is tuple and type(before) is tuple:
-        return len(now) == len(before) and (all(map(operator.is_, now, before)) or all(map(same, now, before)))
-    return isinstance(now, PLAIN) and fingerprint(now) == fingerprint(before)
 
 
 class Watch:
     def __init__(self, on_generator: Callable[[torch.Generator], object], refuse: Callable[[str], NoReturn]) -> None:
-        self.places: list[Place] = []
-        self._on_generator, self._refuse = on_generator, refuse
-        self._seen: dict[int, tuple[Any, list[int | None]]] = {}
-        self._aliases: dict[int | None, list[int | None]] = {}
-        self._named: set[tuple[int, str]] = set()
-        self._ran: set[types.CodeType] = set()
         self._names: set[str] = set()
-        self._computes_names = False
-        self._iterators: set[str] = set()
         self._read: set[str] = set()
         """The names that are used for more than an `append`."""
-        self._lists: dict[int, list[Any]] = {}
-        self._unread: set[int] = set()
+        self.places = Places(on_generator, self._names)
+        self._refuse = refuse
+        self._ran: set[types.CodeType] = set()
+        self._computes_names = False
         self._moved: set[int] = set()
-        self._memos: list[tuple[Any, int]] = []
-        self._queue: collections.deque[tuple[Any, str, int | None]] = collections.deque()
-        numpy_state = _numpy_state(np.random.get_bit_generator())  # type: ignore[attr-defined]
-        states: dict[str, Any] = {"random": (random.getstate, random.setstate), "numpy.random": numpy_state}
-        for path, (get, put) in states.items():
-            # Named, since a step that sets the seed may leave the state as it found it.
-            self.places.append(Place(f"the state of `{path}`", "seed", None, get, put, get()))
-        self.add(private.GLOBAL_MODULE_HOOKS, "a global module hook")
-
-    def add(self, item: Any, path: str) -> None:
-        """Note everything that can be reached from this object."""
-        self._queue.append((item, path, None))
-        self._drain()
-
-    def add_parameter(self, parameter: torch.Tensor) -> None:
-        """Its hooks, its own attributes, and its `requires_grad`, which a step may switch."""
-        self._attributes(vars(parameter), "a parameter", None, module=True)
-        flag = functools.partial(getattr, parameter, "requires_grad")
-        self._state("requires_grad", None, flag, functools.partial(setattr, parameter, "requires_grad"))
-        for name in private.TENSOR_HOOKS:
-            self._note("a gradient hook", None, None, functools.partial(getattr, parameter, name), lambda _: None)
-        self._drain()
+        self._unread: set[int] = set()
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -129,11 +60,11 @@ class Watch:
 
     def changes(self) -> list[tuple[Place, Any]]:
         """How to repeat each of the step's changes: a place, and what to put there. It undoes them all."""
-        moved = [(at, now) for at, place in enumerate(self.places) if not same(now := place.get(), place.before)]
-        effects = [self._appending(at, now) or (self.places[at], now) for at, now in moved]
+        moved = [(at, now) for at, place in enumerate(self.places.found) if not same(now := place.get(), place.before)]
+        effects = [self._appending(at, now) or (self.places.found[at], now) for at, now in moved]
         for at, _ in reversed(moved):
-            self.places[at].put(self.places[at].before)
-        for memo, misses in self._memos:
+            self.places.found[at].put(self.places.found[at].before)
+        for memo, misses in self.places.memos:
             if memo.cache_info().misses != misses:  # it may hold fake tensors now
                 memo.cache_clear()
         self._moved = {at for at, _ in moved}
@@ -141,12 +72,14 @@ class Watch:
 
     def _appending(self, at: int, now: Any) -> tuple[Place, Any] | None:
         """The change as an extension of a list. If the step never reads that list, its content needs no guard."""
-        place, items = self.places[at], self._lists.get(at)
-        length = place.before if isinstance(place.before, int) else len(place.before) if items is not None else 0
-        if items is None or len(items) <= length or (type(now) is tuple and not same(now[:length], place.before)):
+        place, items = self.places.found[at], self.places.lists.get(at)
+        if items is None:
             return None
-        name = None if place.owner is None else self.places[place.owner].name
-        shared = any(place.owner in owners for owners in self._aliases.values())
+        length = place.before if isinstance(place.before, int) else len(place.before)
+        if len(items) <= length or (type(now) is tuple and not same(now[:length], place.before)):
+            return None
+        name = None if place.owner is None else self.places.found[place.owner].name
+        shared = any(place.owner in owners for owners in self.places.aliases.values())
         if name and name not in self._read and not shared and not self._computes_names:
             self._unread.add(at)
         return replace(place, put=items.extend), tuple(items[length:])
@@ -154,7 +87,7 @@ class Watch:
     def guards(self) -> list[Place]:
         """The places that the step changed or may have read."""
         held = collections.defaultdict(list)
-        for index, place in enumerate(self.places):
+        for index, place in enumerate(self.places.found):
             unnamed = place.name is None or (self._computes_names and place.path.endswith(f".{place.name}"))
             if place.reach and index not in self._unread and (unnamed or place.name in self._names):
                 held[place.owner].append(index)
@@ -165,9 +98,9 @@ class Watch:
             if (owner := pending.pop()) not in opened:
                 opened.add(owner)
                 reached.update(held[owner])
-                pending += [*held[owner], *self._aliases.get(owner, ())]
+                pending += [*held[owner], *self.places.aliases.get(owner, ())]
         guarded = reached | (self._moved - self._unread)
-        return [place for at, place in enumerate(self.places) if at in guarded]
+        return [place for at, place in enumerate(self.places.found) if at in guarded]
 
     def _enter(self, frame: types.FrameType) -> None:
         code = frame.f_code
@@ -182,207 +115,9 @@ class Watch:
         self._names.update(code.co_names, code.co_freevars, (text for text in constants if isinstance(text, str)))
         self._read.update(code.co_names if is_library(code.co_filename) else bytecode.names_read(code))
         if not is_library(code.co_filename):
-            self._globals(frame.f_globals, code, None)
-            self._drain()
+            self.places.add_globals(frame)
+            if "seed" in code.co_names:
+                self._names.add(SEEDING)
             self._computes_names |= bytecode.computes_names(code)
-            if name := bytecode.advanced_iterator(code, self._iterators):
+            if name := bytecode.advanced_iterator(code, self.places.iterator_names):
                 self._refuse(f"the step takes items from the iterator `{name}`. Take them outside, as arguments")
-
-    def _drain(self) -> None:
-        while self._queue and len(self.places) < MAX_PLACES:
-            item, path, owner = self._queue.popleft()
-            if issubclass(type(item), _OPAQUE):
-                continue
-            if id(item) in self._seen:
-                self._aliases.setdefault(owner, []).extend(self._seen[id(item)][1])
-            else:
-                self._seen[id(item)] = item, [owner]
-                self._open(item, path, owner)
-
-    def _note(self, path: str, name: str | None, owner: int | None, get: Callable[[], Any], put: Any) -> None:
-        value = get()
-        self.places.append(Place(path, name, owner, get, put, value))
-        if name and isinstance(value, Iterator):
-            self._iterators.add(name)
-        self._queue.append((value, path, len(self.places) - 1))
-
-    def _state(self, path: str, owner: int | None, get: Callable[[], Any], put: Any, reach: bool = False) -> None:
-        self.places.append(Place(path, None, owner, get, put, get(), reach))
-
-    def _entry(self, content: Any, key: Any, path: str, name: str | None, owner: int | None) -> None:
-        self._note(
-            path, name, owner, functools.partial(content.get, key, ABSENT), functools.partial(_put, content, key)
-        )
-
-    def _open(self, item: Any, path: str, owner: int | None) -> None:
-        kind = type(item)
-        if isinstance(item, torch.Generator):
-            self._on_generator(item)
-        elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-            self._state(path, owner, item.getstate, item.setstate)
-        elif isinstance(item, np.random.Generator | np.random.RandomState):
-            self._state(path, owner, *_numpy_state(item._bit_generator))  # type: ignore[union-attr]
-        elif isinstance(item, np.ndarray):
-            if not item.dtype.hasobject and item.nbytes <= 2**24:
-                self._state(path, owner, item.tobytes, functools.partial(_fill_array, item), reach=True)
-        elif isinstance(item, types.FunctionType):
-            self._function(item, owner)
-        elif isinstance(item, types.MethodType | types.BuiltinMethodType):
-            self._queue += [(item.__self__, path.rpartition(".")[0] or "self", owner)]
-            self._queue += [(getattr(item, "__func__", None), path, owner)]
-        elif isinstance(item, _MEMO):
-            self._memos.append((item, item.cache_info().misses))
-        elif isinstance(item, contextvars.ContextVar):
-            self._note(path, None, owner, functools.partial(item.get, ABSENT), lambda _: None)
-        elif isinstance(item, functools.partial):
-            self._queue += [(part, path, owner) for part in (item.func, item.args, item.keywords)]
-        elif isinstance(item, tuple | frozenset):
-            self._queue += [
-                (part, f"{path}[{at}]", owner) for at, part in enumerate(item) if len(item) <= MAX_OPENED_ITEMS
-            ]
-        elif isinstance(item, (dict, *_SEQUENCES)):
-            self._container(item, path, owner)
-        elif isinstance(item, type):
-            self._class(item, owner)
-        elif not isinstance(item, (types.ModuleType, private.LoaderIterator)) and not kind.__module__.startswith(
-            _UNWATCHED
-        ):
-            self._object(item, path, owner)
-
-    def _container(self, item: Any, path: str, owner: int | None, by_name: bool = False) -> None:
-        if isinstance(item, list):
-            self._lists[len(self.places)] = item
-        if len(item) > MAX_ITEMS:
-            self._state(f"len({path})", owner, item.__len__, functools.partial(_truncate, item), reach=True)
-        elif isinstance(item, dict):
-            self._keys(item, path, owner, reach=not by_name)
-            opened = len(self._queue)
-            for key in item:
-                self._entry(item, key, f"{path}[{key!r:.40}]", key if by_name else None, owner)
-            while len(item) > MAX_OPENED_ITEMS and len(self._queue) > opened:
-                self._queue.pop()
-        else:
-            self._state(path, owner, functools.partial(tuple, item), functools.partial(_refill, item), reach=True)
-            self._queue.append((self.places[-1].before, path, len(self.places) - 1))
-
-    def _keys(self, content: dict, path: str, owner: int | None, reach: bool) -> None:
-        """Entries that the step adds to a dict, which have no place of their own yet."""
-        known = frozenset(content)
-
-        def added() -> tuple[Any, ...]:
-            return () if content.keys() <= known else tuple(pair for pair in content.items() if pair[0] not in known)
-
-        def put(entries: tuple[Any, ...]) -> None:
-            for key in content.keys() - known:
-                del content[key]
-            content.update(entries)
-
-        self._state(path, owner, added, put)
-        if reach:
-            self._state(path, owner, content.__len__, lambda _: None, reach=True)
-
-    def _object(self, item: Any, path: str, owner: int | None) -> None:
-        attributes = getattr(item, "__dict__", None)
-        if isinstance(item, torch.optim.Optimizer):
-            for number, group in enumerate(item.param_groups):  # updates read the options afresh at each call
-                self._seen[id(group)] = group, [owner]
-                self._container(group, f"{path}.param_groups[{number}]", owner, by_name=True)
-            self._seen[id(item.state)] = item.state, []
-        if isinstance(attributes, dict):
-            self._attributes(attributes, path, owner, module=isinstance(item, torch.nn.Module))
-        if isinstance(item, torch.jit.ScriptModule):  # it keeps its mode in C++
-            self._attribute(item, "training", f"{path}.training", owner, setattr, always=True)
-        for kind in type(item).__mro__:
-            for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-                if isinstance(slot, types.MemberDescriptorType):
-                    self._attribute(item, name, f"{path}.{name}", owner, object.__setattr__)
-        self._queue.append((type(item), path, owner))
-
-    def _attributes(self, attributes: dict[str, Any], path: str, owner: int | None, module: bool) -> None:
-        self._keys(attributes, f"the attributes of {path}", owner, reach=module)
-        if not module:  # of those that appear later, only the ones that the step could read
-            late = functools.partial(_late_names, attributes, frozenset(attributes), self._names)
-            self._state(f"the attributes of {path}", owner, late, lambda _: None, reach=True)
-        for name in list(attributes):
-            structural = module and name in ("_parameters", "_buffers", "_modules", "training")
-            self._entry(attributes, name, f"{path}.{name}", None if structural else name, owner)
-
-    def _attribute(self, item: Any, name: str, path: str, owner: int | None, put: Any, always: bool = False) -> None:
-        self._note(
-            path,
-            None if always else name,
-            owner,
-            functools.partial(getattr, item, name, ABSENT),
-            functools.partial(put, item, name),
-        )
-
-    def _class(self, kind: type, owner: int | None) -> None:
-        for base in kind.__mro__:
-            module = sys.modules.get(base.__module__)
-            if base.__module__ != "builtins" and not is_library(getattr(module, "__file__", None) or ""):
-                for name, value in list(vars(base).items()):
-                    if isinstance(value, types.FunctionType):
-                        self._queue.append((value, name, owner))
-                    elif not name.startswith("_" * 2) and not hasattr(type(value), "__get__"):
-                        self._attribute(base, name, f"{base.__name__}.{name}", owner, setattr)
-
-    def _function(self, function: types.FunctionType, owner: int | None) -> None:
-        code = function.__code__
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name != "__class__":
-                self._note(name, name, owner, functools.partial(_cell, cell), functools.partial(_set_cell, cell))
-        if not is_library(code.co_filename):
-            self._queue += [(part, code.co_name, owner) for part in (function.__defaults__, function.__kwdefaults__)]
-            self._object(function, code.co_name, owner) if vars(function) else None
-        if owner is None:
-            self._globals(function.__globals__, code, owner)
-
-    def _globals(self, space: dict[str, Any], code: types.CodeType, owner: int | None, prefix: str = "") -> None:
-        for name in code.co_names:
-            value = space.get(name, ABSENT)
-            if (id(space), name) not in self._named and (value is not ABSENT or not prefix):
-                self._named.add((id(space), name))
-                self._entry(space, name, prefix + name, name, owner)
-            if (
-                isinstance(value, types.ModuleType)
-                and not prefix
-                and not is_library(vars(value).get("__file__") or "<frozen")
-            ):
-                self._globals(vars(value), code, owner, f"{name}.")
-
-
-def _late_names(attributes: dict[str, Any], known: frozenset[str], used: set[str]) -> tuple[str, ...]:
-    return tuple(used.intersection(attributes.keys() - known))
-
-
-def _put(content: dict, key: Any, value: Any) -> None:
-    content.pop(key, None) if value is ABSENT else content.__setitem__(key, value)
-
-
-def _truncate(content: Any, length: int) -> None:
-    while len(content) > length:
-        content.popitem() if isinstance(content, dict) else content.pop()
-
-
-def _refill(content: Any, items: tuple[Any, ...]) -> None:
-    content.clear()
-    content.update(items) if isinstance(content, set) else content.extend(items)
-
-
-def _fill_array(array: np.ndarray, content: bytes) -> None:
-    array[...] = np.frombuffer(content, array.dtype).reshape(array.shape)
-
-
-def _cell(cell: types.CellType) -> Any:
-    with suppress(ValueError):
-        return cell.cell_contents
-    return ABSENT
-
-
-def _set_cell(cell: types.CellType, value: Any) -> None:
-    delattr(cell, "cell_contents") if value is ABSENT else setattr(cell, "cell_contents", value)
-
-
-def _numpy_state(generator: Any) -> tuple[Callable[[], bytes], Callable[[bytes], None]]:
-    """Pickled only to be compared and put back; the bytes never leave this process."""
-    return lambda: pickle.dumps(generator.state), lambda state: setattr(generator, "state", pickle.loads(state))

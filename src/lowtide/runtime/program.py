@@ -37,7 +37,8 @@ class Program:
         self.signature = Signature(recording, call, optimizers, {v for v in graph.initial if graph.values[v] in moved})
         self._arena = arena() if plan.arena_peak_bytes is not None else None
         self._code = generate(recording, costs, plan, self._arena)
-        self._graph, self._updates, self._generators = graph, recording.updates, recording.draws.generators
+        self._homes, self._held = graph.values, graph.held_storages
+        self._updates, self._generators = recording.updates, recording.draws.generators
 
         positions = self.signature.positions
         self._initial = {found.value: positions[id(found.tensor)] for found in recording.outside}
@@ -66,7 +67,7 @@ class Program:
         owners = defaultdict(list)
         for leaf, old, _ in leaves:
             if old is not None:
-                owners[self._graph.values[old]].append(leaf)
+                owners[self._homes[old]].append(leaf)
         homes: dict[int, torch.Tensor | StateSlot] = {storage: tensors[at] for storage, at in self._moved.items()}
         buffers = [(tensors[at], size_bytes) for at, size_bytes in self._buffers]
         torch.autograd.graph.increment_version([tensors[at] for at in self._written])  # kernels run below autograd
@@ -77,7 +78,7 @@ class Program:
 
         results = _Results(self, call, outputs)
         for leaf, old, new in leaves:
-            if new is None or old is None or self._graph.values[old] != self._graph.values[new.value]:
+            if new is None or old is None or self._homes[old] != self._homes[new.value]:
                 leaf.grad = None if new is None else results.tensor(new)
         for put, content in self._effects:
             put(results.fill(content.tree) if isinstance(content, Template) else content)
@@ -86,7 +87,7 @@ class Program:
         return results.fill(self._result)
 
     def is_held(self, value: int) -> bool:
-        return self._graph.values[value] in self._graph.held_storages
+        return self._homes[value] in self._held
 
 
 class _Results:

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from lowtide.capture import private, trees
 from lowtide.capture.builder import is_movable
+from lowtide.capture.places import same
 from lowtide.capture.step import Recording
-from lowtide.capture.watch import same
 
 _ANY_TENSOR = object()
 _GRADIENT = operator.attrgetter("grad")

@@ -1,6 +1,7 @@
 """`lowtide.optimize`: a step that plans itself on first use, and keeps one plan for each signature."""
 
 import collections
+import gc
 import math
 import warnings
 import weakref
@@ -25,6 +26,7 @@ from lowtide.runtime.signature import Call, Mismatch
 
 MAX_PLANS = 16
 _RECENT_CALLS, _TOO_MANY_CAPTURES = 10, 5
+_WORTH_COLLECTING_BYTES = 64 * 2**20
 _SHARDED = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule")
 
 
@@ -121,6 +123,8 @@ class PlannedStep:
         else:
             self._note_capture(cause)
             program = Program(*self._preparer.prepare(args, kwargs), call, self._optimizers)
+            if program.summary.peak_bytes > _WORTH_COLLECTING_BYTES:
+                gc.collect()
             trim_heap()  # what planning has freed must not stay resident beside the arena
             try:
                 tensors = program.signature.bind(call)
