@@ -67,9 +67,8 @@ def _costs(source: Source, options: argparse.Namespace) -> Costs:
     if options.profile:
         return read_costs(options.profile, source.graph)
     if source.costs is not None:
-        if options.costs or options.spill:
-            flag = "--costs" if options.costs else "--spill"
-            raise InputError(f"{flag} does not apply to a node-link graph, whose costs are in units of its own")
+        if options.costs:
+            raise InputError("--costs does not apply to a node-link graph, which has costs of its own")
         return source.costs
     if (options.costs or ("measure" if source.case else "estimate")) == "estimate":
         return estimate(source.graph)
