@@ -6,6 +6,7 @@ The walk is breadth first through closures, globals, attributes and containers, 
 import collections
 import contextvars
 import functools
+import itertools
 import logging
 import operator
 import pickle
@@ -53,6 +54,34 @@ class Place:
     before: Any
     reach: bool = True
     """False where only a change by the step matters, such as the state of `random`."""
+
+
+class Unchanged:
+    """Tests many places at once. Most are a dict's entries or length, which are quickest read with no getter."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self._places = sorted(places, key=lambda place: (not _entry_of(place), not _sized_by(place)))
+        entries = [entry for place in self._places if (entry := _entry_of(place))]
+        self._dicts, self._keys = [content for content, _ in entries], [key for _, key in entries]
+        self._sized = [sized[0] for place in self._places if (sized := _sized_by(place))]
+        self._getters = [place.get for place in self._places[len(entries) + len(self._sized) :]]
+        self._before = [place.before for place in self._places]
+
+    def first_change(self) -> Place | None:
+        entries = map(dict.get, self._dicts, self._keys, itertools.repeat(ABSENT))
+        now = itertools.chain(entries, map(len, self._sized), map(operator.call, self._getters))
+        suspects = itertools.compress(self._places, map(operator.is_not, now, self._before))
+        return next((place for place in suspects if not same(place.get(), place.before)), None)
+
+
+def _entry_of(place: Place) -> tuple[dict, Any] | None:
+    get = place.get
+    content = getattr(get.func, "__self__", None) if isinstance(get, functools.partial) else None
+    return (content, get.args[0]) if type(content) in (dict, collections.OrderedDict) else None  # type: ignore
+
+
+def _sized_by(place: Place) -> tuple[Any, ...]:
+    return (place.get.__self__,) if getattr(place.get, "__name__", "") == "__len__" else ()  # type: ignore[attr-defined]
 
 
 def same(now: Any, before: Any) -> bool:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lowtide.capture import private, trees
 from lowtide.capture.builder import is_movable
-from lowtide.capture.places import same
+from lowtide.capture.places import Unchanged, same
 from lowtide.capture.step import Recording
 
 _ANY_TENSOR = object()
@@ -52,9 +52,7 @@ class Signature:
     def __init__(self, recording: Recording, call: Call, optimizers: Sequence[Optimizer], moved: set[int]) -> None:
         """`moved` are the initial values that the plan spills."""
         self._structure, self._modes = call.structure, call.modes
-        simple = [place for place in recording.guards if not _has_replaceable(place.before)]
-        self._getters, self._expected = [place.get for place in simple], [place.before for place in simple]
-        self._place_paths = [place.path for place in simple]
+        self._places = Unchanged([place for place in recording.guards if not _has_replaceable(place.before)])
         self._patterns = [(p.get, _pattern(p.before), p.path) for p in recording.guards if _has_replaceable(p.before)]
 
         self._optimizers = optimizers
@@ -85,9 +83,8 @@ class Signature:
             raise Mismatch(call.paths[_first_difference(call.structure, self._structure)])
         if call.modes != self._modes:
             raise Mismatch(next(name for name, value in call.modes.items() if value != self._modes[name]))
-        for at in compress(count(), map(operator.is_not, map(operator.call, self._getters), self._expected)):
-            if not same(self._getters[at](), self._expected[at]):
-                raise Mismatch(self._place_paths[at])
+        if changed := self._places.first_change():
+            raise Mismatch(changed.path)
         if self._forms() != self._optimizer_forms:
             raise Mismatch("an optimizer's options, hooks or state")
         tensors, has_gradient = self._gather(call)
