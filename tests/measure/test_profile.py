@@ -6,10 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowtide.capture.step import capture
+from lowtide.core.costs import Roofline
 from lowtide.core.errors import InputError
+from lowtide.core.graph import Operator
 from lowtide.measure import allocations
 from lowtide.measure.allocations import FOREVER, Allocation, arrange, traced
 from lowtide.measure.profile import Settings, profile
+from lowtide.measure.rates import Rates
 
 
 def graph_of(function, *args):
@@ -56,7 +59,7 @@ def test_the_profiler_sees_the_allocations_that_the_arena_sees(monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("setting", [{"repeats": 0}, {"threads": 1.5}, {"device": "tpu"}])
+@pytest.mark.parametrize("setting", [{"repeats": 0}, {"threads": 1.5}, {"device": "tpu"}, {"max_total_s": -1}])
 def test_bad_settings_are_refused(setting):
     with pytest.raises(InputError, match=repr(*setting.values())):
         Settings(**setting)
@@ -74,3 +77,20 @@ def test_a_kernels_live_allocations_never_overlap(drawn):
         if b.born < a.freed and first.result == second.result:
             low, high = sorted([first, second], key=lambda request: request.offset_bytes)
             assert low.offset_bytes + low.size_bytes <= high.offset_bytes
+
+
+def test_a_spent_allowance_leaves_the_large_operators_estimated():
+    graph = graph_of(lambda x: (x.expand(2**23, 8).cos(), x.sin()), torch.ones(8))
+    costs = profile(graph, Settings(transfers=False, max_total_s=0))
+    assert [cost.measured for cost in costs.operators] == [False, True]
+
+
+def test_an_estimate_follows_the_rate_of_its_own_type_where_one_was_measured():
+    def operator(target, moved_bytes):
+        return Operator(0, target=target, moved_bytes=moved_bytes)
+
+    rates = Rates(Roofline(1e9, 1e9, 0))
+    assert rates.time_s(operator("exp", 10**9)) == 1
+    for target, time_s in (("exp", 0.01), ("add", 0.002), ("neg", 0.001)):
+        rates.add(operator(target, 10**6), time_s)
+    assert [rates.time_s(operator(target, 10**9)) for target in ("exp", "sin")] == pytest.approx([10, 2])

@@ -34,6 +34,8 @@ from lowtide.measure.allocations import FOREVER, Allocation, aligned, arrange, t
 
 ENOUGH_S = 0.2
 """Repeats stop once they have taken this long: a slow kernel's time varies little."""
+SLOW_S = 0.3
+"""A kernel whose first run took this long gets no further warm-up, and one timed run."""
 UNTOUCHED_BYTES = 64 * 2**20
 """Beside a real model, an input this large is left as untouched pages, since profiling counts against the budget."""
 
@@ -83,7 +85,10 @@ def _measure_kernel(
         with torch.set_grad_enabled(operator.call.get("grad", False)):
             return kernel(*args, **kwargs)
 
+    start_s = time.perf_counter()
     result, allocations = traced(run)
+    if time.perf_counter() - start_s > SLOW_S:
+        warm_up = repeats = 1
     expected, tensors = decode(operator.call["results"]), flat_results(result)
     real = tuple(
         (Layout.of(tensor), tensor.untyped_storage().nbytes()) if view and tensor is not None else None

@@ -3,7 +3,7 @@
 import math
 import os
 import platform
-import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -15,12 +15,16 @@ import torch
 from lowtide.capture import private
 from lowtide.capture.calls import Layout, decode, kernel_key
 from lowtide.capture.optimizers import UPDATE, Update, options_of
-from lowtide.core.costs import ROOFLINES, Cost, Costs, Roofline, Transfers
+from lowtide.core.costs import ROOFLINES, Cost, Costs, Transfers
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph, Operator
 from lowtide.device.arena import trim_heap
 from lowtide.measure.operators import Measurement, Weights, measure_kernel, measure_update, operand_bytes
+from lowtide.measure.rates import Rates
 from lowtide.measure.transfers import measure_transfers
+
+_CHEAP_S = 1e-3
+"""An operator this quick is measured even after `max_total_s`."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Settings:
     """An operator that is expected to take longer, or that needs more bytes, is estimated."""
     max_operator_bytes: float = 3 * 2**30
     transfers: bool = True
+    max_total_s: float = math.inf
+    """An allowance for the whole profile. It goes to the cheapest operators first, and the rest are estimated."""
 
     def __post_init__(self) -> None:
         if self.device != "cpu":
@@ -41,6 +47,10 @@ class Settings:
             count = getattr(self, name)
             if not (type(count) is int and count >= 1) and (name, count) != ("threads", None):
                 raise InputError(f"{name} is {count!r}; it must be a whole number above zero")
+        for name in ("max_operator_s", "max_operator_bytes", "max_total_s"):
+            limit = getattr(self, name)
+            if type(limit) not in (int, float) or not limit >= 0:
+                raise InputError(f"{name} is {limit!r}; it must be a number, zero or more")
 
 
 @dataclass(frozen=True)
@@ -66,26 +76,44 @@ def profile(
     distinct = {key: at for at, key in enumerate(keys)}
     missing = distinct.keys() - known.keys()
     total, misrecorded = len(missing), set[int]()
+    rates, deadline_s = Rates(ROOFLINES[settings.device]), time.perf_counter() + settings.max_total_s
+    for key in distinct.keys() & known.keys():
+        rates.add(graph.operators[distinct[key]], known[key].cost.time_s)
     with _undisturbed(settings.threads):
-        for key, operator in zip(keys, graph.operators, strict=True):
+        for at in _order(graph, settings):
+            key, operator = keys[at], graph.operators[at]
             # A kernel may trust the size of what another made for it, and crash on scratch data of the wrong size.
             if key in missing and misrecorded.isdisjoint(operator.reads):
                 if progress:
                     progress(total - len(missing), total)
                 missing.remove(key)
-                if found := _measure(graph, distinct[key], settings, live or Live()):
+                left_s = (deadline_s - time.perf_counter()) / 2  # it runs twice at least
+                in_time = rates.time_s(operator) <= min(settings.max_operator_s, max(left_s, _CHEAP_S))
+                # An update is scaled up from a few rows, so it is quick whatever its size.
+                if (in_time or operator.target == UPDATE) and (found := _measure(graph, at, settings, live or Live())):
                     known[key] = found
+                    rates.add(operator, found.cost.time_s)
             if key not in known or known[key].real_results:
                 misrecorded.update(value for value in operator.makes if not graph.sizes_bytes[value])
         transfers = measure_transfers() if settings.transfers else Transfers()
         machine = hardware()
     trim_heap()
-    fitted = _fit([(graph.operators[at], known[key].cost) for key, at in distinct.items() if key in known])
     costs = (
-        known[key].cost if key in known else Cost(fitted.time_s(operator))
+        known[key].cost if key in known else Cost(rates.time_s(operator))
         for key, operator in zip(keys, graph.operators, strict=True)
     )
     return Costs(graph.digest, tuple(costs), transfers, settings.device, machine)
+
+
+def _order(graph: Graph, settings: Settings) -> list[int]:
+    """Under a time limit, the cheapest first, so that the dear ones are judged by rates that were really reached."""
+    if min(settings.max_operator_s, settings.max_total_s) == math.inf:
+        return list(range(len(graph.operators)))
+    times_s: list[float] = []
+    for operator in graph.operators:  # the reader of an empty value stays after its maker, which may be misrecorded
+        makers = [graph.producers[v] for v in operator.reads if not graph.sizes_bytes[v] and v in graph.producers]
+        times_s.append(max([ROOFLINES[settings.device].time_s(operator), *(times_s[at] for at in makers)]))
+    return sorted(range(len(times_s)), key=times_s.__getitem__)
 
 
 def hardware() -> str:
@@ -120,9 +148,8 @@ def _measure(graph: Graph, index: int, settings: Settings, live: Live) -> Measur
     operator = graph.operators[index]
     if operator.target == UPDATE:
         return _measure_update(operator, live.updates.get(index), settings.repeats)
-    too_slow = ROOFLINES[settings.device].time_s(operator) > settings.max_operator_s
     foreign = not operator.target.startswith("aten.")  # its side effects are unknown
-    if too_slow or foreign or operator.target == "aten.from_file.default":
+    if foreign or operator.target == "aten.from_file.default":
         return None
     if operand_bytes(graph, operator) > settings.max_operator_bytes:
         return None
@@ -159,13 +186,3 @@ def _whole_optimizer(kind: Any, options: dict[str, Any], largest: Layout, layout
     growth_bytes = three.workspace_bytes - two.workspace_bytes
     workspace_bytes = max(0, two.workspace_bytes + math.ceil(growth_bytes * (copies - 2)))
     return replace(two, time_s=three.time_s * copies / 3, workspace_bytes=workspace_bytes, measured=False, requests=())
-
-
-def _fit(measured: list[tuple[Operator, Cost]]) -> Roofline:
-    """The rates that this machine's larger kernels reached; nominal ones where there were none."""
-    nominal = ROOFLINES["cpu"]
-    slow = [(operator, cost.time_s) for operator, cost in measured if cost.time_s > 1e-4]
-    arithmetic = [op.flops / time_s for op, time_s in slow if op.flops > 10 * op.moved_bytes]
-    traffic = [op.moved_bytes / time_s for op, time_s in slow if op.moved_bytes and not op.flops]
-    rates = statistics.median(arithmetic or [nominal.flops_per_s]), statistics.median(traffic or [nominal.bytes_per_s])
-    return Roofline(*rates, nominal.launch_s)
