@@ -3,7 +3,9 @@
 import linecache
 import sys
 import sysconfig
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -12,7 +14,9 @@ import torch
 
 _OWN = (str(Path(__file__).parent.parent), str(Path(torch.__file__).parent))
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-
+_CALLS: ContextVar[Counter[str]] = ContextVar("calls")
+_CALL_NAME = "<lowtide call>"
+"""A key among a frame's locals. Holding the frame itself would keep its tensors alive, and its id is reused."""
 
 MASKING = "transformers.masking_utils"
 _WAYS_OUT = {
@@ -40,7 +44,11 @@ def _stack() -> Iterator[FrameType]:
 
 def run_step(function: object, args: tuple, kwargs: dict) -> object:
     """Calls the step. This frame marks where the user's stack begins."""
-    return function(*args, **kwargs)  # type: ignore[operator]
+    outer = _CALLS.set(Counter())
+    try:
+        return function(*args, **kwargs)  # type: ignore[operator]
+    finally:
+        _CALLS.reset(outer)
 
 
 def user_line(lines: Iterable[tuple[FrameType, int]] | None = None) -> str:
@@ -72,7 +80,19 @@ def way_out() -> str:
 
 
 def calling_module(paths: Mapping[int, str]) -> str:
-    for frame in _stack():
-        if frame.f_code.co_name == "_call_impl" and (path := paths.get(id(frame.f_locals.get("self")))) is not None:
-            return path
-    return ""
+    """The innermost running module's path. In `block@2.relu@3`, the block's second call is calling relu a third time.
+
+    Only calls that run an operator are counted, and those of the model itself are not.
+    """
+    calls, name = _CALLS.get(Counter()), ""
+    running: dict[str, str] = {}
+    for local in reversed([frame.f_locals for frame in _stack() if frame.f_code.co_name == "_call_impl"]):
+        if (path := paths.get(id(local.get("self")))) is None:
+            continue
+        if _CALL_NAME not in local:
+            owner = max((outer for outer in running if path.startswith(f"{outer}.")), key=len, default="")
+            first = running.get(owner, "") + path.removeprefix(owner)
+            calls[first] += 1
+            local[_CALL_NAME] = f"{first}@{calls[first]}" if path and calls[first] > 1 else first
+        running[path] = name = local[_CALL_NAME]
+    return name
