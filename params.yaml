@@ -44,12 +44,13 @@ verify:
   savings: []
   max_bytes: 1GiB
   max_step_s: 0.5
-conf_digest: sha256-de9387fecec43e88
+conf_digest: sha256-06300e619a872fb4
 models:
   alexnet:
     torchvision: alexnet
   bert:
     transformers: roberta
+    head: none
     seq_len: 256
     options:
       vocab_size: 50265
@@ -59,8 +60,44 @@ models:
       intermediate_size: 3072
       max_position_embeddings: 514
       type_vocab_size: 1
+  conformer:
+    factory: lowtide.zoo.networks:conformer
+    requires:
+    - torchaudio
+    options:
+      input_dim: 80
+      num_heads: 4
+      ffn_dim: 128
+      num_layers: 4
+      depthwise_conv_kernel_size: 31
+    inputs:
+    - - batch
+      - 400
+      - 80
+  deeplab:
+    torchvision: deeplabv3_resnet50
+    min_train_batch: 2
   efficientnet:
     torchvision: efficientnet_b0
+  emformer:
+    factory: lowtide.zoo.networks:emformer
+    requires:
+    - torchaudio
+    options:
+      input_dim: 512
+      num_heads: 8
+      ffn_dim: 2048
+      num_layers: 20
+      segment_length: 4
+      right_context_length: 1
+    inputs:
+    - - batch
+      - 400
+      - 512
+  googlenet:
+    torchvision: googlenet
+    options:
+      init_weights: true
   gpt2:
     transformers: gpt2
     head: causal_lm
@@ -71,12 +108,147 @@ models:
       n_embd: 768
       n_layer: 12
       n_head: 12
+  inception:
+    torchvision: inception_v3
+    options:
+      init_weights: true
+    inputs:
+    - - batch
+      - 3
+      - 299
+      - 299
+    min_train_batch: 2
+  llama:
+    transformers: llama
+    head: causal_lm
+    seq_len: 2048
+    options:
+      vocab_size: 32000
+      hidden_size: 4096
+      num_hidden_layers: 32
+      num_attention_heads: 32
+      intermediate_size: 11008
+      max_position_embeddings: 4096
+      attn_implementation: sdpa
   mnasnet:
     torchvision: mnasnet0_5
   mobilenet:
     torchvision: mobilenet_v2
     aliases:
     - mobilenet_v2
+  mobilenetv1:
+    factory: lowtide.zoo.networks:mobilenet_v1
+  opt-125m:
+    transformers: opt
+    head: none
+    seq_len: 2048
+    options:
+      vocab_size: 50272
+      hidden_size: 768
+      num_hidden_layers: 12
+      num_attention_heads: 12
+      ffn_dim: 3072
+      max_position_embeddings: 2048
+  opt-13b:
+    transformers: opt
+    head: none
+    seq_len: 2048
+    options:
+      vocab_size: 50272
+      hidden_size: 5120
+      num_hidden_layers: 40
+      num_attention_heads: 40
+      ffn_dim: 20480
+      max_position_embeddings: 2048
+  opt-1_3b:
+    transformers: opt
+    head: none
+    seq_len: 2048
+    aliases:
+    - opt-1.3b
+    options:
+      vocab_size: 50272
+      hidden_size: 2048
+      num_hidden_layers: 24
+      num_attention_heads: 32
+      ffn_dim: 8192
+      max_position_embeddings: 2048
+  opt-2_7b:
+    transformers: opt
+    head: none
+    seq_len: 2048
+    aliases:
+    - opt-2.7b
+    options:
+      vocab_size: 50272
+      hidden_size: 2560
+      num_hidden_layers: 32
+      num_attention_heads: 32
+      ffn_dim: 10240
+      max_position_embeddings: 2048
+  opt-30b:
+    transformers: opt
+    head: none
+    seq_len: 2048
+    options:
+      vocab_size: 50272
+      hidden_size: 7168
+      num_hidden_layers: 48
+      num_attention_heads: 56
+      ffn_dim: 28672
+      max_position_embeddings: 2048
+  opt-350m:
+    transformers: opt
+    head: none
+    seq_len: 2048
+    options:
+      vocab_size: 50272
+      hidden_size: 1024
+      num_hidden_layers: 24
+      num_attention_heads: 16
+      ffn_dim: 4096
+      max_position_embeddings: 2048
+      word_embed_proj_dim: 512
+      do_layer_norm_before: false
+  opt-66b:
+    transformers: opt
+    head: none
+    seq_len: 2048
+    options:
+      vocab_size: 50272
+      hidden_size: 9216
+      num_hidden_layers: 64
+      num_attention_heads: 72
+      ffn_dim: 36864
+      max_position_embeddings: 2048
+  opt-6_7b:
+    transformers: opt
+    head: none
+    seq_len: 2048
+    aliases:
+    - opt-6.7b
+    options:
+      vocab_size: 50272
+      hidden_size: 4096
+      num_hidden_layers: 32
+      num_attention_heads: 32
+      ffn_dim: 16384
+      max_position_embeddings: 2048
+  raft:
+    torchvision: raft_small
+    inputs:
+    - - batch
+      - 3
+      - 520
+      - 960
+    - - batch
+      - 3
+      - 520
+      - 960
+  resnet101:
+    torchvision: resnet101
+  resnet152:
+    torchvision: resnet152
   resnet18:
     torchvision: resnet18
     aliases:
@@ -91,6 +263,17 @@ models:
       - 112
   resnet50:
     torchvision: resnet50
+  squeezenet:
+    torchvision: squeezenet1_0
+  ssd:
+    factory: lowtide.zoo.networks:ssd
+    inputs:
+    - - batch
+      - 3
+      - 300
+      - 300
+  swin:
+    torchvision: swin_t
   transformer:
     factory: lowtide.zoo.networks:transformer
     options:
@@ -105,14 +288,28 @@ models:
     - - 20
       - batch
       - 512
+  transformer_dflt:
+    factory: lowtide.zoo.networks:transformer
+    inputs:
+    - - 10
+      - batch
+      - 512
+    - - 20
+      - batch
+      - 512
   vgg11:
     torchvision: vgg11
     aliases:
     - vgg
+  vgg16:
+    torchvision: vgg16
+  vgg19:
+    torchvision: vgg19
   vit:
     torchvision: vit_b_16
   xlmr:
     transformers: xlm-roberta
+    head: none
     seq_len: 256
     options:
       vocab_size: 250002

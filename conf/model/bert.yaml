@@ -2,6 +2,7 @@
 # The RoBERTa-base encoder.
 bert:
   transformers: roberta
+  head: none
   seq_len: 256
   options:
     vocab_size: 50265

@@ -2,6 +2,7 @@
 # The XLM-R-base encoder.
 xlmr:
   transformers: xlm-roberta
+  head: none
   seq_len: 256
   options:
     vocab_size: 250002

@@ -1,7 +1,9 @@
 """Argument types that several commands share."""
 
 import argparse
+import json
 import math
+from typing import Any
 
 
 def seconds(text: str) -> float:
@@ -18,3 +20,14 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
     return int(text)
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """A value is read as JSON, or as Python's True, False or None; anything else is text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as num_hidden_layers=4")
+    try:
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return key, value

@@ -7,13 +7,15 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from lowtide.cli.arguments import count
+from lowtide.cli.arguments import assignment, count
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph
-from lowtide.zoo.spec import AUTOCASTS, DEVICES, DTYPES, MODES, OPTIMIZERS, Case, find_spec
+from lowtide.zoo.spec import AUTOCASTS, DEVICES, DTYPES, MODES, OPTIMIZERS, Case, choose
 
-SOURCE_HELP = "a model's name, package.module:factory, or a graph file (lowtide's own, or NetworkX node-link)"
+MODEL_HELP = "a model's name, a Hugging Face id or config folder, or package.module:factory"
+SOURCE_HELP = f"{MODEL_HELP}; or a graph file (lowtide's own, or NetworkX node-link)"
+_SETTINGS = (*(each.name for each in fields(Case)), "options", "trust_remote_code")
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,39 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--dtype", choices=DTYPES, help="default: float32")
     group.add_argument("--autocast", choices=AUTOCASTS, nargs="?", const="bfloat16", help="default: off")
     group.add_argument("--device", choices=DEVICES, help="default: cpu")
+    group.add_argument("--ranks", type=count, metavar="N", help="data-parallel ranks; sizes are per rank (default: 1)")
+    group.add_argument(
+        "--option",
+        dest="options",
+        type=assignment,
+        action="append",
+        metavar="KEY=VALUE",
+        help="for the model's config or constructor, such as num_hidden_layers=4; may be repeated",
+    )
+    group.add_argument(
+        "--trust-remote-code", action="store_const", const=True, help="run the code that a Hugging Face model brings"
+    )
+
+
+def model_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, as `choose` takes them."""
+    given = {name: getattr(options, name) for name in _SETTINGS if getattr(options, name) is not None}
+    return given | ({"options": dict(given["options"])} if "options" in given else {})
 
 
 def load_source(options: argparse.Namespace, defaults: dict[str, Any] | None = None) -> Source:
-    names = [each.name for each in fields(Case)]
-    given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    """`defaults` are the settings that a plan records. A file cannot ask for trust, nor pass options to code."""
+    given = model_settings(options)
     path = Path(options.source)
     if path.is_file() or path.suffix.lower() == ".json":
         from lowtide.core.nodelink import read_problem
 
         if given:
-            raise InputError(f"--{next(iter(given)).replace('_', '-')} is for models; {path} is already a graph")
+            flag = next(iter(given)).replace("_", "-").replace("options", "option")
+            raise InputError(f"--{flag} is for models; {path} is already a graph")
         return Source(*read_problem(path), None)
-    spec = find_spec(options.source)
-    case = Case(**{name: value for name, value in (defaults or {}).items() if name in names} | given)
+    recorded = {each.name: defaults[each.name] for each in fields(Case) if defaults and each.name in defaults}
+    spec, case = choose(options.source, **recorded | given)
     from lowtide.zoo.load import load
 
     return Source(load(spec, case), None, asdict(case))

@@ -1,13 +1,13 @@
-"""Builds a model, its inputs and its step. Weights are random, and nothing is downloaded."""
+"""Builds a model, its inputs and its step. Weights are random."""
 
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,15 +15,11 @@ from torch import nn
 from torch.nn import functional
 
 from lowtide.capture import private, trees
-from lowtide.core.errors import InputError, unknown
+from lowtide.core.errors import InputError, LowtideError, unknown
+from lowtide.core.extras import require
+from lowtide.zoo import huggingface
 from lowtide.zoo.spec import OPTIMIZERS, Case, ModelSpec
-
-_AUTO_CLASSES = {
-    "none": "AutoModel",
-    "causal_lm": "AutoModelForCausalLM",
-    "masked_lm": "AutoModelForMaskedLM",
-    "seq2seq_lm": "AutoModelForSeq2SeqLM",
-}
+from lowtide.zoo.weightless import Made, make_fake, on_meta
 
 
 @dataclass(frozen=True)
@@ -32,25 +28,37 @@ class Workload:
     state: tuple[nn.Module | torch.optim.Optimizer, ...]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    loss: Callable[..., torch.Tensor] | None = None
+    """The forward part of a training step."""
+
+
+@contextmanager
+def blaming(doing: str) -> Iterator[None]:
+    """A model's own code may raise anything. It becomes one message."""
+    try:
+        yield
+    except (LowtideError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(f"cannot {doing}: {type(error).__name__}: {cause}") from error
 
 
 def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
     """Without `weights` every tensor is fake: the step can be captured, and takes no memory."""
-    batch_size = max(case.batch_size, spec.min_train_batch if case.mode == "train" else 1)
-    sizes = {"batch": batch_size, "seq": case.seq_len or spec.seq_len}
-    make = _torchvision if spec.torchvision else _transformers if spec.transformers else _factory
-    with torch.random.fork_rng(devices=[]), nullcontext() if weights else torch.device("meta"):
-        torch.manual_seed(0)
-        model, inputs = make(spec, sizes)
-        if inputs is None:
-            inputs = tuple(torch.randn([sizes.get(size, size) for size in shape]) for shape in spec.inputs)  # type: ignore
-    dtype = getattr(torch, case.dtype)
-    model.to(dtype).train(case.mode == "train")
+    dtype, device = getattr(torch, case.dtype), torch.device(case.device, 0 if case.device == "cuda" else None)
+    make = partial(_make, spec, case, dtype)
+    with blaming(f"build {spec.name}"):
+        model, inputs = make() if weights else on_meta(make)
+    model.train(case.mode == "train")
     inputs = trees.mapped(
         inputs, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, torch.Tensor
     )
-    if not weights:
-        inputs = _make_fake(model, inputs, torch.device(case.device))
+    if weights:
+        model.to(device)
+        inputs = trees.mapped(inputs, lambda tensor: tensor.to(device), torch.Tensor)
+    else:
+        inputs = make_fake(model, inputs, device)
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (tuple(inputs), {})
     autocast = {"dtype": getattr(torch, case.autocast or "bfloat16"), "enabled": case.autocast is not None}
 
@@ -61,18 +69,23 @@ def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
 
     if case.mode == "eval":
         return Workload(infer, (model,), args, kwargs)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(f"{spec.name} has no parameter to train; choose the mode eval")
     kind, options = OPTIMIZERS[case.optimizer]
     optimizer = getattr(torch.optim, kind)(model.parameters(), **options)
 
-    def train(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def forward(*args: Any, **kwargs: Any) -> torch.Tensor:
         with torch.autocast(case.device, **autocast):
-            loss = _loss(model(*args, **kwargs))
+            return _loss(model(*args, **kwargs))
+
+    def train(*args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = forward(*args, **kwargs)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
-    return Workload(train, (model, optimizer), args, kwargs)
+    return Workload(train, (model, optimizer), args, kwargs, forward)
 
 
 def _predictions(output: Any) -> list[torch.Tensor]:
@@ -94,65 +107,39 @@ def _loss(output: Any) -> torch.Tensor:
     return sum(losses[1:], losses[0])
 
 
-def _library(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputError(f'this model needs {name}. In a clone of lowtide, run: pip install ".[models]"') from None
+def _make(spec: ModelSpec, case: Case, dtype: torch.dtype) -> Made:
+    batch_size, seq_len = spec.batch_size(case), case.seq_len or spec.seq_len
+    for name in spec.missing:
+        require(name)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        if spec.transformers:
+            return huggingface.make(spec, batch_size, seq_len, dtype)
+        model, inputs = (_torchvision(spec), None) if spec.torchvision else _factory(spec, batch_size, seq_len)
+        if inputs is None:
+            inputs = tuple(torch.randn(shape) for shape in spec.shapes(batch_size, seq_len))
+    return model.to(dtype), inputs
 
 
-def _torchvision(spec: ModelSpec, _: dict[str, Any]) -> tuple[nn.Module, None]:
-    models = _library("torchvision").models
+def _torchvision(spec: ModelSpec) -> nn.Module:
+    models = require("torchvision").models
     if spec.torchvision not in models.list_models():
         raise unknown("torchvision model", spec.torchvision, models.list_models())
-    return models.get_model(spec.torchvision, **spec.options), None
+    builder = models.get_model_builder(spec.torchvision)
+    random = {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
+    return builder(**random | dict(spec.options))
 
 
-def _transformers(spec: ModelSpec, sizes: dict[str, Any]) -> tuple[nn.Module, dict[str, torch.Tensor]]:
-    library = _library("transformers")
-    if spec.transformers not in library.CONFIG_MAPPING:
-        raise unknown("transformers architecture", spec.transformers, library.CONFIG_MAPPING.keys())
-    config = library.AutoConfig.for_model(spec.transformers, **{"use_cache": False, **spec.options})
-    if sizes["seq"] > (longest := getattr(config, "max_position_embeddings", None) or sizes["seq"]):
-        raise InputError(f"{spec.name} has {longest} positions, too few for a sequence length of {sizes['seq']}")
-    model = getattr(library, _AUTO_CLASSES[spec.head]).from_config(config)
-    if spec.head == "causal_lm":
-        model.loss_type = "ForCausalLM"  # the default, which the library warns about when it has to assume it
-    tokens = torch.randint(config.vocab_size, (sizes["batch"], sizes["seq"]))
-    names = ["input_ids"] + ["labels"] * (spec.head != "none") + ["decoder_input_ids"] * config.is_encoder_decoder
-    return model, dict.fromkeys(names, tokens)
-
-
-def _factory(spec: ModelSpec, sizes: dict[str, Any]) -> tuple[nn.Module, Any]:
+def _factory(spec: ModelSpec, batch_size: int, seq_len: int | None) -> Made:
     module, _, name = str(spec.factory).partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    try:
+    with blaming(f"load the factory {spec.factory!r}"), torch.device("cpu"):  # its module's own tensors are real
         factory = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"cannot load the factory {spec.factory!r}: {error}") from None
-    offered = {"batch_size": sizes["batch"], "seq_len": sizes["seq"]}
+    offered = {"batch_size": batch_size, "seq_len": seq_len}
     accepted = inspect.signature(factory).parameters
     made = factory(**{key: value for key, value in offered.items() if key in accepted and value}, **spec.options)
     model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-    if not isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module) or not isinstance(inputs, torch.Tensor | tuple | list | Mapping | None):
         raise InputError(f"the factory {spec.factory!r} must return a module, or a module and its inputs")
-    return model, (inputs,) if torch.is_tensor(inputs) else inputs
-
-
-def _make_fake(model: nn.Module, inputs: Any, device: torch.device) -> Any:
-    """Swap each meta tensor for a fake one on the device. Tied weights stay tied."""
-    mode = private.FakeTensorMode()
-    fakes: dict[torch.Tensor, torch.Tensor] = {}
-
-    def fake(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_meta and tensor not in fakes:
-            made = private.FakeTensor(mode, tensor.detach(), device)
-            fakes[tensor] = nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else made
-        return fakes.get(tensor, tensor)
-
-    for module in model.modules():
-        own = [*module.named_parameters(recurse=False, remove_duplicate=False), *module.named_buffers(recurse=False)]
-        for name, tensor in own + [pair for pair in vars(module).items() if torch.is_tensor(pair[1])]:
-            setattr(module, name, fake(tensor))
-    return trees.mapped(inputs, fake, torch.Tensor)
+    return model, (inputs,) if torch.is_tensor(inputs) else dict(inputs) if isinstance(inputs, Mapping) else inputs

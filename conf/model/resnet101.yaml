@@ -1,0 +1,3 @@
+# @package models
+resnet101:
+  torchvision: resnet101

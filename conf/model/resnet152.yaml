@@ -1,0 +1,3 @@
+# @package models
+resnet152:
+  torchvision: resnet152

@@ -1,0 +1,3 @@
+# @package models
+squeezenet:
+  torchvision: squeezenet1_0

@@ -1,0 +1,3 @@
+# @package models
+swin:
+  torchvision: swin_t

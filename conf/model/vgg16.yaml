@@ -1,0 +1,3 @@
+# @package models
+vgg16:
+  torchvision: vgg16

@@ -1,0 +1,3 @@
+# @package models
+vgg19:
+  torchvision: vgg19
