@@ -1,0 +1,123 @@
+"""Peaks and snapshots, taken from outside a method so that the figure means the same for each.
+
+On the CPU a peak is the model and its inputs plus the rise in the process's resident size. On CUDA it is what
+PyTorch's allocator has reserved. Both count an arena's gaps and an allocator's fragmentation alike.
+"""
+
+import ctypes
+import gc
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowtide.analysis.compare import private
+from lowtide.analysis.compare.equality import final_state, tensors_in
+from lowtide.core import files
+from lowtide.device.arena import trim_heap
+from lowtide.measure import resident
+from lowtide.measure.allocations import FOREVER, traced
+from lowtide.measure.profile import hardware
+from lowtide.zoo.build import Workload
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_EXACT_BYTES, _USUAL_BYTES = 2**16, 2**25
+
+
+class CpuMeter:
+    """Between `start` and `stop`, freed blocks go straight back to the system. That slows eager: time it afterwards."""
+
+    allocated_peak_bytes: int | None = None
+
+    def __init__(self) -> None:
+        self._resident: resident.PeakMeter | None = None
+        self._held_bytes = 0
+        _keep_freed_blocks_below(_EXACT_BYTES)
+
+    def start(self, work: Workload) -> None:
+        self._held_bytes = _held_bytes(work)
+        self._resident = resident.PeakMeter() if resident.is_supported() else None
+
+    def forget_peak(self) -> None:
+        gc.collect()
+        trim_heap()
+        if self._resident:
+            self._resident.forget_peak()
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return self._held_bytes + max(0, self._resident.peak_bytes) if self._resident else None
+
+    def stop(self) -> None:
+        _keep_freed_blocks_below(_USUAL_BYTES)  # the most that glibc's own threshold rises to
+
+    def wait(self) -> None:
+        pass
+
+    def hardware(self) -> str:
+        return hardware()
+
+    def snapshot(self, step: Callable[[], Any], work: Workload, stem: str) -> str:
+        """Each allocation of one step, in the format of `lowtide pack`. Time counts allocations and frees."""
+        held_bytes, (_, allocations) = _held_bytes(work), traced(step)
+        end = 2 + max((block.born if block.freed == FOREVER else block.freed for block in allocations), default=0)
+        lines = ["id,lower,upper,size", f"state,0,{end},{held_bytes}"]
+        lines += [f"{at},{b.born},{min(b.freed, end)},{b.size_bytes}" for at, b in enumerate(allocations)]
+        files.write_text(Path(f"{stem}.csv"), "\n".join(lines) + "\n")
+        return f"{stem}.csv"
+
+
+class CudaMeter:
+    def start(self, _: Workload) -> None:
+        self.forget_peak()
+
+    def forget_peak(self) -> None:
+        gc.collect()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    @property
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_reserved()
+
+    @property
+    def allocated_peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated()
+
+    def stop(self) -> None:
+        pass
+
+    def wait(self) -> None:
+        torch.cuda.synchronize()
+
+    def hardware(self) -> str:
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+
+    def snapshot(self, step: Callable[[], Any], _: Workload, stem: str) -> str:
+        """PyTorch's own, for its viewer."""
+        partial = Path(f"{stem}.partial")
+        private.cuda_snapshot(step, partial)
+        return str(partial.replace(f"{stem}.pickle"))
+
+
+def meter_for(device: str) -> CpuMeter | CudaMeter:
+    return CudaMeter() if device == "cuda" else CpuMeter()
+
+
+def _keep_freed_blocks_below(size_bytes: int) -> None:
+    with suppress(AttributeError):  # not glibc
+        library = ctypes.CDLL(None)
+        library.mallopt(_M_MMAP_THRESHOLD, size_bytes)
+        library.mallopt(_M_TRIM_THRESHOLD, 2 * size_bytes)
+
+
+def _held_bytes(work: Workload) -> int:
+    """The storages of the state and the inputs, each once."""
+    attributes = [list(vars(module).values()) for module in work.state[0].modules()]  # type: ignore[union-attr]
+    tensors = [*final_state(work).values(), *tensors_in([work.args, work.kwargs]).values()]
+    tensors += [item for items in attributes for item in items if torch.is_tensor(item)]
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

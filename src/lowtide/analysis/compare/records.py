@@ -1,0 +1,137 @@
+"""What a comparison is asked to run, and what it found, as plain data. Imports no torch."""
+
+import csv
+import io
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from lowtide.core.budget import format_bytes
+from lowtide.core.errors import InputError
+
+KINDS = ("eager", "checkpoint", "compile", "lowtide")
+OK = "ok"
+
+
+@dataclass(frozen=True)
+class Method:
+    kind: str
+    label: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """For `lowtide`, the keywords of `optimize`; for `compile`: backend, dynamic and activation_memory_budget."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """Added to its process's."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int = 5
+    threads: int | None = None
+    method_timeout_s: float = 1800
+    snapshots: str | None = None
+    """A folder."""
+
+    def __post_init__(self) -> None:
+        for name, count in (("steps", self.steps), ("threads", 1 if self.threads is None else self.threads)):
+            if type(count) is not int or count < 1:
+                raise InputError(f"{name} is {count!r}; it must be a whole number above zero")
+        if not is_number(self.method_timeout_s) or self.method_timeout_s <= 0:
+            raise InputError(f"the timeout of a method is {self.method_timeout_s!r}; it must be seconds above zero")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One method's figures, all measured but the promise. docs/compare.md describes each; None is not known."""
+
+    method: str
+    label: str
+    status: str
+    cause: str = ""
+    setup_s: float | None = None
+    first_call_s: float | None = None
+    compile_s: float | None = None
+    step_s: float | None = None
+    step_stdev_s: float | None = None
+    speedup: float | None = None
+    cold_peak_bytes: int | None = None
+    warm_peak_bytes: int | None = None
+    compression_ratio: float | None = None
+    allocated_peak_bytes: int | None = None
+    promised_peak_bytes: int | None = None
+    equal: bool | None = None
+    first_result_difference: float | None = None
+    last_result_difference: float | None = None
+    state_difference: float | None = None
+    graphs: int | None = None
+    graph_breaks: int | None = None
+    snapshot: str | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    model: str
+    case: dict[str, Any]
+    hardware: str
+    steps: int
+    rows: tuple[Row, ...]
+
+    def __str__(self) -> str:
+        case = self.case
+        title = f"{self.model}, {case['mode']}, batch {case['batch_size']}"
+        title += f", {case['autocast']} autocast" if case["autocast"] else ""
+        title += f": measured on {self.hardware}" if self.hardware else ""
+        table = [_HEADINGS, *(_cells(row) for row in self.rows if row.status == OK)]
+        label_width = max(len(row.label) for row in self.rows)
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+
+        def line(label: str, cells: tuple[str, ...]) -> str:
+            return "  ".join([label.ljust(label_width), *map(str.rjust, cells, widths)]).rstrip()
+
+        lines = [title, "", line("", _HEADINGS)]
+        for row in self.rows:
+            failure = f"{row.label.ljust(label_width)}  {row.status}: {row.cause}"
+            lines.append(line(row.label, _cells(row)) if row.status == OK else failure)
+        notes = [f"{row.label}: {row.note}" for row in self.rows if row.note]
+        return "\n".join([*lines, "", _LEGEND.format(steps=self.steps), *notes])
+
+
+_HEADINGS = ("first call", "compiling", "step", "speed-up", "cold peak", "warm peak", "compression", "equal")
+_LEGEND = "A step is the median of {steps}, ± their standard deviation. Speed-up and compression: eager's over its own."
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    def seconds(time_s: float | None) -> str:
+        return "" if time_s is None else f"{time_s:.2f} s" if time_s >= 1 else f"{1000 * time_s:.1f} ms"
+
+    def ratio(value: float | None) -> str:
+        return "" if value is None else f"{value:.2f}x"
+
+    spread = "" if row.step_stdev_s is None or not row.step_s else f" ±{row.step_stdev_s / row.step_s:.0%}"
+    peaks = ("" if size is None else format_bytes(size) for size in (row.cold_peak_bytes, row.warm_peak_bytes))
+    times = seconds(row.first_call_s), seconds(row.compile_s), seconds(row.step_s) + spread, ratio(row.speedup)
+    return *times, *peaks, ratio(row.compression_ratio), {True: "yes", False: "no", None: ""}[row.equal]
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    return asdict(comparison) | {"rows": [asdict(row) for row in comparison.rows]}
+
+
+def as_csv(*comparisons: Comparison) -> str:
+    """One line a row, led by its model and case."""
+    text = io.StringIO()
+    cases = dict.fromkeys(key for comparison in comparisons for key in comparison.case)
+    writer = csv.DictWriter(
+        text, ["model", *cases, *(each.name for each in fields(Row)), "hardware"], lineterminator="\n"
+    )
+    writer.writeheader()
+    for found in comparisons:
+        writer.writerows(
+            {"model": found.model, **found.case, **asdict(row), "hardware": found.hardware} for row in found.rows
+        )
+    return text.getvalue()
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

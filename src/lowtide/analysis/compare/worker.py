@@ -1,0 +1,130 @@
+"""The process that measures one method. Every method goes through the same calls, in the same order."""
+
+import gc
+import json
+import os
+import pickle
+import signal
+import statistics
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowtide.analysis.compare.equality import Reference, final_state
+from lowtide.analysis.compare.meters import meter_for
+from lowtide.analysis.compare.methods import rehearse, wrap
+from lowtide.analysis.compare.process import Job
+from lowtide.analysis.compare.records import OK
+from lowtide.core import files
+from lowtide.core.errors import InputError, LowtideError
+from lowtide.core.extras import compiler_command
+from lowtide.zoo.build import Workload, build
+
+_NO_MEMORY = ("can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc")
+
+
+def measure(job: Job, work: Workload) -> dict[str, Any]:
+    """The fields of its row, and the hardware."""
+    meter, reference = meter_for(job.case.device), Reference(Path(job.reference), job.leads)
+
+    def timed(call: Callable[[], Any]) -> tuple[float, Any]:
+        meter.wait()
+        start_s = time.perf_counter()
+        result = call()
+        meter.wait()
+        return time.perf_counter() - start_s, result
+
+    setup_s, _ = timed(lambda: rehearse(job.method, job.case))
+    torch.manual_seed(1)
+    meter.start(work)
+    wrapped = wrap(job.method, work)
+
+    def step() -> Any:
+        return wrapped.step(*work.args, **work.kwargs)
+
+    first_call_s, result = timed(step)
+    cold_peak_bytes = meter.peak_bytes
+    reference.hold("first_result", result)
+    del result
+    meter.forget_peak()
+    step()
+    warm = {"warm_peak_bytes": meter.peak_bytes, "allocated_peak_bytes": meter.allocated_peak_bytes}
+
+    meter.stop()
+    gc.collect()  # or a full collection of what compiling left would land in one timed step
+    step()
+    times_s = [timed(step)[0] for _ in range(job.settings.steps - 1)]
+    time_s, result = timed(step)
+    times_s.append(time_s)
+    reference.hold("last_result", result)
+    del result
+    reference.hold("state", final_state(work))
+
+    step_s, equality, own = statistics.median(times_s), reference.figures(), wrapped.figures()
+    return {
+        "status": OK,
+        "setup_s": setup_s,
+        "first_call_s": first_call_s,
+        "compile_s": max(0.0, first_call_s - step_s) if job.method.kind in ("compile", "lowtide") else None,
+        "step_s": step_s,
+        "step_stdev_s": statistics.stdev(times_s) if len(times_s) > 1 else None,
+        "cold_peak_bytes": cold_peak_bytes,
+        **warm,
+        **equality,
+        **own,
+        "note": " ".join(filter(None, (own.get("note"), equality.get("note")))),
+        "snapshot": job.snapshot and meter.snapshot(step, work, job.snapshot),
+        "hardware": meter.hardware(),
+    }
+
+
+def failure(error: Exception) -> dict[str, str]:
+    text = " ".join(str(error).split("\n\n")[0].split())
+    cause = text if isinstance(error, LowtideError) else f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in text for words in _NO_MEMORY):
+        return {"status": "out of memory", "cause": cause}
+    if "No working C++ compiler" in text:
+        cause = f"inductor needs a C++ compiler. Run: {compiler_command()}"
+    return {"status": "failed", "cause": cause}
+
+
+def answer(job: Job) -> dict[str, Any]:
+    work = None
+    try:
+        if job.case.device == "cuda" and not torch.cuda.is_available():
+            raise InputError("this machine has no CUDA device that torch can use; choose the device cpu")
+        if job.settings.threads:
+            torch.set_num_threads(job.settings.threads)
+        work = build(job.spec, job.case)
+        with warnings.catch_warnings(record=True) as caught:
+            found = measure(job, work)
+    except Exception as error:  # noqa: BLE001 - a method may raise anything, and it becomes the row's cause
+        found = failure(error)
+        unusable = work is None and isinstance(error, InputError) and found["status"] == "failed"
+        return {"refusal": str(error)} if unusable else found
+    ours = dict.fromkeys(text for warning in caught if (text := str(warning.message)).startswith("lowtide"))
+    return found | {"note": " ".join([found["note"], *ours]).strip()}
+
+
+def main(folder: Path) -> None:
+    def end_with_parent() -> None:
+        os.read(0, 1)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    with suppress(OSError):  # if memory runs out, Linux should end this process and none of the user's others
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    job = pickle.loads((folder / "job").read_bytes())
+    files.write_text(folder / "answer.json", json.dumps(answer(job)))
+    os._exit(0)  # tearing down the interpreter would only take time
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
