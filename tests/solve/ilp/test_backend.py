@@ -85,8 +85,15 @@ def test_a_mistyped_solver_is_refused_with_the_installed_ones():
 
 def test_a_missing_wheel_is_refused_with_the_install_command(monkeypatch):
     monkeypatch.setattr(backend, "find_spec", lambda package: None)
-    with pytest.raises(InputError, match=r'pip install "\.\[ilp\]"'):
+    with pytest.raises(InputError, match=r"pip install 'pyomo>=[\d.]+' 'swiglpk>=5'$"):
         require_solver.__wrapped__("glpk")
+
+
+@pytest.mark.parametrize("name", backend._PROGRAMS)
+def test_a_missing_solver_program_is_refused_with_the_install_command(monkeypatch, name):
+    monkeypatch.setattr(backend, "_pyomo_finds", lambda name: False)
+    with pytest.raises(InputError, match=rf"'{name}' is not installed.*un: .*(pip|conda) install"):
+        require_solver.__wrapped__(name)
 
 
 def test_placing_plans_does_not_import_pyomo():

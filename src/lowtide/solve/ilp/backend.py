@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lowtide.core.errors import InputError, unknown
+from lowtide.core.extras import install_command
 from lowtide.solve.ilp.engines import Outcome, Status, run
 from lowtide.solve.limits import Limits
 
@@ -34,6 +35,8 @@ GRACE_S = 0.5
 MAX_UNITS = 10_000
 _WHEELS = {"glpk": "swiglpk", "highs": "highspy"}
 _PROGRAMS = ("cbc", "cplex", "cplex_direct", "gurobi", "gurobi_direct", "mosek", "scip", "xpress")
+_MAKERS_WHEELS = {"cplex": "cplex", "gurobi": "gurobipy", "mosek": "mosek", "xpress": "xpress"}
+_CONDA_PACKAGES = {"cbc": "coin-or-cbc", "scip": "scip"}
 
 
 def size_unit(sizes_bytes: Iterable[int], total_bytes: int | None = None) -> int:
@@ -58,12 +61,19 @@ def require_solver(name: str) -> None:
     """Raise `InputError` unless this solver can run here."""
     if not hasattr(os, "fork"):
         raise InputError("the ILP solvers need a system with fork, such as Linux or macOS; run without a solver")
-    for package in ("pyomo", _WHEELS.get(name, "pyomo")):
-        if find_spec(package) is None:
-            raise InputError(f'solver {name!r} needs the {package} package; run: pip install ".[ilp]"')
+    if missing := [package for package in ("pyomo", _WHEELS.get(name)) if package and find_spec(package) is None]:
+        raise InputError(f"solver {name!r} needs {' and '.join(missing)}. Run: {install_command(*missing)}")
     if name not in _WHEELS and not _pyomo_finds(name):
-        wheels = [solver for solver, package in _WHEELS.items() if find_spec(package)]
-        raise unknown("or uninstalled solver", name, [*wheels, *filter(_pyomo_finds, _PROGRAMS)])
+        if name in _PROGRAMS:
+            raise InputError(f"solver {name!r} is not installed, or has no licence. {_way_to_get(name)}")
+        raise unknown("or uninstalled solver", name, [*_WHEELS, *filter(_pyomo_finds, _PROGRAMS)])
+
+
+def _way_to_get(name: str) -> str:
+    if name in _CONDA_PACKAGES:
+        return f"Choose highs, which pip installs. Or run: conda install -c conda-forge {_CONDA_PACKAGES[name]}"
+    advice = "Its wheel serves the solver cplex_direct. " if name == "cplex" else ""
+    return f"{advice}Run: {install_command(_MAKERS_WHEELS[name.removesuffix('_direct')])}"
 
 
 def _pyomo_finds(name: str) -> bool:
