@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from lowtide.cli.arguments import count, seconds
@@ -11,7 +13,11 @@ from lowtide.core.budget import parse_budget
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.describe import as_json, describe
 from lowtide.core.errors import InputError
-from lowtide.core.files import read_costs, write_costs, write_graph, write_plan
+from lowtide.core.files import read_costs, write_costs, write_graph, write_plan, write_text
+from lowtide.report.draw import check_drawable, write_drawing
+
+_CURVES_SHARE = 0.25
+"""Asking for a report never takes time from the plan. Its curves get what is left, or this share of the timeout."""
 
 
 def register(commands: Any) -> None:
@@ -25,6 +31,9 @@ def register(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
     parser.add_argument("--save-graph", type=Path, metavar="FILE", help="write the graph")
     parser.add_argument("--save-profile", type=Path, metavar="FILE", help="write the costs")
+    parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page about the step and its plans")
+    parser.add_argument("--draw", type=Path, metavar="FILE", help="draw the graph: .dot, .gv, .svg, .png or .pdf")
+    parser.add_argument("--trace", type=Path, metavar="FILE.json", help="write the plan as a trace for Perfetto")
     costs = parser.add_mutually_exclusive_group()
     costs.add_argument("--costs", choices=("measure", "estimate"), help="default: measure a model, estimate a file")
     costs.add_argument("--profile", type=Path, metavar="FILE", help="use stored costs")
@@ -35,7 +44,7 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     budget = parse_budget(options.budget)
-    _refuse_clashes(options)
+    _check_outputs(options)
     from lowtide.solve.ilp.backend import require_solver
     from lowtide.solve.limits import Limits
     from lowtide.solve.planner import make_plan
@@ -48,19 +57,56 @@ def run(options: argparse.Namespace) -> None:
         write_graph(options.save_graph, graph)
     if options.save_profile:
         write_costs(options.save_profile, costs)
-    plan = make_plan(graph, costs, budget, Limits.after(options.timeout, options.solver), options.spill)
+    if options.draw:
+        write_drawing(options.draw, graph)
+    limits = Limits.after(options.timeout, options.solver)
+    plan = make_plan(graph, costs, budget, limits, options.spill)
+    curves_s = max(limits.remaining_s, _CURVES_SHARE * options.timeout)
     if options.output:
         write_plan(options.output, graph, costs, plan, source.case)
+    if options.trace:
+        from lowtide.report.trace import write_trace
+
+        write_trace(options.trace, graph, costs, plan)
+    if options.report:
+        from lowtide.report.single import single_page
+
+        text = single_page(graph, costs, plan, _settings(source, options), Limits.after(curves_s, options.solver))
+        write_text(options.report, text)
     summary = describe(graph, costs, plan)
     print(json.dumps(as_json(summary)) if options.json else summary)
 
 
-def _refuse_clashes(options: argparse.Namespace) -> None:
-    taken = {path.resolve() for path in (Path(options.source), options.profile) if path and path.is_file()}
-    for path in filter(None, (options.output, options.save_graph, options.save_profile)):
-        if path.resolve() in taken or path.is_dir():
-            raise InputError(f"{path} is a folder, an input or another output; name a file of its own")
-        taken.add(path.resolve())
+def _check_outputs(options: argparse.Namespace) -> None:
+    inputs = (Path(options.source), Path(options.source, "config.json"), options.profile)
+    taken = [path.resolve() for path in inputs if path and os.path.isfile(path)]  # noqa: PTH113 (it never raises)
+    outputs = (options.output, options.save_graph, options.save_profile, options.report, options.draw, options.trace)
+    for path in filter(None, outputs):
+        try:
+            target = path.resolve()
+            if target.is_dir() or any(target.is_relative_to(other) or other.is_relative_to(target) for other in taken):
+                raise InputError(f"{path} is a folder, an input or another output; name a file of its own")
+            _require_writable(path)
+        except (OSError, RuntimeError) as error:  # the second: a loop of links
+            raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}; name another file") from None
+        taken.append(target)
+    if options.draw:
+        check_drawable(options.draw)
+
+
+def _require_writable(path: Path) -> None:
+    """A file is replaced, not written into, so it is the nearest folder that must take a new file."""
+    if path.exists() and not os.access(path, os.W_OK):
+        raise InputError(f"cannot write {path}: it is read-only; name another file")
+    if path.is_file() or not path.exists():
+        TemporaryFile(dir=next(folder for folder in path.resolve().parents if folder.exists())).close()
+
+
+def _settings(source: Source, options: argparse.Namespace) -> dict[str, Any]:
+    """What the page says was planned."""
+    changed = ", ".join(f"{key}={value}" for key, value in options.options or ())
+    model = options.source if source.case else source.graph.name or Path(options.source).name
+    return (source.case or {}) | {"model": model, "options": changed, "budget": options.budget}
 
 
 def _costs(source: Source, options: argparse.Namespace) -> Costs:
@@ -70,9 +116,11 @@ def _costs(source: Source, options: argparse.Namespace) -> Costs:
         if options.costs:
             raise InputError("--costs does not apply to a node-link graph, which has costs of its own")
         return source.costs
+    device = source.case["device"] if source.case else "cpu"
     if (options.costs or ("measure" if source.case else "estimate")) == "estimate":
-        return estimate(source.graph)
+        return estimate(source.graph, device)
     from lowtide.measure.profile import Settings, profile
 
-    settings = Settings(threads=options.threads, transfers=options.spill or bool(options.save_profile))
+    transfers = bool(options.spill or options.save_profile or options.report)
+    settings = Settings(device=device, threads=options.threads, transfers=transfers)
     return profile(source.graph, settings, progress=progress("measuring operators"))

@@ -1,1 +1,1 @@
-"""Results as a table, a summary and one page that works offline. Imports no torch and no solver."""
+"""Results as a table, a summary, one page that works offline, a drawing and a trace. Imports no torch."""

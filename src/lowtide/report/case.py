@@ -1,6 +1,6 @@
 """All that is known about one case: the input to every table and page."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lowtide.core.costs import Costs
@@ -9,6 +9,8 @@ from lowtide.core.plan import Plan, Solve
 
 LEVERS = {"remat": "rematerialization", "spill": "spilling", "joint": "joint"}
 """Each lever, and the prefix of its columns. The first two are MODeL's."""
+TITLES = {"remat": "Recomputing", "spill": "Spilling", "joint": "Both"}
+HEADLINE_SAVING = 0.5
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class CaseResult:
     """Further plans for the page to draw, by title."""
     runs: Mapping[str, Run] = field(default_factory=dict)
     """By the name of a tradeoff, or `order`."""
+    asked: Plan | None = None
+    """The plan that a user asked for, which the page opens with."""
 
     @property
     def label(self) -> str:
@@ -68,3 +72,12 @@ class CaseResult:
 
 def last_solve(plan: Plan | None, *problems: str) -> Solve | None:
     return next((solve for solve in reversed(plan.solves) if solve.problem in problems), None) if plan else None
+
+
+def headline_points(tradeoffs: Iterable[Tradeoff]) -> dict[str, Tradeoff]:
+    """The point that each lever is known by: the deepest that aims to save at most half, or else its first."""
+    chosen: dict[str, Tradeoff] = {}
+    for point in sorted(tradeoffs, key=lambda point: point.saving):
+        if point.saving <= HEADLINE_SAVING or point.lever not in chosen:
+            chosen[point.lever] = point
+    return {lever: chosen[lever] for lever in LEVERS if lever in chosen}

@@ -1,59 +1,72 @@
 """The report as one HTML file that fetches nothing. Data goes in as JSON, and the script shows it only as text."""
 
+import base64
+import hashlib
 import json
+import math
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from lowtide.report.table import Row, failure, summary
-from lowtide.report.view import KINDS, SCALE
+from lowtide.report.case import HEADLINE_SAVING, TITLES
+from lowtide.report.published import published
+from lowtide.report.table import Row, failure
+from lowtide.report.timeline import KINDS
+from lowtide.report.view import COLUMNS, SCALE
 
-PUBLISHED_SAVINGS = {
-    "alexnet": {1: 0.188, 32: 0.150},
-    "mnasnet": {1: 0.022, 32: 0.006},
-    "resnet18": {1: 0.298, 32: 0.018},
-    "resnet3d": {1: 0.360, 32: 0.086},
-    "vgg11": {1: 0.104, 32: 0.047},
-    "vit": {1: 0.286, 32: 0.004},
-    "mobilenet": {1: 0.267, 32: 0.306},
-    "bert": {1: 0.335, 32: 0.343},
-    "transformer": {32: 0.057},
-    "xlmr": {1: 0.154, 32: 0.154},
-}
-"""The share of the training peak that MODeL saves by reordering, by batch size: read off Figure 8 of Steiner et al.
-(ICML 2023), to ±0.005. Shown beside our results, and used for nothing else."""
+_SCRIPTS = ("elements.js", "charts.js", "figures.js", "opening.js", "case.js", "page.js")
+_DATA = '<script id="data" type="application/json">'
 
 
 def page(rows: Sequence[Row], views: Sequence[dict[str, Any]], savings: Sequence[float]) -> str:
-    """`rows` and `views` are `table.row` and `view.view` of the same cases."""
+    """`rows` and `views` are `table.row` and `view.view` of the same cases, and `savings` the targets of the sweep."""
     cases = [
         view
         | {
-            "row": {name: value for name, value in row.items() if ".savings_" not in name},
+            "row": {name: value for name, value in row.items() if ".savings_" not in name and value is not None},
             "failure": failure(row),
-            "published": PUBLISHED_SAVINGS.get(row["model"], {}).get(row["batch_size"])
-            if row["mode"] == "train"
-            else None,
+            "published": published(row),
         }
         for row, view in zip(rows, views, strict=True)
     ]
-    data = {"cases": cases, "summary": summary(rows, savings), "kinds": KINDS, "scale": SCALE}
+    constants = {"kinds": KINDS, "levers": TITLES, "aim": HEADLINE_SAVING, "columns": COLUMNS, "scale": SCALE}
+    data = constants | {"savings": sorted(set(savings)), "cases": cases}
     # With no `<` left, no name can close the script element.
-    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    style, charts, script = (
-        files("lowtide.report").joinpath(name).read_text("utf-8") for name in ("page.css", "charts.js", "page.js")
-    )
+    text = json.dumps(_finite(data), separators=(",", ":")).replace("<", "\\u003c")
+    script = "".join(map(_asset, _SCRIPTS))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'">
+  content="default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; img-src data:">
+<link rel="icon" href="data:,">
 <title>lowtide report</title>
-<style>{style}</style>
+<style>{_asset("page.css")}</style>
 <main></main>
-<noscript>This page is drawn by its script. results.csv has the same figures.</noscript>
-<script id="data" type="application/json">{text}</script>
-<script>{charts}{script}</script>
+<noscript>This page is drawn by its own script, which needs no network. Allow it to run.</noscript>
+{_DATA}{text}</script>
+<script>{script}</script>
 </html>
 """
+
+
+def data_of(text: str) -> dict[str, Any]:
+    """What a page was drawn from."""
+    return dict(json.loads(text.partition(_DATA)[2].partition("</script>")[0]))
+
+
+def _asset(name: str) -> str:
+    return files("lowtide.report").joinpath(name).read_text("utf-8")
+
+
+def _finite(data: Any) -> Any:
+    """Floats to seven digits, which is more than the page shows, and without the NaN that a browser cannot parse."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [each if type(each) is int else _finite(each) for each in data]
+    if isinstance(data, float):
+        return float(f"{data:.7g}") if math.isfinite(data) else None
+    return data

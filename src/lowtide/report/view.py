@@ -1,139 +1,173 @@
 """What the page draws for one case, as plain JSON whose size does not grow with the graph.
 
-Long steps are cut into buckets that each keep their highest moment, so that the peak drawn is the true one.
+Time is cut into columns that each keep their highest moment, so that the peak drawn is the true one.
 """
 
-from collections import Counter
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lowtide.core.graph import Graph, Role
-from lowtide.core.plan import Action, Plan
+from lowtide.core.costs import Costs
+from lowtide.core.graph import Graph
+from lowtide.core.plan import Action, Plan, Solve
 from lowtide.core.records import to_json
-from lowtide.core.simulate import Block, blocks, eager_blocks
-from lowtide.report.case import CaseResult
+from lowtide.report.case import CaseResult, headline_points
+from lowtide.report.owners import alive_at_peaks, owner
+from lowtide.report.timeline import RECOMPUTED, Timeline, eager_timeline, plan_timeline
 
-KINDS = ("weights", "optimizer state", "inputs", "activations", "gradients", "workspace")
-_KIND_OF = {
-    Role.PARAMETER: 0,
-    Role.BUFFER: 0,
-    Role.OPTIMIZER_STATE: 1,
-    Role.INPUT: 2,
-    Role.ACTIVATION: 3,
-    Role.GRADIENT: 4,
-}
-_WORKSPACE = KINDS.index("workspace")
-BUCKETS = 240
-SCALE = 1000
-"""Positions in a drawing are whole thousandths of its width or height."""
-_RECTANGLES = 400
-_OWNERS = 12
+COLUMNS = 160
+SCALE = 960
+"""Positions in a drawing are whole parts of its width or height, out of this many."""
+NAMED_BLOCKS = 120
+_CELL = 12
+"""The arena's other blocks are sampled on a grid with cells this wide and high."""
+
+Shares = NDArray[np.float64]
 
 
 def view(case: CaseResult) -> dict[str, Any]:
+    """`pictures` has eager first, and then each plan; it is empty for a case that failed before it had a plan."""
     pictures = []
-    if (graph := case.graph) and case.costs and case.ordered:
-        count = len(graph.operators)
-        pictures.append({"title": "Eager"} | _memory(graph, eager_blocks(graph, case.costs), list(range(count))))
-        for title, plan in {"Planned": case.placed or case.ordered, **case.drawn}.items():
-            pictures.append({"title": title} | _planned(graph, plan))
+    if (graph := case.graph) and (costs := case.costs) and case.ordered:
+        asked = {"Your plan": case.asked} if case.asked else {}
+        pictures = _pictures(graph, costs, {**asked, "Reordering": case.placed or case.ordered, **case.drawn})
+    headlines = headline_points(case.tradeoffs)
     return {
         "pictures": pictures,
-        "tradeoffs": [to_json(point) | {"gap": point.solve and point.solve.gap} for point in case.tradeoffs],
+        "asked": case.asked is not None,
+        "abstract": case.graph is not None and case.graph.alignment_bytes is None,
+        "transfers_measured": case.costs is not None and case.costs.transfers.measured,
+        "tradeoffs": [
+            to_json(point) | {"solve": _solved(point.solve), "headline": point is headlines[point.lever]}
+            for point in case.tradeoffs
+        ],
         "runs": {name: to_json(run) for name, run in case.runs.items()},
     }
 
 
-def _planned(graph: Graph, plan: Plan) -> dict[str, Any]:
-    found = blocks(graph, plan.steps)
-    operators = [step.index if step.action is Action.RUN else None for step in plan.steps]
-    actions = Counter(step.action for step in plan.steps)
-    return _memory(graph, found, operators) | {
-        "arena": _arena(graph, plan, found),
-        "promise_bytes": plan.promise_bytes,
+def _solved(solve: Solve | None) -> dict[str, Any] | None:
+    return solve and to_json(solve) | {"gap": solve.gap}
+
+
+def _pictures(graph: Graph, costs: Costs, plans: dict[str, Plan]) -> list[dict[str, Any]]:
+    timelines = [eager_timeline(graph, costs)]
+    pictures = [{"title": "Eager", "time_s": costs.total_s} | _memory(graph, timelines[0])]
+    for title, plan in plans.items():
+        timelines.append(plan_timeline(graph, costs, plan))
+        pictures.append({"title": title} | _planned(graph, timelines[-1], plan))
+    return [each | {"owners": owners} for each, owners in zip(pictures, alive_at_peaks(graph, timelines), strict=True)]
+
+
+def _planned(graph: Graph, timeline: Timeline, plan: Plan) -> dict[str, Any]:
+    spills = [graph.sizes_bytes[step.index] for step in plan.steps if step.action is Action.SPILL]
+    return _memory(graph, timeline) | {
+        "time_s": plan.time_s,
         "overhead": plan.overhead,
-        "recomputed": actions[Action.RUN] - len(graph.operators),
-        "spilled": actions[Action.SPILL],
+        "promise_bytes": plan.promise_bytes,
+        "recomputed": timeline.activities.count(RECOMPUTED),
+        "spills": len(spills),
+        "spilled_bytes": sum(spills),
+        "solves": [_solved(solve) for solve in plan.solves],
+        "arena": _arena(graph, timeline) if plan.arena_peak_bytes is not None else None,
     }
 
 
-def _kind(graph: Graph, block: Block) -> int:
-    return _KIND_OF[graph.storages[graph.values[block.values[0][1]]].role] if block.values else _WORKSPACE
+def _edges(timeline: Timeline) -> Shares:
+    """Where each moment starts, and then where the last ends, as shares of the step's time."""
+    edges_s = timeline.edges_s
+    edges = edges_s / edges_s[-1] if edges_s[-1] else np.linspace(0, 1, len(edges_s))
+    return np.concatenate(([0.0], edges, [1.0]))
 
 
-def _memory(graph: Graph, found: list[Block], operators: list[int | None]) -> dict[str, Any]:
-    """`operators` holds what each step runs, or None for a transfer."""
-    change = np.zeros((len(KINDS), len(operators) + 3), np.int64)
-    for block in found:
-        kind = _kind(graph, block)
-        change[kind, block.first + 1] += block.size_bytes
-        change[kind, block.last + 2] -= block.size_bytes
-    live = change.cumsum(axis=1)[:, :-1]
+def _memory(graph: Graph, timeline: Timeline) -> dict[str, Any]:
+    live, edges = timeline.live_bytes, _edges(timeline)
     total = live.sum(axis=0)
-    buckets = np.array_split(np.arange(len(total)), min(BUCKETS, len(total)))
-    highest = [bucket[total[bucket].argmax()] for bucket in buckets]
-    peak, peak_bytes = int(total.argmax()) - 1, int(total.max())
-    running = operators[peak] if 0 <= peak < len(operators) else None
-    at_peak = None if running is None else graph.operators[running]
-    tops = np.rint(live[:, highest].cumsum(axis=0) / max(peak_bytes, 1) * SCALE).astype(int)
-    alive = [block for block in found if block.first <= peak <= block.last]
+    cuts = np.linspace(0, 1, COLUMNS + 1)
+    firsts, ends = np.searchsorted(edges[1:], cuts[:-1]), np.searchsorted(edges[:-1], cuts[1:], "right")
+    highest = [first + total[first:end].argmax() for first, end in zip(firsts, ends, strict=True)]
+    peak = timeline.peak_moment + 1
+    tops = np.rint(live[:, highest].cumsum(axis=0) / max(total[peak], 1) * SCALE).astype(int)
+    layers = np.diff(tops, axis=0, prepend=0).tolist()
     return {
-        "peak_bytes": peak_bytes,
-        "peak_in": " ".join(filter(None, (at_peak.phase, at_peak.module, at_peak.target))) if at_peak else "",
-        "steps": len(operators),
-        "layers": np.diff(tops, axis=0, prepend=0).tolist(),
-        "owners": _owners(graph, alive, at_peak.module if at_peak else ""),
+        "peak_bytes": int(total[peak]),
+        "peak_column": highest.index(peak),
+        "peak_in": _running(graph, timeline, peak - 1),
+        "at_peak": live[:, peak].tolist(),
+        "layers": [layer if len(set(layer)) > 1 else layer[:1] for layer in layers],
+        "activities": _activities(timeline, edges),
     }
 
 
-def _owners(graph: Graph, alive: list[Block], running: str) -> list[tuple[str, list[int]]]:
-    """Bytes of each kind by module, at the finest depth of module path that leaves a readable number of rows."""
-
-    def path(block: Block) -> list[str]:
-        if not block.values:
-            return running.split(".")
-        value = block.values[0][1]
-        if value in graph.producers:
-            return graph.operators[graph.producers[value]].module.split(".")
-        return graph.storages[graph.values[value]].name.split(".")[:-1]
-
-    paths = [path(block) for block in alive]
-    depth = 1
-    while depth < max(map(len, paths), default=0) and len({tuple(each[: depth + 1]) for each in paths}) <= 3 * _OWNERS:
-        depth += 1
-    owned: dict[str, list[int]] = {}
-    for block, each in zip(alive, paths, strict=True):
-        name = ".".join(each[:depth]) or "(no module)"
-        owned.setdefault(name, [0] * len(KINDS))[_kind(graph, block)] += block.size_bytes
-    ranked = sorted(owned.items(), key=lambda item: -sum(item[1]))
-    if len(ranked) > _OWNERS:
-        rest = [sizes for _, sizes in ranked[_OWNERS - 1 :]]
-        ranked[_OWNERS - 1 :] = [(f"({len(rest)} others)", [sum(sizes) for sizes in zip(*rest, strict=True)])]
-    return ranked
+def _running(graph: Graph, timeline: Timeline, moment: int) -> str:
+    if not 0 <= moment < len(timeline.steps):
+        return "between steps"
+    step = timeline.steps[moment]
+    if step.action is not Action.RUN:
+        return f"during a {step.action}"
+    operator = graph.operators[step.index]
+    if graph.alignment_bytes is None:
+        return f"at node {operator.name}"
+    module = f" of {operator.module}" if operator.module else ""
+    return f"in {operator.target or operator.name}{module} ({timeline.activities[moment]})"
 
 
-def _arena(graph: Graph, plan: Plan, found: list[Block]) -> dict[str, Any] | None:
-    """The largest blocks as (left, width, bottom, height, kind); None if nothing has an address."""
-    placed = []
-    for block in found if plan.arena_peak_bytes is not None else ():
-        if block.first >= 0 and block.size_bytes:
-            step = plan.steps[block.first]
-            offset = step.offsets[block.slot] if block.values else step.workspace_offset
-            if offset is not None:
-                placed.append((offset, block))
-    if not placed:
+def _activities(timeline: Timeline, edges: Shares) -> list[tuple[str, int]]:
+    """Runs of (first letter of the activity, columns), from what is going on in the middle of each column."""
+    if not timeline.steps:
+        return []
+    middles = np.searchsorted(edges[2:], (np.arange(COLUMNS) + 0.5) / COLUMNS)
+    return [(letter, len(list(run))) for letter, run in groupby(timeline.activities[at][0] for at in middles)]
+
+
+def _arena(graph: Graph, timeline: Timeline) -> dict[str, Any] | None:
+    """Rectangles of (left, width, bottom, height, kind); None if nothing has an address.
+
+    The largest blocks are drawn one by one, and carry the index of a label. The rest are sampled, so that the map is
+    as full as the arena is, whatever the size of the graph.
+    """
+    pieces, spans = [], []
+    for piece in (piece for piece in timeline.pieces if piece.block.first >= 0):
+        step = timeline.steps[piece.block.first]
+        offset = step.workspace_offset if piece.value is None else step.offsets[piece.block.slot]
+        if offset is not None:
+            pieces.append(piece)
+            spans.append((piece.first + 1, piece.last + 2, offset, offset + piece.block.size_bytes))
+    if not pieces:
         return None
-    size_bytes, moments = max(offset + block.size_bytes for offset, block in placed), len(plan.steps) + 2
-    placed.sort(key=lambda item: -item[1].size_bytes * (item[1].last - item[1].first + 1))
-    rectangles = [
-        [
-            (block.first + 1) * SCALE // moments,
-            max(1, (block.last + 2) * SCALE // moments - (block.first + 1) * SCALE // moments),
-            offset * SCALE // size_bytes,
-            max(1, (offset + block.size_bytes) * SCALE // size_bytes - offset * SCALE // size_bytes),
-            _kind(graph, block),
-        ]
-        for offset, block in placed[:_RECTANGLES]
-    ]
-    return {"size_bytes": size_bytes, "blocks": len(placed), "rectangles": rectangles}
+    first, end, bottom, top = np.array(spans, np.int64).T
+    edges, size_bytes = _edges(timeline), int(top.max())
+    boxes = SCALE * np.column_stack((edges[first], edges[end], bottom / size_bytes, top / size_bytes))
+    ranked = np.argsort((boxes[:, 0] - boxes[:, 1]) * (boxes[:, 3] - boxes[:, 2]), kind="stable")
+    named, rest = ranked[:NAMED_BLOCKS], ranked[NAMED_BLOCKS:]
+    labels, rectangles = dict[str, int](), []
+    for at, (left, right, low, high) in zip(named, np.rint(boxes[named]).astype(int).tolist(), strict=True):
+        if left < right and low < high:
+            label = labels.setdefault(owner(graph, timeline, pieces[at]), len(labels))
+            rectangles.append([left, right - left, low, high - low, pieces[at].kind, label])
+    rectangles += _sampled(boxes[rest], [pieces[at].kind for at in rest])
+    count = sum(piece.first == piece.block.first for piece in pieces)
+    return {"size_bytes": size_bytes, "blocks": count, "labels": list(labels), "rectangles": rectangles}
+
+
+def _sampled(boxes: Shares, kinds: list[int]) -> list[list[int]]:
+    """The kind at the centre of each cell, as few rectangles: runs along time, joined where they lie on each other."""
+    grid = np.full((SCALE // _CELL, SCALE // _CELL), -1)
+    for (left, right, low, high), kind in zip(np.rint(boxes / _CELL).astype(int).tolist(), kinds, strict=True):
+        if left < right and low < high:
+            grid[low:high, left:right] = kind
+    rectangles: list[list[int]] = []
+    below: dict[tuple[int, int, int], list[int]] = {}
+    for row, cells in enumerate(grid.tolist()):
+        left, here = 0, {}
+        for kind, run in groupby(cells):
+            width = _CELL * len(list(run))
+            if kind >= 0:
+                if (key := (left, width, kind)) not in below:
+                    rectangles.append([left, width, _CELL * row, 0, kind])
+                here[key] = below.get(key, rectangles[-1])
+                here[key][3] += _CELL
+            left += width
+        below = here
+    return rectangles
