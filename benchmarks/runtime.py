@@ -2,16 +2,12 @@
 
     python benchmarks/runtime.py [resnet50 mobilenet gpt2 overhead]
 
-Memory is the rise of the process's peak resident size from before the model is built to after its third step. Time
-is the mean of the last two. Each method runs in a fresh process.
-The peer checkpoints every block and runs the optimizer inside backward.
+The rows are those of `lowtide compare`, whose method docs/compare.md describes. Memory is the larger of the cold and
+the warm peak, and time is the mean of two steady steps.
 """
 
 import ctypes.util
-import json
-import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -21,11 +17,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 import lowtide
+from lowtide.analysis.compare import Method, Settings, compare_case
 from lowtide.measure.profile import hardware
-from lowtide.measure.resident import PeakMeter, resident_bytes
+from lowtide.measure.resident import resident_bytes
 from lowtide.zoo.build import build
 from lowtide.zoo.spec import Case, find_spec
 
@@ -35,23 +31,33 @@ CASES = {
     "mobilenet": Case(batch_size=16),
     "gpt2": Case(batch_size=2, seq_len=512, optimizer="adamw"),
 }
-BLOCKS = ("Bottleneck", "InvertedResidual", "GPT2Block")
-TO_SYSTEM = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 KEEP_PAGES = "dirty_decay_ms:-1,muzzy_decay_ms:-1,oversize_threshold:0"
 
 
-def make_step(name: str, case: Case, method: str | dict[str, Any]) -> tuple[Callable[[], Any], Any]:
-    """The step with its batch bound, and the planned step if there is one."""
-    work = build(find_spec(name), case)
-    model, optimizer = work.state
-    if method == "peer":
-        for block in (module for module in model.modules() if type(module).__name__ in BLOCKS):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        for parameter in model.parameters():
-            own = type(optimizer)([parameter], lr=optimizer.defaults["lr"])
-            parameter.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())
-    step = work.step if isinstance(method, str) else lowtide.optimize(work.step, model, optimizer, **method)
-    return partial(step, *work.args, **work.kwargs), None if isinstance(method, str) else step
+def methods_for(case: Case) -> list[Method]:
+    methods = [Method("eager", "eager")]
+    if jemalloc := ctypes.util.find_library("jemalloc"):
+        environment = {"LD_PRELOAD": jemalloc, "MALLOC_CONF": KEEP_PAGES}
+        methods.append(Method("eager", "eager, jemalloc", environment=environment))
+    methods += [
+        Method("checkpoint", "peer"),
+        Method("lowtide", "no budget"),
+        Method("lowtide", "the peer's memory", {"budget": "checkpoint"}),
+        Method("lowtide", '`"min"`', {"budget": "min"}),
+    ]
+    if case.optimizer != "sgd":  # there is optimizer state to spill
+        methods.append(Method("lowtide", '`"min"`, spills', {"budget": "min", "spill": True}))
+    return methods
+
+
+def compare(name: str) -> None:
+    for row in compare_case(find_spec(name), CASES[name], methods_for(CASES[name]), Settings(steps=2)).rows:
+        if row.status != "ok":
+            print(f"| {name} | {row.label} | {row.status}: {row.cause} | | |")
+            continue
+        peak_bytes = max(row.cold_peak_bytes, row.warm_peak_bytes)
+        promise = f"{row.promised_peak_bytes / MIB:.0f}" if row.promised_peak_bytes else ""
+        print(f"| {name} | {row.label} | {peak_bytes / MIB:.0f} | {promise} | {row.step_s:.2f} |")
 
 
 def median_s(step: Callable[[], Any], count: int) -> float:
@@ -61,44 +67,6 @@ def median_s(step: Callable[[], Any], count: int) -> float:
         step()
         times_s.append(time.perf_counter() - start_s)
     return statistics.median(times_s)
-
-
-def measure_here(name: str, method: str | dict[str, Any]) -> list[float | None]:
-    if TO_SYSTEM.keys() <= os.environ.keys():  # memory is measured: load the libraries and the compiled code first
-        build(find_spec(name), CASES[name], weights=False)
-        warming = method if isinstance(method, str) else {"budget": "min", "timeout": 1}
-        make_step("resnet18", Case(batch_size=2), warming)[0]()
-    meter = PeakMeter()
-    step, planned = make_step(name, CASES[name], method)
-    step()
-    time_s = median_s(step, 2)
-    return [meter.peak_bytes, planned and planned.plan.arena_peak_bytes, time_s]
-
-
-def measure(name: str, method: str | dict[str, Any], **environment: str) -> list[Any]:
-    command = [sys.executable, __file__, "--here", json.dumps([name, method])]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def compare(name: str) -> None:
-    def row(label: str, method: str | dict[str, Any]) -> int:
-        peak, promise, time_s = measure(name, method, **TO_SYSTEM)
-        if isinstance(method, str):  # that setting would slow them down unfairly
-            *_, time_s = measure(name, method)
-        print(f"| {name} | {label} | {peak / MIB:.0f} | {f'{promise / MIB:.0f}' if promise else ''} | {time_s:.2f} |")
-        return peak
-
-    row("eager", "eager")
-    if jemalloc := ctypes.util.find_library("jemalloc"):
-        *_, time_s = measure(name, "eager", LD_PRELOAD=jemalloc, MALLOC_CONF=KEEP_PAGES)
-        print(f"| {name} | eager, jemalloc | | | {time_s:.2f} |")
-    peer_bytes = row("peer", "peer")
-    row("no budget", {})
-    row("the peer's memory", {"budget": peer_bytes})
-    row('`"min"`', {"budget": "min"})
-    if CASES[name].optimizer != "sgd":  # there is optimizer state to spill
-        row('`"min"`, spills', {"budget": "min", "spill": True})
 
 
 def overhead() -> None:
@@ -116,7 +84,8 @@ def overhead() -> None:
     added_s = median_s(step, 200) - median_s(kernels, 200)
     print(f"The executor adds {added_s / (2 * layers) * 1e6:.1f} µs an operator to the bare kernels.")
 
-    soak, _ = make_step("transformer", Case(optimizer="adam"), {"budget": "min", "spill": True})
+    work = build(find_spec("transformer"), Case(optimizer="adam"))
+    soak = partial(lowtide.optimize(work.step, *work.state, budget="min", spill=True), *work.args, **work.kwargs)
     median_s(soak, 20)
     before_bytes = resident_bytes()
     median_s(soak, 500)
@@ -126,9 +95,6 @@ def overhead() -> None:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["--here"]:
-        print(json.dumps(measure_here(*json.loads(sys.argv[2]))))
-        return
     chosen = sys.argv[1:] or [*CASES, "overhead"]
     print(f"{hardware()}\n\n| Model | Method | Measured MiB | Promised MiB | Step, s |\n|---|---|--:|--:|--:|")
     for name in chosen:

@@ -39,7 +39,7 @@ def difference(expected: torch.Tensor | None, found: torch.Tensor | None) -> flo
     for left, right in zip(_chunks(expected), _chunks(found), strict=True):
         right = right.cpu()
         if not torch.equal(left.view(torch.uint8), right.view(torch.uint8)):
-            wide = torch.promote_types(left.dtype, torch.float64) if left.is_complex() else torch.float64
+            wide = torch.complex128 if left.is_complex() else torch.float64
             left, right = left.to(wide), right.to(wide)
             alike = (left == right) | (left.isnan() & right.isnan())
             gaps = (left - right).abs().nan_to_num(math.inf, math.inf).masked_fill(alike, 0)
@@ -87,8 +87,9 @@ class Reference:
         if len(self._differences) < len(PARTS):
             return {}
         equal = not any(self._differences.values())
-        state = {name: size for name, size in self._differences["state"].items() if name != GENERATOR}
-        sizes = [max(found.values(), default=0.0) for found in (*map(self._differences.get, PARTS[:2]), state)]  # type: ignore[union-attr]
+        first, last, whole = (self._differences[part] for part in PARTS)
+        state = {name: size for name, size in whole.items() if name != GENERATOR}
+        sizes = [max(found.values(), default=0.0) for found in (first, last, state)]
         figures = {f"{part}_difference": s if math.isfinite(s) else None for part, s in zip(PARTS, sizes, strict=True)}
         if equal:
             return {"equal": True, **figures, "note": self._note.strip()}
@@ -96,5 +97,5 @@ class Reference:
         note = note.format(*sizes)
         if state:
             note += f" (tensors that differ: {len(state)}; the most: {max(state, key=state.__getitem__)})"
-        note += ". It draws other random numbers." if GENERATOR in self._differences["state"] else "."
+        note += ". It draws other random numbers." if GENERATOR in whole else "."
         return {"equal": False, **figures, "note": note}

@@ -27,7 +27,7 @@ _EXACT_BYTES, _USUAL_BYTES = 2**16, 2**25
 
 
 class CpuMeter:
-    """Between `start` and `stop`, freed blocks go straight back to the system. That slows eager: time it afterwards."""
+    """Until `stop`, freed blocks go straight back to the system. That slows eager: time it afterwards."""
 
     allocated_peak_bytes: int | None = None
 
@@ -103,7 +103,10 @@ class CudaMeter:
         return str(partial.replace(f"{stem}.pickle"))
 
 
-def meter_for(device: str) -> CpuMeter | CudaMeter:
+Meter = CpuMeter | CudaMeter
+
+
+def meter_for(device: str) -> Meter:
     return CudaMeter() if device == "cuda" else CpuMeter()
 
 

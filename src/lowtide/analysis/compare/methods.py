@@ -42,23 +42,16 @@ def _checkpointed(work: Workload) -> Wrapped:
 
 
 def _compiled(work: Workload, backend: str, dynamic: bool, activation_memory_budget: float | None) -> Wrapped:
-    """Forward and loss are compiled, and so is their backward. The optimizer is not, as is usual."""
+    """The model is compiled, with its own loss if it has one. The optimizer is not, as is usual."""
     private.reset_compiler(activation_memory_budget)
-    compiled = torch.compile(work.loss or work.step, backend=backend, dynamic=dynamic)
-
-    def train(*args: Any, **kwargs: Any) -> torch.Tensor:
-        optimizer: Any = work.state[1]
-        loss = compiled(*args, **kwargs)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
+    model: Any = work.state[0]
+    model.forward = torch.compile(model.forward, backend=backend, dynamic=dynamic)
 
     def figures() -> dict[str, Any]:
         graphs, breaks = private.graphs_and_breaks()
         return {"graphs": graphs, "graph_breaks": breaks, "note": f"Graphs: {graphs}. Graph breaks: {breaks}."}
 
-    return Wrapped(train if work.loss else compiled, figures)
+    return Wrapped(work.step, figures)
 
 
 def _planned(work: Workload, **options: Any) -> Wrapped:

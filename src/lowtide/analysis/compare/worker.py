@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from lowtide.analysis.compare.equality import Reference, final_state
-from lowtide.analysis.compare.meters import meter_for
+from lowtide.analysis.compare.meters import Meter, meter_for
 from lowtide.analysis.compare.methods import rehearse, wrap
 from lowtide.analysis.compare.process import Job
 from lowtide.analysis.compare.records import OK
@@ -30,9 +30,9 @@ from lowtide.zoo.build import Workload, build
 _NO_MEMORY = ("can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc")
 
 
-def measure(job: Job, work: Workload) -> dict[str, Any]:
+def measure(job: Job, work: Workload, meter: Meter) -> dict[str, Any]:
     """The fields of its row, and the hardware."""
-    meter, reference = meter_for(job.case.device), Reference(Path(job.reference), job.leads)
+    reference = Reference(Path(job.reference), job.leads)
 
     def timed(call: Callable[[], Any]) -> tuple[float, Any]:
         meter.wait()
@@ -68,6 +68,11 @@ def measure(job: Job, work: Workload) -> dict[str, Any]:
     reference.hold("state", final_state(work))
 
     step_s, equality, own = statistics.median(times_s), reference.figures(), wrapped.figures()
+    notes, snapshot = [own.get("note"), equality.get("note")], None
+    try:
+        snapshot = job.snapshot and meter.snapshot(step, work, job.snapshot)
+    except (LowtideError, OSError, RuntimeError) as error:
+        notes.append(f"There is no snapshot: {failure(error)['cause']}.")
     return {
         "status": OK,
         "setup_s": setup_s,
@@ -79,8 +84,8 @@ def measure(job: Job, work: Workload) -> dict[str, Any]:
         **warm,
         **equality,
         **own,
-        "note": " ".join(filter(None, (own.get("note"), equality.get("note")))),
-        "snapshot": job.snapshot and meter.snapshot(step, work, job.snapshot),
+        "note": " ".join(filter(None, notes)),
+        "snapshot": snapshot,
         "hardware": meter.hardware(),
     }
 
@@ -102,9 +107,10 @@ def answer(job: Job) -> dict[str, Any]:
             raise InputError("this machine has no CUDA device that torch can use; choose the device cpu")
         if job.settings.threads:
             torch.set_num_threads(job.settings.threads)
+        meter = meter_for(job.case.device)  # first, since it decides where the weights are allocated
         work = build(job.spec, job.case)
         with warnings.catch_warnings(record=True) as caught:
-            found = measure(job, work)
+            found = measure(job, work, meter)
     except Exception as error:  # noqa: BLE001 - a method may raise anything, and it becomes the row's cause
         found = failure(error)
         unusable = work is None and isinstance(error, InputError) and found["status"] == "failed"
