@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from lowtide.capture import private
-from lowtide.capture.calls import Layout, View
+from lowtide.capture.calls import Layout, View, start_bytes_of
 from lowtide.core.graph import Graph, Operator, Role, Storage
 
 
@@ -59,6 +59,9 @@ class Builder:
         self.values.append(storage)
         return value, self.current[storage]
 
+    def storage_of(self, value: int) -> Storage:
+        return self.storages[self.values[value]]
+
     def describe(self, value: int, **changes: object) -> None:
         storage = self.values[value]
         self.storages[storage] = replace(self.storages[storage], **changes)  # type: ignore[arg-type]
@@ -97,7 +100,7 @@ class Builder:
         layout, real = Layout.of(tensor), tensor.untyped_storage()
         twin = self.fake(layout._replace(offset=0), layout.span_bytes)
         value = self.track(twin, Storage(layout.span_bytes, role, name, spillable and is_movable(tensor)), held=True)
-        found = Outside(value, tensor, twin, layout.offset * layout.dtype.itemsize)
+        found = Outside(value, tensor, twin, start_bytes_of(tensor))
         self.outside[private.identity(real), layout] = found
         return found
 
@@ -169,12 +172,17 @@ def require_plain(tensor: torch.Tensor) -> None:
         type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         and type(tensor) is not private.FakeTensor
     ):
-        raise Unsupported(f"the tensor subclass {type(tensor).__name__} cannot be planned. Use plain tensors")
+        use = " (tensor parallelism or FSDP)" * (type(tensor).__name__ == "DTensor")
+        raise Unsupported(f"the tensor subclass {type(tensor).__name__}{use} cannot be planned. Use plain tensors")
     if torch.nn.parameter.is_lazy(tensor):
         raise Unsupported("a lazy module has no weights yet. Call the model once before the first step")
 
 
+def owns_storage(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == Layout.of(tensor).span_bytes
+
+
 def is_movable(tensor: torch.Tensor) -> bool:
-    """Whether it has a storage to itself, which can be emptied and filled again."""
+    """Whether it has a storage to itself, which can be emptied and filled again. A GPU's all count as shared."""
     storage = tensor.untyped_storage()
-    return storage.nbytes() == Layout.of(tensor).span_bytes and storage.resizable() and not storage.is_shared()
+    return owns_storage(tensor) and storage.resizable() and (tensor.is_cuda or not storage.is_shared())

@@ -4,8 +4,8 @@ Only the recording thread is affected, and only while the step's own code runs.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -16,16 +16,12 @@ from lowtide.capture.frames import MASKING
 from lowtide.capture.recorder import Recorder
 from lowtide.capture.scalars import WAY_OUT, Deferred
 
+StandIn = tuple[Any, str, Any]
+"""An owner, the name of its attribute, and what to put there."""
+
 
 @contextmanager
-def guarding_data(recorder: Recorder) -> Iterator[None]:
-    stand_ins: list[tuple[Any, str, Any]] = [(torch.Tensor, "data", _data(recorder))]
-    stand_ins.append((private.FakeTensor, "__format__", _reader(recorder, "__format__", torch.Tensor.__format__)))
-    if is_tracing := getattr(sys.modules.get(MASKING), "is_tracing", None):
-        stand_ins.append((sys.modules[MASKING], "is_tracing", _is_tracing(recorder, is_tracing)))
-    for name in ("item", "tolist", "numpy"):
-        owners = (torch.Tensor, private.FakeTensor) if name in vars(private.FakeTensor) else (torch.Tensor,)
-        stand_ins += [(owner, name, _reader(recorder, name, getattr(owner, name))) for owner in owners]
+def replaced(stand_ins: Sequence[StandIn]) -> Iterator[None]:
     own = [vars(owner).get(name) for owner, name, _ in stand_ins]
     try:
         for owner, name, stand_in in stand_ins:
@@ -34,6 +30,17 @@ def guarding_data(recorder: Recorder) -> Iterator[None]:
     finally:
         for (owner, name, _), method in zip(stand_ins, own, strict=True):
             delattr(owner, name) if method is None else setattr(owner, name, method)
+
+
+def guarding_data(recorder: Recorder) -> AbstractContextManager[None]:
+    stand_ins: list[StandIn] = [(torch.Tensor, "data", _data(recorder))]
+    stand_ins.append((private.FakeTensor, "__format__", _reader(recorder, "__format__", torch.Tensor.__format__)))
+    if is_tracing := getattr(sys.modules.get(MASKING), "is_tracing", None):
+        stand_ins.append((sys.modules[MASKING], "is_tracing", _is_tracing(recorder, is_tracing)))
+    for name in ("item", "tolist", "numpy"):
+        owners = (torch.Tensor, private.FakeTensor) if name in vars(private.FakeTensor) else (torch.Tensor,)
+        stand_ins += [(owner, name, _reader(recorder, name, getattr(owner, name))) for owner in owners]
+    return replaced(stand_ins)
 
 
 def _reader(recorder: Recorder, name: str, real: Callable[..., Any]) -> Callable[..., Any]:

@@ -209,7 +209,7 @@ class Updates:
             written += [value for value in state if value not in self._recorder.constants.literals]
             self._recorder.generators.draw(default_generator(torch.device("cpu")), index)
         values = tuple(dict.fromkeys(reads + written))
-        first = builder.storages[builder.values[builder.view(update.members[0][1]).value]]
+        first = builder.storage_of(builder.view(update.members[0][1]).value)
         self.updates[index] = replace(
             update, stateless=not any(self._state.get((id(optimizer), id(p))) for _, p, _ in update.members)
         )
@@ -223,7 +223,7 @@ class Updates:
                 target=UPDATE,
                 phase=Phase.UPDATE,
                 module=first.name.rpartition(".")[0] if update.separable else "",
-                moved_bytes=sum(builder.storages[builder.values[value]].size_bytes for value in (*values, *written)),
+                moved_bytes=sum(builder.storage_of(value).size_bytes for value in (*values, *written)),
                 call={"optimizer": type(optimizer).__name__, "args": groups, "kwargs": {"separable": update.separable}},
             )
         )
@@ -233,7 +233,7 @@ class Updates:
     ) -> list[int]:
         builder, key = self._builder, (id(optimizer), id(parameter))
         if key not in self._state:
-            name = builder.storages[builder.values[builder.view(parameter).value]].name
+            name = builder.storage_of(builder.view(parameter).value).name
             self._state[key] = []
             for slot, size_bytes in (sizes | state_sizes(optimizer.state.get(parameter, {}))).items():
                 value = builder.new_value(Storage(size_bytes, Role.OPTIMIZER_STATE, f"{name}.{slot}", own), held=True)

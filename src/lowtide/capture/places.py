@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowtide.capture import private
+from lowtide.capture import private, reducer
 from lowtide.capture.frames import is_library
 from lowtide.capture.trees import PLAIN, fingerprint
 
@@ -228,7 +228,8 @@ class Places:
                 self._container(group, f"{path}.param_groups[{number}]", owner, by_name=True)
             self._seen[id(item.state)] = item.state, []
         if isinstance(attributes, dict):
-            self._attributes(attributes, path, owner, any_name=isinstance(item, torch.nn.Module))
+            hidden = reducer.PARTS if isinstance(item, torch.nn.parallel.DistributedDataParallel) else ()
+            self._attributes(attributes, path, owner, isinstance(item, torch.nn.Module), hidden)
         if isinstance(item, torch.jit.ScriptModule):  # it keeps its mode in C++
             self._attribute(item, "training", f"{path}.training", owner, setattr, always=True)
         for kind in type(item).__mro__:
@@ -237,12 +238,14 @@ class Places:
                     self._attribute(item, name, f"{path}.{name}", owner, object.__setattr__)
         self._queue.append((type(item), path, owner))
 
-    def _attributes(self, attributes: dict[str, Any], path: str, owner: int | None, any_name: bool) -> None:
+    def _attributes(
+        self, attributes: dict[str, Any], path: str, owner: int | None, any_name: bool, hidden: tuple[str, ...] = ()
+    ) -> None:
         self._keys(attributes, f"the attributes of {path}", owner, reach=any_name)
         if not any_name:  # of those that appear later, only the ones that the step could read
             late = functools.partial(_late_names, attributes, frozenset(attributes), self._names)
             self._state(f"the attributes of {path}", owner, late, lambda _: None, reach=True)
-        for name in list(attributes):
+        for name in [name for name in attributes if name not in hidden]:
             structural = any_name and name in ("_parameters", "_buffers", "_modules", "training")
             self._entry(attributes, name, f"{path}.{name}", None if structural else name, owner)
 

@@ -35,6 +35,8 @@ __all__ = [
 GLOBAL_MODULE_HOOKS = tuple(
     hooks for name, hooks in vars(torch.nn.modules.module).items() if name.startswith("_global_") and "hooks" in name
 )
+BACKWARD = "_engine_run_backward"
+"""The function of `torch.autograd` that every backward goes through."""
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 TensorBase = torch._C.TensorBase

@@ -23,6 +23,10 @@ from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Operator, Phase, Role, Storage
 
 aten = torch.ops.aten
+_COLLECTIVES = (
+    "Call it outside the step. Only all_reduce, broadcast and reduce can be inside, "
+    "in a step whose state has a DistributedDataParallel model"
+)
 
 Corrections = Mapping[str, Sequence[tuple[Layout, int] | None]]
 """By kernel key, the real layout and storage size of each result, where the fake kernel has them wrong."""
@@ -44,6 +48,7 @@ class Recorder(private.TorchDispatchMode):
         self.refusal: CaptureError | None = None
         self._module_paths, self._corrections = module_paths, corrections
         self._node_modules: dict[int, str] = {}
+        self._phase: Phase | None = None
 
     def refuse(self, cause: str) -> NoReturn:
         """The first refusal is kept, since the step's own code may catch it and carry on down another branch."""
@@ -79,7 +84,7 @@ class Recorder(private.TorchDispatchMode):
     def _dispatch(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         builder = self.builder
         if "c10d" in func.namespace:
-            raise Unsupported(f"the collective {func} cannot be planned. Call it outside the step")
+            raise Unsupported(f"the collective {func} cannot be planned. {_COLLECTIVES}")
         if func is aten.lift_fresh.default and not builder.knows(args[0]):
             self.constants.literals.add(builder.adopt(args[0], name="constant").value)
             func = aten.clone.default
@@ -153,7 +158,7 @@ class Recorder(private.TorchDispatchMode):
             written += silent
         donors = {at: builder.view(args[at]) for at in kernels.overwritable(func, args) if torch.is_tensor(args[at])}
         writes = tuple(map(builder.next_version, dict.fromkeys(builder.view(tensor).value for tensor in written)))
-        phase, module = self._whereabouts()
+        phase, module = self.whereabouts()
         made = self._new_values(result, Role.GRADIENT if phase is Phase.BACKWARD else Role.ACTIVATION, module)
         call["results"] = encode(made)
         new = [view for view in made if view]
@@ -221,7 +226,18 @@ class Recorder(private.TorchDispatchMode):
         same_layout = all(view.layout == made[0].layout for view in read if view.value == donor.value)
         return same_size and same_layout and home not in builder.held
 
-    def _whereabouts(self) -> tuple[Phase, str]:
+    @contextmanager
+    def in_phase(self, phase: Phase) -> Iterator[None]:
+        """For operators that belong to no module."""
+        self._phase = phase
+        try:
+            yield
+        finally:
+            self._phase = None
+
+    def whereabouts(self) -> tuple[Phase, str]:
+        if self._phase:
+            return self._phase, ""
         node, module = private.autograd_node_number(), calling_module(self._module_paths)
         if private.in_backward():
             return Phase.BACKWARD, module or self._node_modules.get(node, "")

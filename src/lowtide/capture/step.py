@@ -11,8 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lowtide.capture import private, trees
-from lowtide.capture.builder import Builder, Outside, Unsupported
+from lowtide.capture.builder import Builder, Outside, Unsupported, owns_storage
 from lowtide.capture.calls import View
+from lowtide.capture.collectives import Collective
 from lowtide.capture.constants import Recipe
 from lowtide.capture.frames import run_step, user_line
 from lowtide.capture.generators import Draws, default_generator
@@ -21,6 +22,7 @@ from lowtide.capture.methods import guarding_data
 from lowtide.capture.optimizers import StateSlot, Update, Updates
 from lowtide.capture.places import Place
 from lowtide.capture.recorder import Corrections, Recorder
+from lowtide.capture.replicas import Replicas
 from lowtide.capture.scalars import Deferred
 from lowtide.capture.watch import Watch
 from lowtide.core.errors import CaptureError
@@ -72,6 +74,9 @@ class Recording:
     """What the step's Python learnt from the values of its inputs."""
     returned: frozenset[int]
     """The values that results, effects, edits and gradients are views of."""
+    collectives: dict[int, Collective]
+    trained: tuple[nn.Module, ...]
+    """The DistributedDataParallel wrappers whose reducers the plan replaces."""
 
 
 @interrupts_deferred()
@@ -82,7 +87,10 @@ def capture(
     kwargs: dict[str, Any],
     name: str = "",
     corrections: Corrections | None = None,
+    ranks: int = 1,
 ) -> Recording:
+    """With `ranks` above one, plain modules are recorded as if DistributedDataParallel wrapped them, on one of that
+    many ranks. That needs no process group, and the graph can be planned but not run."""
     modules = [item for item in state if isinstance(item, nn.Module)]
     prefixes = [f"{type(module).__name__}#{at}" if len(modules) > 1 else "" for at, module in enumerate(modules)]
     paths = {
@@ -93,7 +101,7 @@ def capture(
         for module, prefix in zip(modules, prefixes, strict=True):
             _adopt(recorder, module.named_parameters(prefix), Role.PARAMETER)
             _adopt(recorder, module.named_buffers(prefix), Role.BUFFER)
-        return _record(recorder, function, state, (args, kwargs), name)
+        return _record(recorder, function, state, (args, kwargs), name, ranks)
     except Unsupported as cause:
         code = getattr(function, "__code__", None)
         where = f"{code.co_filename}:{code.co_firstlineno}" if code else "In the step"
@@ -110,7 +118,9 @@ def _adopt(recorder: Recorder, tensors: Iterator[tuple[str, torch.Tensor]], role
         recorder.meet(tensor)
 
 
-def _record(recorder: Recorder, function: Callable[..., Any], state: State, given: Any, name: str) -> Recording:
+def _record(
+    recorder: Recorder, function: Callable[..., Any], state: State, given: Any, name: str, ranks: int
+) -> Recording:
     builder = recorder.builder
     optimizers = [item for item in state if isinstance(item, Optimizer)]
     for optimizer in optimizers:
@@ -119,11 +129,9 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
     nodes = [(item, parts) for _, item, parts in trees.walk(stand_ins)]
     for tensor, gradient, _ in list(recorder.leaves.values()):
         if gradient is not None:
-            builder.adopt(
-                gradient, Role.GRADIENT, f"{builder.storages[builder.values[builder.view(tensor).value]].name}.grad"
-            )
+            builder.adopt(gradient, Role.GRADIENT, f"{builder.storage_of(builder.view(tensor).value).name}.grad")
 
-    updates = Updates(recorder, optimizers)
+    updates, replicas = Updates(recorder, optimizers), Replicas(recorder, state, ranks)
     watch = Watch(lambda generator: recorder.generators.number(generator, existed=True), recorder.refuse)
     try:
         for device in {torch.device("cpu"), *(found.tensor.device for found in builder.outside.values())}:
@@ -136,7 +144,9 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
                 watch.places.add_parameter(leaf)
         for root in (function, *(item for item, parts in nodes if parts is None)):
             watch.places.add(root, getattr(root, "__name__", type(root).__name__))
-        returned = _run(recorder, updates, watch, function, *stand_ins)
+        returned = _run(
+            recorder, (updates.standing_in(), recorder, replicas.standing_in()), watch, function, *stand_ins
+        )
         gradients = [(leaf, old, leaf.grad) for leaf, old, _ in recorder.leaves.values() if leaf.is_leaf]
     finally:
         changes, draws = watch.changes(), recorder.generators.finish()
@@ -164,7 +174,9 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
         for leaf, old, new in gradients
         if leaf.requires_grad or old is not None or new is not None
     )
-    dropped = {builder.values[old] for _, old, _ in leaves if old is not None}
+    # A gradient that is part of a larger storage, such as a bucket, frees nothing when it is dropped.
+    alone = [old for _, old, _ in gradients if old is not None and owns_storage(old)]
+    dropped = {builder.values[builder.adopt(old).value] for old in alone}
     graph = builder.finish([*outputs.values, *(builder.current[storage] for storage in builder.held - dropped)], name)
     guards = tuple(watch.guards())
     outside = tuple(builder.outside.values())
@@ -181,6 +193,8 @@ def _record(recorder: Recorder, function: Callable[..., Any], state: State, give
         guards,
         tuple(recorder.constants.facts),
         frozenset(outputs.values),
+        replicas.collectives.started,
+        tuple(replicas.trained),
     )
 
 
@@ -195,13 +209,13 @@ def _stand_in(recorder: Recorder, tensor: torch.Tensor) -> torch.Tensor:
     return found.twin.detach()
 
 
-def _run(recorder: Recorder, updates: Updates, watch: Watch, function: Any, args: tuple, kwargs: dict) -> Any:
+def _run(recorder: Recorder, contexts: Sequence[Any], watch: Watch, function: Any, args: tuple, kwargs: dict) -> Any:
     try:
         with ExitStack() as stack:
             torch.clear_autocast_cache()  # it must hold no real cast during the step, and no fake one afterwards
             stack.callback(torch.clear_autocast_cache)
             one_thread = torch.autograd.set_multithreading_enabled(False)
-            for context in (one_thread, updates.standing_in(), guarding_data(recorder), recorder, watch.tracing()):
+            for context in (one_thread, guarding_data(recorder), *contexts, watch.tracing()):
                 stack.enter_context(context)
             returned = run_step(function, args, kwargs)
     except Exception as error:

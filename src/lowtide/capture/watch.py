@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from lowtide.capture import bytecode
+from lowtide.capture import bytecode, reducer
 from lowtide.capture.frames import is_library
 from lowtide.capture.places import SEEDING, Place, Places, same
 
@@ -32,7 +32,7 @@ _OUTPUTS = {
 
 class Watch:
     def __init__(self, on_generator: Callable[[torch.Generator], object], refuse: Callable[[str], NoReturn]) -> None:
-        self._names: set[str] = set()
+        self._names: set[str] = set(reducer.SETTINGS)
         self._read: set[str] = set()
         """The names that are used for more than an `append`."""
         self.places = Places(on_generator, self._names)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lowtide.core.errors import InputError
-from lowtide.core.graph import Graph, Operator
+from lowtide.core.graph import COLLECTIVE, Graph, Operator
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,12 +88,16 @@ class Roofline:
     flops_per_s: float
     bytes_per_s: float
     launch_s: float
+    link_bytes_per_s: float = 1e9
+    """What one rank can send to the others."""
 
     def time_s(self, operator: Operator) -> float:
+        if operator.target.startswith(COLLECTIVE):
+            return self.launch_s + operator.moved_bytes / self.link_bytes_per_s
         return self.launch_s + max(operator.flops / self.flops_per_s, operator.moved_bytes / self.bytes_per_s)
 
 
-ROOFLINES = {"cpu": Roofline(1e11, 2e10, 5e-6), "cuda": Roofline(2e13, 1.5e12, 8e-6)}
+ROOFLINES = {"cpu": Roofline(1e11, 2e10, 5e-6), "cuda": Roofline(2e13, 1.5e12, 8e-6, 5e10)}
 """Nominal figures for a small CPU and a data-centre GPU in float32."""
 
 

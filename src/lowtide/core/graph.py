@@ -11,7 +11,12 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from lowtide.core.errors import InputError
+from lowtide.core.errors import InputError, unknown
+
+ALIGNMENTS_BYTES = {"cpu": 64, "cuda": 512}
+"""The devices that a step can run on, and the alignment of PyTorch's allocator for each."""
+COLLECTIVE = "distributed."
+"""How the target of an operator that involves other ranks begins. Its `moved_bytes` are those that it sends."""
 
 
 class Role(StrEnum):
@@ -37,6 +42,8 @@ class Storage:
     spillable: bool = True
     eager_until: int | None = None
     """The last operator during which eager still holds it, where that is later than its last use."""
+    eager_keeps: bool = False
+    """Eager holds these bytes from one step to the next, as DistributedDataParallel does its buckets."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +88,8 @@ class Graph:
     alignment_bytes: int | None = 64
     """None for an abstract graph, whose plans have no addresses."""
     name: str = ""
+    device: str = "cpu"
+    """Where its tensors are, such as `cuda:0`. Any that stay on the host beside a GPU are counted too."""
 
     def __post_init__(self) -> None:
         _validate(self)
@@ -134,6 +143,8 @@ def _validate(graph: Graph) -> None:
     """Refuse a graph whose own order cannot run, so that no solver has to."""
     if graph.alignment_bytes is not None and graph.alignment_bytes < 1:
         raise InputError(f"the alignment is {graph.alignment_bytes}; it must be at least 1")
+    if graph.device.partition(":")[0] not in ALIGNMENTS_BYTES:
+        raise unknown("device", graph.device, ALIGNMENTS_BYTES)
     for index, storage in enumerate(graph.storages):
         if storage.size_bytes < 0:
             raise InputError(f"storage {index} has a negative size")

@@ -86,7 +86,8 @@ def eager_blocks(graph: Graph, costs: Costs) -> list[Block]:
     for index, birth in births.items():
         storage = graph.storages[index]
         held = last[index] if storage.eager_until is None else max(last[index], storage.eager_until)
-        found.append(Block(birth[0], held, storage.size_bytes, (birth,)))
+        first, held = (-1, len(graph.operators)) if storage.eager_keeps else (birth[0], held)
+        found.append(Block(first, held, storage.size_bytes, ((first, birth[1]),)))
     return found
 
 

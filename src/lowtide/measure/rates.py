@@ -3,6 +3,7 @@
 import statistics
 from bisect import insort
 from collections import defaultdict
+from dataclasses import replace
 
 from lowtide.core.costs import Roofline
 from lowtide.core.graph import Operator
@@ -38,4 +39,4 @@ class Rates:
             return nominal.time_s(operator) * statistics.median(real_s / paper_s for paper_s, real_s in largest)
         flops_per_s = statistics.median(self._arithmetic or [nominal.flops_per_s])
         bytes_per_s = statistics.median(self._traffic or [nominal.bytes_per_s])
-        return Roofline(flops_per_s, bytes_per_s, nominal.launch_s).time_s(operator)
+        return replace(nominal, flops_per_s=flops_per_s, bytes_per_s=bytes_per_s).time_s(operator)
