@@ -5,7 +5,8 @@ INSTALLED := .venv/.installed
 
 # The quick suite's training report, in results/. params.yaml and dvc.lock are left as they are.
 run: $(INSTALLED)
-	$(BIN)/python -m stages.scratch suite=quick 'modes=[train]' solver.timeout=1 profile.repeats=1 verify.max_bytes=128MiB
+	$(BIN)/python -m stages.scratch suite=quick 'modes=[train]' solver.timeout=1 profile.repeats=1 verify.max_bytes=128MiB \
+		'compare.models=[]'
 
 test: $(INSTALLED)
 	$(BIN)/ruff check .

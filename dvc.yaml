@@ -1,131 +1,92 @@
-# One stage for each model, looping over its modes and batch sizes. A stage depends on the settings that it reads and
-# the code that it imports, and on nothing else; tests/stages/test_dvc.py holds it to that.
+# One stage for each model, looping over its modes and batch sizes. The first stage writes each other stage's settings
+# and a digest of its code to artifacts/inputs/, so a stage reruns when those or its artifacts change, and only then.
 stages:
   settings:
-    desc: Refuses bad settings before any long work.
+    desc: Refuses bad settings before any long work, and hands each stage its own.
     cmd: python -m stages.settings
-    deps: [params.yaml, conf, stages/settings.py, stages/hydra_plugins]
+    deps: [params.yaml, conf, stages, src/lowtide]
     outs:
-      - artifacts/settings.ok:
+      - artifacts/inputs:
           persist: true # turns off the run cache, since the stage also clears away other models' artifacts
 
   load:
-    foreach: ${models}
+    foreach: ${model_files}
     do:
       cmd: python -m stages.load ${key}
-      params: ["models.${key}", modes, batch_sizes, seq_len, optimizer, dtype, autocast, device]
-      deps:
-        - artifacts/settings.ok
-        - stages/load.py
-        - stages/cases.py
-        - stages/common.py
-        - src/lowtide/core
-        - src/lowtide/capture
-        - src/lowtide/zoo
+      deps: ["artifacts/inputs/load/${key}.json", "${item}"]
       outs: ["artifacts/load/${key}"]
 
   profile:
-    foreach: ${models}
+    foreach: ${model_files}
     do:
       cmd: python -m stages.profile ${key}
-      params: [profile, device]
-      deps:
-        - artifacts/load/${key}
-        - stages/profile.py
-        - stages/common.py
-        - src/lowtide/core
-        - src/lowtide/capture
-        - src/lowtide/device
-        - src/lowtide/measure
+      deps: [artifacts/inputs/profile.json, "artifacts/load/${key}"]
       outs: ["artifacts/profile/${key}"]
 
   reorder:
-    foreach: ${models}
+    foreach: ${model_files}
     do:
       cmd: python -m stages.reorder ${key}
-      params: [solver, reorder]
-      deps:
-        - artifacts/load/${key}
-        - artifacts/profile/${key}
-        - stages/reorder.py
-        - stages/solving.py
-        - stages/common.py
-        - src/lowtide/core
-        - src/lowtide/solve
+      deps: [artifacts/inputs/reorder.json, "artifacts/load/${key}", "artifacts/profile/${key}"]
       outs: ["artifacts/reorder/${key}"]
 
   address:
-    foreach: ${models}
+    foreach: ${model_files}
     do:
       cmd: python -m stages.address ${key}
-      params: [solver, address]
       deps:
+        - artifacts/inputs/address.json
         - artifacts/load/${key}
         - artifacts/profile/${key}
         - artifacts/reorder/${key}
-        - stages/address.py
-        - stages/solving.py
-        - stages/common.py
-        - src/lowtide/core
-        - src/lowtide/solve
       outs: ["artifacts/address/${key}"]
 
   remat_spill:
-    foreach: ${models}
+    foreach: ${model_files}
     do:
       cmd: python -m stages.remat_spill ${key}
-      params: [solver, remat_spill, address.gap]
       deps:
+        - artifacts/inputs/remat_spill.json
         - artifacts/load/${key}
         - artifacts/profile/${key}
         - artifacts/reorder/${key}
-        - stages/remat_spill.py
-        - stages/solving.py
-        - stages/common.py
-        - src/lowtide/core
-        - src/lowtide/solve
-        - src/lowtide/report/case.py
       outs: ["artifacts/remat_spill/${key}"]
 
   verify:
-    foreach: ${models}
+    foreach: ${model_files}
     do:
       cmd: python -m stages.verify ${key}
-      params: [verify, "models.${key}", seq_len, optimizer, dtype, autocast, device]
       deps:
+        - artifacts/inputs/verify.json
         - artifacts/load/${key}
         - artifacts/profile/${key}
         - artifacts/address/${key}
         - artifacts/remat_spill/${key}
-        - stages/verify.py
-        - stages/points.py
-        - stages/cases.py
-        - stages/common.py
-        - src/lowtide/core
-        - src/lowtide/capture
-        - src/lowtide/device
-        - src/lowtide/measure
-        - src/lowtide/runtime
-        - src/lowtide/zoo
-        - src/lowtide/report/case.py
       outs: ["artifacts/verify/${key}"]
+
+  breakdown:
+    cmd: python -m stages.breakdown
+    deps: [artifacts/inputs/breakdown.json, artifacts/load, artifacts/profile]
+    outs: [results/profile]
+
+  compare:
+    foreach: ${compared}
+    do:
+      cmd: python -m stages.compare ${key}
+      deps: ["artifacts/inputs/compare/${key}.json", "${item}"]
+      outs: ["results/compare/${key}"]
 
   report:
     cmd: python -m stages.report
-    params: [models, remat_spill.savings]
     deps:
+      - artifacts/inputs/report.json
       - artifacts/load
       - artifacts/profile
       - artifacts/reorder
       - artifacts/address
       - artifacts/remat_spill
       - artifacts/verify
-      - stages/report.py
-      - stages/points.py
-      - stages/common.py
-      - src/lowtide/core
-      - src/lowtide/report
-    outs: [results/results.csv, results/report.html, results/plots]
+    outs: [results/results.csv, results/report.html, results/plots, results/cases]
     metrics:
       - results/summary.json:
           persist: true # turns off the run cache, so that a run's last lines always count the failures

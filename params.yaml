@@ -9,14 +9,17 @@ optimizer: sgd
 dtype: float32
 autocast: null
 device: cpu
+ranks: 1
 jobs: null
 profile:
   costs: measure
   threads: null
   warm_up: 1
   repeats: 3
+  max_case_s: 30
+  max_operator_bytes: 2GiB
 solver:
-  timeout: 5
+  timeout: 2
   seed: 0
   name: glpk
 reorder:
@@ -42,9 +45,74 @@ remat_spill:
 verify:
   enabled: true
   savings: []
-  max_bytes: 1GiB
+  max_bytes: null
   max_step_s: 0.5
-conf_digest: sha256-06300e619a872fb4
+  allocator: null
+breakdown:
+  include: []
+  exclude: []
+compare:
+  models:
+  - resnet18
+  mode: train
+  batch_size: 8
+  methods:
+  - eager
+  - checkpoint
+  - compile
+  - lowtide
+  budget:
+  - null
+  - min
+  spill: false
+  backend: inductor
+  dynamic: false
+  activation_memory_budget: null
+  steps: 5
+report:
+  draw: null
+  trace: false
+model_files:
+  alexnet: src/lowtide/py.typed
+  bert: src/lowtide/py.typed
+  conformer: src/lowtide/zoo/networks.py
+  deeplab: src/lowtide/py.typed
+  efficientnet: src/lowtide/py.typed
+  emformer: src/lowtide/zoo/networks.py
+  googlenet: src/lowtide/py.typed
+  gpt2: src/lowtide/py.typed
+  inception: src/lowtide/py.typed
+  llama: src/lowtide/py.typed
+  mnasnet: src/lowtide/py.typed
+  mobilenet: src/lowtide/py.typed
+  mobilenetv1: src/lowtide/zoo/networks.py
+  opt-125m: src/lowtide/py.typed
+  opt-13b: src/lowtide/py.typed
+  opt-1_3b: src/lowtide/py.typed
+  opt-2_7b: src/lowtide/py.typed
+  opt-30b: src/lowtide/py.typed
+  opt-350m: src/lowtide/py.typed
+  opt-66b: src/lowtide/py.typed
+  opt-6_7b: src/lowtide/py.typed
+  raft: src/lowtide/py.typed
+  resnet101: src/lowtide/py.typed
+  resnet152: src/lowtide/py.typed
+  resnet18: src/lowtide/py.typed
+  resnet3d: src/lowtide/py.typed
+  resnet50: src/lowtide/py.typed
+  squeezenet: src/lowtide/py.typed
+  ssd: src/lowtide/zoo/networks.py
+  swin: src/lowtide/py.typed
+  transformer: src/lowtide/zoo/networks.py
+  transformer_dflt: src/lowtide/zoo/networks.py
+  vgg11: src/lowtide/py.typed
+  vgg16: src/lowtide/py.typed
+  vgg19: src/lowtide/py.typed
+  vit: src/lowtide/py.typed
+  xlmr: src/lowtide/py.typed
+compared:
+  resnet18: src/lowtide/py.typed
+conf_digest: sha256-8906d688eaa13170
 models:
   alexnet:
     torchvision: alexnet

@@ -12,6 +12,7 @@ optimizer: sgd
 dtype: float32
 autocast: null
 device: cpu
+ranks: 1 # data-parallel; the batch size and all memory are per rank
 jobs: null # cases at once within a stage, except while timing; null is one for each core
 
 profile:
@@ -19,9 +20,11 @@ profile:
   threads: null
   warm_up: 1
   repeats: 3
+  max_case_s: 30 # the dearest operators that are left after this are estimated from the measured ones
+  max_operator_bytes: 2GiB # so is one with larger operands
 
 solver:
-  timeout: 5 # seconds for each solve; most stop sooner
+  timeout: 2 # seconds for each solve, and for each point of a sweep
   seed: 0
 
 reorder:
@@ -42,7 +45,31 @@ remat_spill:
 verify:
   enabled: true
   savings: [] # whose plans also run, beside the reordered one
-  max_bytes: 1GiB # a case that eager needs more for is not run
+  max_bytes: null # a case that eager needs more for is not run; null is 1GiB on the CPU, and 70% of a GPU
   max_step_s: 0.5
+  allocator: null # profile PyTorch's allocator, its memory and its time; null is on for CUDA
 
+breakdown: # regular expressions, for an operator's type or its module's path
+  include: []
+  exclude: []
+
+compare:
+  models: [resnet18] # those of the selected models that run beside their peers
+  mode: train
+  batch_size: 8
+  methods: [eager, checkpoint, compile, lowtide]
+  budget: [null, min]
+  spill: false
+  backend: inductor
+  dynamic: false
+  activation_memory_budget: null
+  steps: 5
+
+report:
+  draw: null # dot, svg, png or pdf: also draw each graph with Graphviz
+  trace: false # also export each reordered plan as a Chrome trace
+
+# Worked out when this folder is composed.
+model_files: ${model_files:${oc.select:models,{}}} # an edit to one of these reruns its model
+compared: ${compared:${model_files},${compare.models}}
 conf_digest: ${conf_digest:} # lets `dvc repro` notice an edit to this folder

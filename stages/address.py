@@ -5,7 +5,7 @@ from dataclasses import replace
 from lowtide.core.budget import format_bytes
 from lowtide.core.files import write_plan
 from lowtide.solve.address import place
-from stages.common import Done, Record, cores, model_argument, params, read_records, refusing, run_stage
+from stages.common import Done, Record, continue_from, cores, params, refusing
 from stages.solving import limits
 
 
@@ -20,4 +20,4 @@ def solve(record: Record) -> Done:
 if __name__ == "__main__":
     with refusing():
         work = solve if params()["address"]["enabled"] else None
-        run_stage("address", read_records("reorder", model_argument()), work, cores())
+        continue_from("reorder", "address", work, cores())

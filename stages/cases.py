@@ -10,4 +10,4 @@ def spec_of(model: str) -> ModelSpec:
 
 def case_of(mode: str, batch_size: int) -> Case:
     shared = {key: params()[key] for key in ("optimizer", "dtype", "autocast", "device")}
-    return Case(mode, int(batch_size), whole(params()["seq_len"]), **shared)
+    return Case(mode, int(batch_size), whole(params()["seq_len"]), **shared, ranks=int(params()["ranks"]))

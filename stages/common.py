@@ -30,6 +30,7 @@ from lowtide.core.records import from_json, to_json
 
 PARAMS = Path("params.yaml")
 ARTIFACTS = Path("artifacts")
+RESULTS = Path("results")
 STAGES = ("load", "profile", "reorder", "address", "remat_spill", "verify")
 _HEARTBEAT_S = 30
 
@@ -147,11 +148,17 @@ class Done:
 Work = Callable[[Record], Done]
 
 
-def run_stage(stage: str, records: list[Record], work: Work | None, jobs: int) -> None:
+def continue_from(earlier: str, stage: str, work: Work | None, jobs: int) -> None:
+    """Run the stage on the cases that an earlier one left, for the model on the command line."""
+    model = model_argument()
+    run_stage(stage, model, read_records(earlier, model), work, jobs)
+
+
+def run_stage(stage: str, model: str, records: list[Record], work: Work | None, jobs: int) -> None:
     """Do each of one model's cases that has not failed, and write the records. With no `work` the stage is off."""
     started = [replace(record, found=None) for record in records]
     finished = run_cases(stage, started, work, jobs) if work else started
-    path = ARTIFACTS / stage / records[0].model / "cases.json"
+    path = ARTIFACTS / stage / model / "cases.json"
     files.write_document(path, "cases", {"cases": to_json(tuple(finished))})
 
 

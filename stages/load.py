@@ -1,5 +1,6 @@
 """Captures each case of one model as a graph, on fake tensors."""
 
+from lowtide.core.extras import install_command
 from lowtide.core.files import write_graph
 from stages.cases import case_of, spec_of
 from stages.common import Done, Record, Refusal, cores, model_argument, params, refusing, require_device, run_stage
@@ -17,8 +18,15 @@ def capture(record: Record) -> Done:
     return Done(f"{len(graph.operators):,} operators")
 
 
+def cases(model: str) -> list[Record]:
+    """None for a model whose optional packages are missing, unless that leaves nothing to run."""
+    if (missing := spec_of(model).missing) and not all(spec_of(other).missing for other in params()["models"]):
+        print(f"load: {model} is left out. To add it, run {install_command(*missing)} && dvc repro -sf load@{model}")
+        return []
+    return [Record(model, mode, int(size)) for mode in params()["modes"] for size in params()["batch_sizes"]]
+
+
 if __name__ == "__main__":
     with refusing():
         model = model_argument()
-        records = [Record(model, mode, int(size)) for mode in params()["modes"] for size in params()["batch_sizes"]]
-        run_stage("load", records, capture, cores())
+        run_stage("load", model, cases(model), capture, cores())

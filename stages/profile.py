@@ -2,9 +2,18 @@
 
 from typing import Any
 
+from lowtide.core.budget import parse_bytes
 from lowtide.core.costs import estimate
 from lowtide.core.files import write_costs
-from stages.common import Done, Record, model_argument, params, read_records, refusing, require_device, run_stage, whole
+from stages.common import (
+    Done,
+    Record,
+    continue_from,
+    params,
+    refusing,
+    require_device,
+    whole,
+)
 
 _KNOWN: dict[Any, Any] = {}
 """Measurements that this model's cases share."""
@@ -18,7 +27,9 @@ def measure(record: Record) -> Done:
         require_device()
         from lowtide.measure.profile import Settings, profile
 
-        settings = Settings(device, whole(chosen["threads"]), int(chosen["warm_up"]), int(chosen["repeats"]))
+        counts = whole(chosen["threads"]), int(chosen["warm_up"]), int(chosen["repeats"])
+        max_bytes = parse_bytes(chosen["max_operator_bytes"], "profile.max_operator_bytes")
+        settings = Settings(device, *counts, max_operator_bytes=max_bytes, max_total_s=chosen["max_case_s"])
         costs = profile(graph, settings, known=_KNOWN)
     write_costs(record.path("profile"), costs)
     return Done(f"{costs.total_s:.3g} s a step, {costs.basis}")
@@ -26,4 +37,4 @@ def measure(record: Record) -> Done:
 
 if __name__ == "__main__":
     with refusing():
-        run_stage("profile", read_records("load", model_argument()), measure, jobs=1)
+        continue_from("load", "profile", measure, jobs=1)

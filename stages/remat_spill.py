@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from lowtide.core.files import write_plan
 from lowtide.core.records import to_json
-from lowtide.report.case import LEVERS, Tradeoff, last_solve
+from lowtide.report.single import tradeoff
 from lowtide.solve.sweep import sweep
-from stages.common import Done, Record, cores, model_argument, params, read_records, refusing, run_stage
+from stages.common import Done, Record, continue_from, cores, params, refusing
 from stages.solving import limits
 
 
@@ -21,10 +21,8 @@ def solve(record: Record) -> Done:
     tradeoffs = []
     for lever, points in swept.items():
         for point in points:
-            plan = point.plan
-            figures = plan.peak_bytes, plan.promise_bytes, plan.overhead, point.elapsed_s, last_solve(plan, *LEVERS)
-            tradeoffs.append(Tradeoff(lever, point.saving, point.reached, point.clipped, *figures))
-            write_plan(record.path("remat_spill", tradeoffs[-1].name), graph, costs, plan)
+            tradeoffs.append(tradeoff(lever, point))
+            write_plan(record.path("remat_spill", tradeoffs[-1].name), graph, costs, point.plan)
     deepest = (f"{lever} {last.reached:.0%} for +{last.plan.overhead:.0%}" for lever, (*_, last) in swept.items())
     return Done(", ".join(deepest), to_json(tuple(tradeoffs)))
 
@@ -32,4 +30,4 @@ def solve(record: Record) -> Done:
 if __name__ == "__main__":
     with refusing():
         work = solve if params()["remat_spill"]["enabled"] else None
-        run_stage("remat_spill", read_records("reorder", model_argument()), work, cores())
+        continue_from("reorder", "remat_spill", work, cores())

@@ -6,7 +6,7 @@ from lowtide.core.budget import format_bytes
 from lowtide.core.files import write_plan
 from lowtide.core.simulate import eager_plan
 from lowtide.solve.order import reorder
-from stages.common import Done, Record, cores, model_argument, params, read_records, refusing, run_stage
+from stages.common import Done, Record, continue_from, cores, params, refusing
 from stages.solving import limits
 
 
@@ -24,4 +24,4 @@ def solve(record: Record) -> Done:
 
 if __name__ == "__main__":
     with refusing():
-        run_stage("reorder", read_records("profile", model_argument()), solve, cores())
+        continue_from("profile", "reorder", solve, cores())

@@ -1,20 +1,20 @@
 """Gathers every case into results/: the table, the metrics, the plots and the page. Its last lines count failures."""
 
 import json
-from collections.abc import Iterable
-from pathlib import Path
+from typing import Any
 
 from lowtide.core.files import write_text
 from lowtide.core.records import from_json
-from lowtide.report.case import CaseResult, Run, Tradeoff
+from lowtide.report.case import TITLES, CaseResult, Run, headline_points
+from lowtide.report.draw import write_drawing
 from lowtide.report.page import page
-from lowtide.report.table import failure, plots, results_csv, row, summary
+from lowtide.report.table import SETTING_COLUMNS, Row, allocator_cells, failure, plots, results_csv, row, summary
+from lowtide.report.trace import write_trace
 from lowtide.report.view import view
-from stages.common import STAGES, Done, Record, cores, params, read_records, reading, refusing, run_cases
+from stages.common import RESULTS, STAGES, Done, Record, cores, params, read_records, reading, refusing, run_cases
 from stages.points import tradeoffs_of
 
-RESULTS = Path("results")
-_TITLES = {"remat": "Recomputing", "spill": "Spilling", "joint": "Both"}
+_EXPORTS = RESULTS / "cases"
 
 
 def gather(record: Record) -> CaseResult:
@@ -25,7 +25,7 @@ def gather(record: Record) -> CaseResult:
         return CaseResult(*named)
     graph, tradeoffs = record.graph(), tradeoffs_of(record)
     with reading():
-        runs = {name: from_json(Run, run, record.label) for name, run in (left["verify"].found or {}).items()}
+        runs = {name: from_json(Run, run, record.label) for name, run in _verified(record, "runs").items()}
     return CaseResult(
         *named,
         graph=graph,
@@ -33,26 +33,35 @@ def gather(record: Record) -> CaseResult:
         ordered=None if left["reorder"].failed_in else record.plan(graph, "reorder"),
         placed=record.plan(graph, "address") if left["address"].found else None,
         tradeoffs=tradeoffs,
-        drawn={_TITLES[point.lever]: record.plan(graph, "remat_spill", point.name) for point in _drawn(tradeoffs)},
+        drawn={
+            TITLES[lever]: record.plan(graph, "remat_spill", point.name)
+            for lever, point in headline_points(tradeoffs).items()
+        },
         runs=runs,
     )
 
 
-def _drawn(tradeoffs: Iterable[Tradeoff]) -> Iterable[Tradeoff]:
-    """For each lever, the deepest point that aims to save at most half, or else its first."""
-    chosen: dict[str, Tradeoff] = {}
-    for point in tradeoffs:
-        if point.saving <= 0.5 or point.lever not in chosen:
-            chosen[point.lever] = point
-    return chosen.values()
+def _verified(record: Record, part: str) -> dict[str, Any]:
+    return dict((record.as_left_by("verify").found or {}).get(part, {}))
 
 
 def describe(record: Record) -> Done:
-    case = gather(record)
-    return Done("read", (row(case), view(case)))
+    case, chosen = gather(record), params()["report"]
+    stem = f"{record.model}-{record.mode}-{record.batch_size}"
+    if chosen["draw"] and case.graph:
+        write_drawing(_EXPORTS / f"{stem}.{chosen['draw']}", case.graph)
+    if chosen["trace"] and case.graph and case.costs and case.ordered:
+        write_trace(_EXPORTS / f"{stem}.trace.json", case.graph, case.costs, case.ordered)
+    cells = row(case) | _settings() | allocator_cells(_verified(record, "allocator"))
+    return Done("read", (cells, view(case)))
+
+
+def _settings() -> Row:
+    return {name: params()[name] for name in SETTING_COLUMNS}
 
 
 def main() -> None:
+    _EXPORTS.mkdir(parents=True, exist_ok=True)
     loaded = [record for model in params()["models"] for record in read_records("load", model)]
     records = run_cases(
         "report", [Record(each.model, each.mode, each.batch_size) for each in loaded], describe, cores()
@@ -67,12 +76,14 @@ def main() -> None:
     failed = {record.label: cause for record, each in zip(records, rows, strict=True) if (cause := failure(each))}
     for label, cause in failed.items():
         print(f"failed: {label}: {cause[:200]}")
+    if absent := sorted(params()["models"].keys() - {record.model for record in records}):
+        print(f"left out, since a package that they require is not installed: {', '.join(absent)}")
     print(f"{len(failed)} of {len(rows)} cases failed. See {RESULTS}/report.html and {RESULTS}/results.csv")
 
 
 def _undescribed(record: Record) -> tuple[dict, dict]:
     case = CaseResult(record.model, record.mode, record.batch_size, {"report": record.error or ""})
-    return row(case), view(case)
+    return row(case) | _settings(), view(case)
 
 
 if __name__ == "__main__":

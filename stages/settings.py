@@ -1,22 +1,27 @@
 """Refuses a mistyped key or value, or an edit in conf/ that was not composed, before any long work.
 
-Its output never changes, so it reruns no other stage. It imports no torch, and does not ask for the device.
+It then hands each stage its own settings. It imports no torch, and does not ask for the device.
 """
 
 import math
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+from lowtide.analysis.profile_tables import Filter
 from lowtide.core.budget import parse_bytes
 from lowtide.core.errors import InputError, unknown
-from lowtide.core.files import write_text
 from lowtide.report.case import LEVERS
+from lowtide.report.draw import check_drawable
 from lowtide.solve.ilp.backend import require_solver
+from lowtide.zoo.spec import MODES
 from stages.cases import case_of, spec_of
-from stages.common import ARTIFACTS, STAGES, params, refusing
-from stages.hydra_plugins.lowtide_conf import conf_digest
+from stages.common import ARTIFACTS, RESULTS, STAGES, params, refusing
+from stages.compare import chosen_methods
+from stages.hydra_plugins.lowtide_conf import CONF, compared, conf_digest, model_files
+from stages.inputs import write_inputs
 
 Rule = Callable[[str, Any], object]
 """Takes a setting's name and value, and raises `InputError` if the value cannot be used."""
@@ -80,6 +85,14 @@ def _group(**rules: Rule) -> Rule:
     return rule
 
 
+def _bytes(key: str, value: Any) -> None:
+    parse_bytes(value, key)
+
+
+def _elsewhere(key: str, value: Any) -> None:
+    """For a setting that `validate` has the library check."""
+
+
 def _models(key: str, value: Any) -> None:
     if not isinstance(value, Mapping) or not value:
         raise InputError(f"{key} is empty; choose with `dvc exp run -S model=NAME` or `-S suite=NAME`")
@@ -103,9 +116,15 @@ _SETTINGS = _group(
     dtype=_TEXT,
     autocast=_optional(_TEXT),
     device=_TEXT,
+    ranks=_count(1),
     jobs=_optional(_count(1)),
     profile=_group(
-        costs=_choice("measure", "estimate"), threads=_optional(_count(1)), warm_up=_count(1), repeats=_count(1)
+        costs=_choice("measure", "estimate"),
+        threads=_optional(_count(1)),
+        warm_up=_count(1),
+        repeats=_count(1),
+        max_case_s=_POSITIVE,
+        max_operator_bytes=_bytes,
     ),
     solver=_group(name=_optional(_TEXT), timeout=_POSITIVE, seed=_count(0)),
     reorder=_group(enabled=_SWITCH, gap=_GAP),
@@ -120,9 +139,26 @@ _SETTINGS = _group(
     verify=_group(
         enabled=_SWITCH,
         savings=_list(_SAVING, may_be_empty=True),
-        max_bytes=lambda key, value: parse_bytes(value, key),
+        max_bytes=_optional(_bytes),
         max_step_s=_POSITIVE,
+        allocator=_optional(_SWITCH),
     ),
+    breakdown=_group(include=_list(_TEXT, may_be_empty=True), exclude=_list(_TEXT, may_be_empty=True)),
+    compare=_group(
+        models=_list(_TEXT, may_be_empty=True),
+        mode=_choice(*MODES),
+        batch_size=_count(1),
+        methods=_list(_TEXT),
+        budget=_elsewhere,
+        spill=_SWITCH,
+        backend=_TEXT,
+        dynamic=_SWITCH,
+        activation_memory_budget=_elsewhere,
+        steps=_count(2),
+    ),
+    report=_group(draw=_optional(_choice("dot", "svg", "png", "pdf")), trace=_SWITCH),
+    model_files=_elsewhere,
+    compared=_elsewhere,
     conf_digest=_TEXT,
 )
 
@@ -137,6 +173,19 @@ def validate() -> None:
     if "model" in settings:
         raise InputError("a file in conf/model/ lacks its first line, which must be `# @package models`")
     _SETTINGS("", settings)
+    files = model_files(settings["models"])
+    if (settings["model_files"], settings["compared"]) != (files, compared(files, settings["compare"]["models"])):
+        raise InputError(
+            "`model_files` or `compared` in params.yaml no longer matches the models and the files that define them. "
+            "Choose models with `dvc exp run -S model=NAME -S 'compare.models=[NAME]'`, which works both out"
+        )
+    for name in settings["compare"]["models"]:
+        if name not in (valid := {*files, *(path.stem for path in (CONF / "model").glob("*.yaml"))}):
+            raise unknown("model in compare.models", name, valid)
+    if suffix := settings["report"]["draw"]:
+        check_drawable(Path(f"graph.{suffix}"))
+    chosen_methods()
+    Filter.of(**settings["breakdown"])
     for mode in settings["modes"]:
         case_of(mode, settings["batch_sizes"][0])
     for saving in settings["verify"]["savings"]:
@@ -148,9 +197,10 @@ def validate() -> None:
 
 def clear_other_models() -> None:
     """The report depends on whole folders, which must be the same in every clone. DVC's cache keeps what goes."""
-    for stage in STAGES:
-        for folder in (ARTIFACTS / stage).glob("*/"):
-            if folder.name not in params()["models"]:
+    kept = {ARTIFACTS / stage: params()["models"] for stage in STAGES} | {RESULTS / "compare": params()["compared"]}
+    for parent, models in kept.items():
+        for folder in parent.glob("*/"):
+            if folder.name not in models:
                 shutil.rmtree(folder)
 
 
@@ -158,4 +208,4 @@ if __name__ == "__main__":
     with refusing():
         validate()
         clear_other_models()
-        write_text(ARTIFACTS / "settings.ok", "The settings are valid.\n")
+        write_inputs()

@@ -1,12 +1,17 @@
 """Runs plans beside eager, one case at a time. A case that this machine cannot run is marked, and is no failure."""
 
-from dataclasses import fields
-
 from lowtide.core.budget import parse_bytes
 from lowtide.core.records import to_json
 from lowtide.report.case import Run
 from stages.cases import case_of, spec_of
-from stages.common import Done, Record, missing_for_running, model_argument, params, read_records, refusing, run_stage
+from stages.common import (
+    Done,
+    Record,
+    continue_from,
+    missing_for_running,
+    params,
+    refusing,
+)
 from stages.points import tradeoffs_of
 
 
@@ -20,22 +25,20 @@ def run(record: Record) -> Done:
     if not plans:
         return Done("no placed plan to run")
     if missing := missing_for_running():
-        runs = dict.fromkeys(plans, Run("not run", missing))
+        runs, allocator = dict.fromkeys(plans, Run("not run", missing)), dict[str, dict[str, float]]()
     else:
-        from lowtide.zoo.verify import verify
+        from lowtide.zoo.verify import Settings, verify
 
         spec, case = spec_of(record.model), case_of(record.mode, record.batch_size)
-        max_bytes = parse_bytes(chosen["max_bytes"], "verify.max_bytes")
-        verdicts = verify(spec, case, graph, costs, plans, max_bytes, chosen["max_step_s"])
-        runs = {name: Run(*(getattr(found, each.name) for each in fields(Run))) for name, found in verdicts.items()}
+        max_bytes = chosen["max_bytes"] and parse_bytes(chosen["max_bytes"], "verify.max_bytes")
+        follow = case.device == "cuda" if chosen["allocator"] is None else chosen["allocator"]
+        runs, allocator = verify(spec, case, graph, costs, plans, Settings(max_bytes, chosen["max_step_s"], follow))
     summary = ", ".join(
         f"{name} {run.status}" + (f" ({run.reason})" if run.reason else "") for name, run in runs.items()
     )
-    return Done(summary, {name: to_json(run) for name, run in runs.items()})
+    return Done(summary, {"runs": {name: to_json(run) for name, run in runs.items()}, "allocator": allocator})
 
 
 if __name__ == "__main__":
     with refusing():
-        run_stage(
-            "verify", read_records("address", model_argument()), run if params()["verify"]["enabled"] else None, 1
-        )
+        continue_from("address", "verify", run if params()["verify"]["enabled"] else None, jobs=1)

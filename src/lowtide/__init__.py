@@ -3,21 +3,34 @@
 The names in `__all__` are the public interface. Everything in the subpackages may change.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lowtide.core.errors import BudgetError, CaptureError
 
 if TYPE_CHECKING:
+    from lowtide.analysis.compare import compare
+    from lowtide.analysis.fit import fit
+    from lowtide.analysis.profile import profile
     from lowtide.runtime.step import optimize
 
-__all__ = ["BudgetError", "CaptureError", "optimize"]
+__all__ = ["BudgetError", "CaptureError", "compare", "fit", "optimize", "profile"]
 __version__ = "0.1.0"
+
+_HOMES = {
+    "compare": "analysis.compare",
+    "fit": "analysis.fit",
+    "optimize": "runtime.step",
+    "profile": "analysis.profile",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imports torch only for a program that needs it."""
-    if name == "optimize":
-        from lowtide.runtime.step import optimize
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lowtide' has no attribute {name!r}")
+    return getattr(import_module(f"lowtide.{_HOMES[name]}"), name)
 
-        return optimize
-    raise AttributeError(f"module 'lowtide' has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,18 +1,24 @@
 """What Hydra learns from conf/ before it composes it. DVC loads this file by its folder's name.
 
 It adds the choices that follow from other files (`suite=full`, aliases of models), the digest that ties params.yaml to
-conf/, and the valid keys to the error for a mistyped one. DVC's own Python runs it, so it imports nothing of lowtide.
+conf/, each model's own file, and the valid keys to the error for a mistyped one.
+DVC's own Python runs it, so it imports nothing of lowtide.
 """
 
 import difflib
 import hashlib
+import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-CONF = Path(__file__).resolve().parents[2] / "conf"
+ROOT = Path(__file__).resolve().parents[2]
+CONF = ROOT / "conf"
+NO_FILE = "src/lowtide/py.typed"
+"""An empty file, for a library's model: DVC cannot leave a dependency out for some models only."""
 OTHER_SOLVERS = ("cbc", "cplex", "gurobi", "mosek", "scip", "xpress")
 
 
@@ -43,6 +49,28 @@ def _aliases(path: Path) -> list[str]:
     return [str(alias) for alias in aliases] if isinstance(aliases, list) else []
 
 
+def model_file(spec: Any) -> str:
+    """The user's own file that defines a model: a factory's module, or a folder's config.json. Nothing is imported."""
+    given = spec if isinstance(spec, Mapping) else {}
+    module = str(given.get("factory", "")).partition(":")[0]
+    candidates = [ROOT / str(given["transformers"]) / "config.json"] if "transformers" in given else []
+    if module and all(part.isidentifier() for part in module.split(".")):
+        for folder in (ROOT, ROOT / "src", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))):
+            stem = Path(folder, *module.split(".")).absolute()
+            candidates += [stem / "__init__.py", stem.with_suffix(".py")]
+    found = next((path for path in candidates if path.is_file()), ROOT / NO_FILE)
+    return (found.relative_to(ROOT) if found.is_relative_to(ROOT) else found).as_posix()
+
+
+def model_files(models: Mapping[str, Any]) -> dict[str, str]:
+    return {name: model_file(spec) for name, spec in models.items()}
+
+
+def compared(files: Mapping[str, str], names: Any) -> dict[str, str]:
+    listed = names if isinstance(names, Sequence) and not isinstance(names, str) else ()
+    return {name: path for name, path in files.items() if name in listed}
+
+
 def _register() -> None:
     from hydra.core.config_store import ConfigStore
     from omegaconf import OmegaConf
@@ -57,6 +85,8 @@ def _register() -> None:
     for name in OTHER_SOLVERS:
         store.store(group="solver", name=name, node={"name": name})
     OmegaConf.register_new_resolver("conf_digest", lambda: conf_digest(), replace=True)
+    OmegaConf.register_new_resolver("model_files", lambda models: OmegaConf.create(model_files(models)), replace=True)
+    OmegaConf.register_new_resolver("compared", lambda *given: OmegaConf.create(compared(*given)), replace=True)
 
 
 def _name_valid_keys() -> None:

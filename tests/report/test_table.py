@@ -2,7 +2,7 @@ import csv
 import io
 
 from lowtide.report.case import CaseResult, Run
-from lowtide.report.table import failure, plots, results_csv, row, summary
+from lowtide.report.table import allocator_cells, columns, failure, plots, results_csv, row, summary
 from tests.report.cases import chain_case
 
 SAVINGS = [0.1, 1]
@@ -47,3 +47,15 @@ def test_the_summary_leaves_a_missed_target_out_of_its_mean():
 def test_plots_show_the_saving_that_was_reached():
     points = read(plots([row(chain_case())], SAVINGS)["remat"])
     assert [(point["saving"], point["overhead"]) for point in points] == [("0.125", "0.2"), ("0.3", "0.9")]
+
+
+def test_the_allocators_figures_fill_models_cuda_columns():
+    figures = {"peak_reserved_bytes": 2**32, "allocated_at_peak_bytes": 3 * 2**30, "fragmentation": 0.25}
+    figures |= {"allocation_count": 1000, "allocation_s": 2e-6}
+    cells = allocator_cells({"eager": figures, "order": figures})
+    assert (cells["profile.peak_mem_usage"], cells["profile.allocated_mem_at_peak"]) == (4, 3)
+    assert (cells["profile.alloc_runtime"], cells["profile.alloc_count"]) == (0.002, 1000)
+    assert (cells["node_ordering.profile"], cells["node_ordering.profile.peak_reserved_bytes"]) == ("SUCCESS", 2**32)
+    assert set(cells) <= set(columns([], []))
+    assert allocator_cells({"eager": figures})["node_ordering.profile"] == "FAIL"
+    assert allocator_cells({}) == {}

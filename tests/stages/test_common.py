@@ -28,7 +28,7 @@ def read_graph(record):
 
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_a_case_that_raises_or_is_killed_keeps_its_cause_and_the_rest_go_on(jobs, capsys):
-    run_stage("load", RECORDS, fragile, jobs)
+    run_stage("load", RECORDS[0].model, RECORDS, fragile, jobs)
     records = read_records("load", "net")
     assert [record.found for record in records] == [10, None, None, 40]
     assert records[1].error == "ValueError: two is too many"
@@ -37,8 +37,8 @@ def test_a_case_that_raises_or_is_killed_keeps_its_cause_and_the_rest_go_on(jobs
 
 
 def test_a_later_stage_passes_a_failure_on():
-    run_stage("load", RECORDS[:2], fragile, 1)
-    run_stage("profile", read_records("load", "net"), fragile, 1)
+    run_stage("load", RECORDS[0].model, RECORDS[:2], fragile, 1)
+    run_stage("profile", RECORDS[0].model, read_records("load", "net"), fragile, 1)
     assert [record.failed_in for record in read_records("profile", "net")] == [None, "load"]
 
 
@@ -51,5 +51,5 @@ def test_an_unreadable_artifact_stops_the_stage_by_name(content, fault):
     path.parent.mkdir(parents=True)
     path.write_text(content)
     with pytest.raises(Refusal, match=f"{path}.*{fault}"):
-        run_stage("profile", RECORDS[:1], read_graph, 1)
+        run_stage("profile", RECORDS[0].model, RECORDS[:1], read_graph, 1)
     assert not Path("artifacts/profile").exists()

@@ -1,6 +1,6 @@
 """dvc.yaml and conf/, without running a stage."""
 
-import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,42 +8,43 @@ from pathlib import Path
 import pytest
 import yaml
 
-from stages.common import STAGES
 from stages.hydra_plugins.lowtide_conf import conf_digest
+from stages.inputs import SETTINGS, code_of
 from stages.scratch import copy_project
 
 ROOT = Path(__file__).parents[2]
-PIPELINE = {
-    name: stage.get("do", stage) for name, stage in yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"].items()
-}
 
 
-def source_of(module):
-    stem = ROOT / ("src" if module.startswith("lowtide") else "") / module.replace(".", "/")
-    return next((path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()), None)
+def packages(stage):
+    return {path.relative_to(ROOT / "src/lowtide").parts[0] for path in code_of(stage) if "src" in path.parts[-5:]}
 
 
-def imported_files(module):
-    """The project's files that this module can import, inside functions too."""
-    found, waiting = set(), [module]
-    while waiting:
-        name = waiting.pop()
-        if name.startswith(("lowtide.", "stages.")) and (path := source_of(name)) and path not in found:
-            found.add(path)
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.ImportFrom):
-                    waiting += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-                elif isinstance(node, ast.Import):
-                    waiting += [alias.name for alias in node.names]
-    return found
+@pytest.mark.parametrize(
+    ("stage", "used", "unused"),
+    [
+        ("load", {"capture", "zoo"}, {"solve", "report", "runtime"}),
+        ("profile", {"measure", "device"}, {"solve", "report", "zoo"}),
+        ("reorder", {"solve"}, {"capture", "measure", "report"}),
+        ("report", {"report"}, {"capture", "measure"}),
+        ("compare", {"runtime", "solve"}, {"report"}),
+    ],
+)
+def test_a_stage_depends_on_the_packages_that_it_runs_and_on_no_other(stage, used, unused):
+    assert used <= packages(stage)
+    assert not unused & packages(stage)
 
 
-@pytest.mark.parametrize("stage", [*STAGES, "report"])
-def test_a_stage_depends_on_the_code_that_it_imports_and_on_no_other(stage):
-    declared = [ROOT / dep for dep in PIPELINE[stage]["deps"] if not dep.startswith("artifacts")]
-    imported = imported_files(f"stages.{stage}")
-    assert [path for path in imported if not any(path.is_relative_to(dep) for dep in declared)] == []
-    assert [dep for dep in declared if not any(path.is_relative_to(dep) for path in imported)] == []
+def test_files_that_are_not_python_count_as_code():
+    assert ROOT / "src/lowtide/device/allocator.cpp" in code_of("profile")
+    assert ROOT / "src/lowtide/report/page.css" in code_of("report")
+
+
+@pytest.mark.parametrize("stage", SETTINGS)
+def test_a_stage_depends_on_its_inputs_and_on_each_setting_that_it_reads(stage):
+    declared = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"][stage]
+    assert declared.get("do", declared)["deps"][0].startswith(f"artifacts/inputs/{stage}")
+    read = set(re.findall(r'params\(\)\["(\w+)"\]', (ROOT / f"stages/{stage}.py").read_text()))
+    assert read - {"models"} <= {key.partition(".")[0] for key in SETTINGS[stage]}
 
 
 def compose(folder, *overrides):
@@ -70,6 +71,18 @@ def test_a_new_model_file_joins_the_full_suite_and_brings_its_aliases(project):
     )
     assert set(compose(project)["models"]) == {path.stem for path in (project / "conf/model").iterdir()}
     assert list(compose(project, "model=new-1.3b")["models"]) == ["new-1_3b"]
+
+
+def test_a_model_depends_on_its_own_factory_or_config_file(project):
+    for path in ("nets/mine.py", "hub/small/config.json"):
+        (project / path).parent.mkdir(parents=True)
+        (project / path).touch()
+    (project / "conf/model/mine.yaml").write_text(
+        "# @package models\nmine: {factory: 'nets.mine:make'}\nsmall: {transformers: hub/small}"
+    )
+    composed = compose(project, "model=mine", "compare.models=[small,vit]")
+    assert composed["model_files"] == {"mine": "nets/mine.py", "small": "hub/small/config.json"}
+    assert composed["compared"] == {"small": "hub/small/config.json"}
 
 
 @pytest.mark.parametrize(("suite", "count"), [("quick", 3), ("paper", 10)])

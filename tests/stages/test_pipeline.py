@@ -1,4 +1,4 @@
-"""The real pipeline under DVC, on a tiny model and a broken one."""
+"""The real pipeline under DVC, on a tiny model, a broken one and one that is not installed."""
 
 import csv
 import json
@@ -12,15 +12,21 @@ import pytest
 
 from stages.scratch import copy_project
 
-MODELS = """# @package models
-tiny:
-  factory: lowtide.zoo.networks:transformer
-  options: {d_model: 16, nhead: 1, num_encoder_layers: 1, num_decoder_layers: 1, dim_feedforward: 32}
-  inputs: [[10, batch, 16], [20, batch, 16]]
-broken:
-  factory: lowtide.zoo.networks:absent
+FACTORY = """from torch import nn
+
+def make():
+    return nn.Transformer(16, 1, 1, 1, dim_feedforward=32)
 """
-SETTINGS = ("model=pair", "modes=[train]", "batch_sizes=[8]", "remat_spill.savings=[0.25]", "solver.timeout=1")
+MODELS = {
+    "tiny": "{factory: 'mine:make', inputs: [[10, batch, 16], [20, batch, 16]]}",
+    "broken": "{factory: 'lowtide.zoo.networks:absent'}",
+    "optional": "{torchvision: alexnet, requires: [no_such_package]}",
+}
+SETTINGS = (
+    *("modes=[train]", "batch_sizes=[8]", "remat_spill.savings=[0.25]", "solver.timeout=1", "profile.threads=1"),
+    *("verify.max_step_s=60", "report.draw=dot", "report.trace=true"),
+    *("compare.models=[tiny]", "compare.methods=[eager]", "compare.budget=null", "compare.steps=2"),
+)
 
 
 def python(folder, *arguments, **variables):
@@ -33,24 +39,47 @@ def python(folder, *arguments, **variables):
     return done.stdout
 
 
+def machine(folder, remote, models):
+    """A copy of the project that shares a folder remote, with these models selected."""
+    copy_project(folder)
+    (folder / ".dvc/config.local").write_text(
+        f"[core]\nno_scm = true\nremote = team\n['remote \"team\"']\nurl = {remote}\n"
+    )
+    (folder / "mine.py").write_text(FACTORY)
+    for name, spec in MODELS.items():
+        (folder / f"conf/model/{name}.yaml").write_text(f"# @package models\n{name}: {spec}\n")
+    python(folder, "stages.compose", f"model=[{models}]", *SETTINGS)
+    return folder
+
+
 def rows(folder):
     with (folder / "results/results.csv").open() as file:
         return {row["model"]: row for row in csv.DictReader(file)}
 
 
 def stages_run(output):
-    return set(re.findall(r"Running stage '(\w+)", output))
+    return set(re.findall(r"Running stage '([\w@]+)", output))
 
 
 @pytest.fixture(scope="module")
-def first_run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("project")
-    copy_project(folder)
-    (folder / ".dvc/config.local").write_text("[core]\nno_scm = true\n")
-    (folder / "conf/model/pair.yaml").write_text(MODELS)
-    python(folder, "stages.compose", *SETTINGS, "profile.threads=1", "verify.max_step_s=60")
-    output = python(folder, "dvc", "repro")
+def remote(tmp_path_factory):
+    return tmp_path_factory.mktemp("remote")
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory, remote):
+    """Two machines take some models each, and a third pulls them into one report."""
+    for models, targets in (("tiny", ["verify", "compare"]), ("broken,optional", ["verify"])):
+        worker = machine(tmp_path_factory.mktemp("worker"), remote, models)
+        python(worker, "dvc", "repro", *targets)
+        python(worker, "dvc", "push", "--run-cache", *targets)
+    folder = machine(tmp_path_factory.mktemp("project"), remote, "tiny,broken,optional")
+    output = python(folder, "dvc", "repro", "--pull")
     return folder, output, rows(folder), json.loads((folder / "results/summary.json").read_text())
+
+
+def test_models_that_ran_on_other_machines_are_only_gathered(first_run):
+    assert stages_run(first_run[1]) == {"settings", "breakdown", "report"}
 
 
 def test_each_lever_lowers_the_peak_and_the_plan_matches_eager(first_run):
@@ -67,20 +96,34 @@ def test_a_failing_case_keeps_its_row_and_is_counted_last(first_run):
     _, output, found, summary = first_run
     assert "absent" in found["broken"]["load_model.error"]
     assert (summary["cases"], summary["failed"]) == (2, 1)
-    assert "1 of 2 cases failed" in "".join(output.splitlines()[-8:])
+    last = "".join(output.splitlines()[-10:])
+    assert "1 of 2 cases failed" in last
+    assert "not installed: optional" in last
+
+
+def test_the_tables_the_comparison_and_the_exports_are_written(first_run):
+    results = first_run[0] / "results"
+    assert "tiny train batch 8,aten.mm" in (results / "profile/train/operators.csv").read_text()
+    assert json.loads((results / "compare/tiny/methods.json").read_text())["rows"][0]["status"] == "ok"
+    assert {path.name for path in (results / "cases").iterdir()} == {"tiny-train-8.dot", "tiny-train-8.trace.json"}
 
 
 def test_a_second_run_runs_nothing(first_run):
     assert stages_run(python(first_run[0], "dvc", "repro")) == set()
 
 
-def test_a_hand_edit_of_a_solver_setting_reruns_the_solvers_without_torch(first_run, tmp_path):
+def test_a_machine_without_torch_solves_again_from_the_profiles_that_it_pulled(first_run, tmp_path):
     folder = first_run[0]
     (tmp_path / "torch.py").write_text("raise ImportError('no torch here')")
     (folder / "params.yaml").write_text((folder / "params.yaml").read_text().replace("timeout: 1", "timeout: 5e-1"))
     ran = stages_run(python(folder, "dvc", "repro", PYTHONPATH=str(tmp_path)))
-    assert ran >= {"reorder", "address", "remat_spill"}
-    assert not ran & {"load", "profile"}
+    assert ran >= {"reorder@tiny", "address@tiny", "remat_spill@tiny"}
+    assert not {name.partition("@")[0] for name in ran} & {"load", "profile", "breakdown", "compare"}
     row = rows(folder)["tiny"]
     assert row["node_ordering.verification.reason"] == "torch is not installed"
     assert float(row["joint.savings_0.25.reached"]) >= 0.25
+
+
+def test_an_edit_to_a_factory_reruns_its_model_alone(first_run):
+    (first_run[0] / "mine.py").write_text(FACTORY.replace("32", "64"))
+    assert json.loads(python(first_run[0], "dvc", "status", "--json")).keys() == {"load@tiny", "compare@tiny"}

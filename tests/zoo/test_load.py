@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torchvision
 
@@ -8,20 +10,48 @@ from lowtide.core.graph import Role
 from lowtide.measure.profile import Settings, profile
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
+from lowtide.zoo import verify
+from lowtide.zoo.build import build
 from lowtide.zoo.load import load
 from lowtide.zoo.spec import Case, find_spec, known_specs, parse_spec
-from lowtide.zoo.verify import verify
 
 
 def weight_bytes(graph):
     return sum(storage.size_bytes for storage in graph.storages if storage.role is Role.PARAMETER)
 
 
-@pytest.mark.parametrize("name", known_specs())
-def test_each_model_is_captured_and_inference_keeps_no_gradient(name):
+@pytest.mark.parametrize("name", ["bert", "conformer", "efficientnet", "googlenet", "mobilenetv1", "ssd", "vit"])
+def test_inference_is_captured_and_keeps_no_gradient(name):
     graph = load(find_spec(name), Case("eval"))
     assert weight_bytes(graph) > 2**20
     assert Role.GRADIENT not in {storage.role for storage in graph.storages}
+
+
+@pytest.mark.parametrize("name", known_specs())
+def test_each_model_is_built_with_its_published_size_and_no_weights(name):
+    parameters = list(build(find_spec(name), Case("eval"), weights=False).state[0].parameters())
+    assert all(parameter.untyped_storage().device.type == "meta" for parameter in parameters)
+    published = {"mobilenetv1": 4.2e6, "llama": 6.74e9, "opt-350m": 331e6, "ssd": 35.6e6}.get(name)
+    if size := published is None and re.fullmatch(r"opt-([\d_]+)([mb])", name):
+        published = float(size[1].replace("_", ".")) * {"m": 1e6, "b": 1e9}[size[2]]
+    if published:
+        assert sum(parameter.numel() for parameter in parameters) == pytest.approx(published, rel=0.02)
+
+
+def test_a_constructor_that_reads_tensor_values_still_allocates_no_weights(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "reads_values.py").write_text(
+        "import torch\n"
+        "def make(batch_size):\n"
+        "    layers = [torch.nn.Linear(8, 8) for _ in range(int(torch.tensor(3).item()))]\n"
+        "    layers[2].weight = layers[0].weight\n"
+        "    return torch.nn.Sequential(*layers), torch.randn(batch_size, 8)\n"
+    )
+    spec = find_spec("reads_values:make")
+    assert all(
+        each.untyped_storage().device.type == "meta" for each in build(spec, Case(), False).state[0].parameters()
+    )
+    assert weight_bytes(load(spec, Case())) == 4 * (2 * 64 + 3 * 8)
 
 
 def test_weights_are_counted_as_the_real_model_has_them():
@@ -44,10 +74,13 @@ def test_a_stored_plan_is_verified_beside_eager_or_marked_not_run():
     graph = load(spec, case)
     costs = profile(graph, Settings())
     plans = {"low": make_plan(graph, costs, Budget(lowest=True), Limits.after(1), spill=True)}
-    (verdict,) = verify(spec, case, graph, costs, plans, max_bytes=2**30, max_step_s=60).values()
-    assert (verdict.status, verdict.reason) == ("SUCCESS", "")
-    assert abs(verdict.measured_peak_bytes - plans["low"].arena_peak_bytes) < 24 * 2**20
-    assert verify(spec, case, graph, costs, plans, max_bytes=1, max_step_s=60)["low"].status == "not run"
+    runs, allocator = verify.verify(spec, case, graph, costs, plans, verify.Settings(max_step_s=60, allocator=True))
+    assert (runs["low"].status, runs["low"].reason) == ("SUCCESS", None)
+    assert abs(runs["low"].measured_peak_bytes - plans["low"].arena_peak_bytes) < 24 * 2**20
+    # Eager allocates every gradient; the plan has them in its arena.
+    assert allocator["eager"]["peak_reserved_bytes"] > weight_bytes(graph) > allocator["low"]["peak_reserved_bytes"]
+    for other, settings in ((case, verify.Settings(max_bytes=1)), (Case(ranks=2), verify.Settings(max_step_s=60))):
+        assert verify.verify(spec, other, graph, costs, plans, settings)[0]["low"].status == "not run"
 
 
 @pytest.mark.parametrize(
@@ -56,7 +89,11 @@ def test_a_stored_plan_is_verified_beside_eager_or_marked_not_run():
         ({"torchvison": "alexnet"}, "Did you mean 'torchvision'"),
         ({"torchvision": "alexnet", "factory": "a:b"}, "exactly one"),
         ({"torchvision": "alexnet", "inputs": [["bacth", 3]]}, "bacth"),
-        ({"transformers": "gpt2"}, "needs `seq_len`"),
+        ({"torchvision": "alexnet", "inputs": [["batch", "seq"]]}, "needs `seq_len`"),
+        ({"torchvision": "alexnet", "inputs": [["batch", 5, 224, 224]]}, "cannot run mine on its inputs"),
+        ({"torchvision": "alexnet", "options": {"classes": 3}}, "cannot build mine.*classes"),
+        ({"torchvision": "alexnet", "requires": ["no_such_package"]}, "install no_such_package"),
+        ({"torchvision": "alexnet", "head": "none"}, "only to a `transformers` model"),
         ({"torchvision": "alexnt"}, "Did you mean 'alexnet'"),
         ({"factory": "no_such_module:make"}, "no_such_module"),
         ({"transformers": "gpt2", "seq_len": 5000}, "too few"),

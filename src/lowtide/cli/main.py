@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from lowtide import __version__
-from lowtide.cli import check, pack, plan
+from lowtide.cli import check, compare, pack, plan, profile
 from lowtide.core.errors import LowtideError
 
 
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lowtide", description="Fit a PyTorch step in less memory.")
     parser.add_argument("--version", action="version", version=f"lowtide {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (plan, check, pack):
+    for command in (plan, profile, compare, check, pack):
         command.register(commands)
     options = parser.parse_args(arguments)
     try:

@@ -1,9 +1,10 @@
 """One row for each case, under MODeL's column names, and the figures that sum the rows up.
 
-As in MODeL, `peak_mem_usage` is GiB and `solver_time` is seconds. An empty cell was not computed.
+As in MODeL, `peak_mem_usage` and `allocated_mem_at_peak` are GiB, and times are seconds.
+An empty cell was not computed.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -22,7 +23,9 @@ ERROR_COLUMNS = {
     "verify": "verification.error",
     "report": "report.error",
 }
+SETTING_COLUMNS = ("seq_len", "optimizer", "dtype", "autocast", "ranks")
 _SOLVE = ("solver_time", "method", "gap")
+_ALLOCATOR = ("allocated_mem_at_peak", "max_mem_fragmentation", "alloc_runtime", "alloc_count")
 _RUN = ("reason", "measured_peak_bytes", "promised_peak_bytes", "measured_time_s", "predicted_time_s")
 _TRADEOFF = ("overhead", "reached", "clipped", "peak_mem_usage", "fragmentation", *_SOLVE, "bound_for")
 
@@ -63,6 +66,26 @@ def row(case: CaseResult) -> Row:
     return found
 
 
+def allocator_cells(figures: Mapping[str, Mapping[str, float]]) -> Row:
+    """MODeL's CUDA columns, from the allocator's measured figures for `eager` and for `order`."""
+
+    def memory(found: Mapping[str, float]) -> Row:
+        at_peak = found["allocated_at_peak_bytes"] / GIB
+        return {"allocated_mem_at_peak": at_peak, "max_mem_fragmentation": found["fragmentation"]}
+
+    def timing(found: Mapping[str, float]) -> Row:
+        count = found["allocation_count"]
+        return {"alloc_runtime": count * found["allocation_s"], "alloc_count": count}
+
+    if not (eager := figures.get("eager")):
+        return {}
+    cells = _under("profile", {"peak_mem_usage": eager["peak_reserved_bytes"] / GIB} | memory(eager) | timing(eager))
+    if not (planned := figures.get("order")):
+        return cells | {"node_ordering.profile": "FAIL"}
+    ordered = {"peak_reserved_bytes": planned["peak_reserved_bytes"]} | memory(planned) | timing(planned)
+    return cells | {"node_ordering.profile": "SUCCESS"} | _under("node_ordering.profile", ordered)
+
+
 def _under(head: str, cells: Row) -> Row:
     return {f"{head}.{name}": value for name, value in cells.items()}
 
@@ -83,11 +106,15 @@ def columns(rows: Iterable[Row], savings: Sequence[float]) -> list[str]:
     """The same for every run with these savings, whatever failed; a verified tradeoff adds its own at the end."""
     ordering = ("peak_mem_usage", "saving", "bound", *_SOLVE, "verification", *(f"verification.{n}" for n in _RUN))
     fixed = [
-        *("model", "mode", "batch_size", "basis", "device", "hardware", "operators", "resident_mem_usage"),
+        *("model", "mode", "batch_size", *SETTING_COLUMNS),
+        *("basis", "device", "hardware", "operators", "resident_mem_usage"),
         *("simulated.peak_mem_usage", "simulated.time"),
         *(f"node_ordering.{name}" for name in ordering),
         *(f"address_generation.{name}" for name in ("peak_mem_usage", "fragmentation", *_SOLVE)),
         *(f"{prefix(lever, saving)}.{name}" for lever in LEVERS for saving in sorted(savings) for name in _TRADEOFF),
+        *(f"profile.{name}" for name in ("peak_mem_usage", *_ALLOCATOR)),
+        "node_ordering.profile",
+        *(f"node_ordering.profile.{name}" for name in ("peak_reserved_bytes", *_ALLOCATOR)),
         *ERROR_COLUMNS.values(),
     ]
     return list(dict.fromkeys([*fixed, *(name for each in rows for name in each)]))

@@ -22,8 +22,10 @@ from lowtide.core.budget import format_bytes
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
-from lowtide.device.arena import arena
-from lowtide.measure import resident
+from lowtide.device import resident
+from lowtide.device.find import require_device
+from lowtide.measure.allocator import allocator_figures
+from lowtide.report.case import Run
 from lowtide.runtime.program import Program
 from lowtide.runtime.signature import Call
 from lowtide.zoo.build import Workload, build
@@ -32,76 +34,105 @@ from lowtide.zoo.spec import Case, ModelSpec
 
 STEPS = 2
 """The first makes optimizer state and faults pages in; the last is timed."""
+EAGER = "eager"
+_CPU_BYTES = 2**30
+_GPU_SHARE = 0.7
+
+Prepare = Callable[[Workload], Callable[[], Any]]
 
 
 @dataclass(frozen=True)
-class Verdict:
-    status: str
-    """`SUCCESS` (the same bits as eager), `FAIL` or `not run`."""
-    reason: str = ""
-    measured_peak_bytes: int | None = None
-    promised_peak_bytes: int | None = None
-    measured_time_s: float | None = None
-    predicted_time_s: float | None = None
+class Settings:
+    max_bytes: float | None = None
+    """No plan is run if eager needs more. By default 1 GiB on the CPU, and most of a GPU's memory."""
+    max_step_s: float = 0.5
+    allocator: bool = False
+    """Also follow PyTorch's allocator through a step."""
 
 
 def verify(
-    spec: ModelSpec, case: Case, graph: Graph, costs: Costs, plans: dict[str, Plan], max_bytes: float, max_step_s: float
-) -> dict[str, Verdict]:
-    """A plan is not run if eager needs more than `max_bytes`, or if its step is predicted to exceed `max_step_s`."""
-    reasons = {name: _why_not(plan, costs, max_bytes, max_step_s) for name, plan in plans.items()}
-    runnable = [name for name, reason in reasons.items() if not reason]
-    found = dict(zip(runnable, _in_fresh_process(spec, case, graph, costs, [plans[n] for n in runnable]), strict=True))
-    return {
-        name: Verdict(
+    spec: ModelSpec, case: Case, graph: Graph, costs: Costs, plans: dict[str, Plan], settings: Settings
+) -> tuple[dict[str, Run], dict[str, dict[str, float]]]:
+    """How each plan fared; and the allocator's figures by the name of a plan or `EAGER`, where they were asked for."""
+    reasons = {name: _why_not(plan, case, settings) for name, plan in plans.items()}
+    runnable = {name: plan for name, plan in plans.items() if not reasons[name]}
+    found = _in_fresh_process(spec, case, graph, costs, runnable, settings.allocator) if runnable else {}
+    allocator = {name: answer.pop("allocator") for name, answer in found.items() if "allocator" in answer}
+    runs = {
+        name: Run(
             **found.get(name, {"status": "not run", "reason": reasons[name]}),
             promised_peak_bytes=plan.promise_bytes,
             predicted_time_s=plan.time_s,
         )
         for name, plan in plans.items()
     }
+    return runs, allocator
 
 
-def _why_not(plan: Plan, costs: Costs, max_bytes: float, max_step_s: float) -> str:
-    if costs.device != "cpu" or not resident.is_supported():
-        return "plans are verified on the CPU, under Linux"
+def _why_not(plan: Plan, case: Case, settings: Settings) -> str:
+    if case.ranks > 1 and case.mode == "train":
+        return f"the plan is for one of {case.ranks} ranks, and cannot run alone"
+    if case.device == "cpu" and not resident.is_supported():
+        return "peaks on the CPU are measured only under Linux"
+    max_bytes = settings.max_bytes or (
+        _CPU_BYTES if case.device == "cpu" else _GPU_SHARE * require_device(case.device).memory_bytes()
+    )
     if plan.eager_peak_bytes > max_bytes:
         return f"eager needs {format_bytes(plan.eager_peak_bytes)}, over the limit of {format_bytes(max_bytes)}"
-    return f"a step takes about {plan.time_s:.1f} s, over the limit of {max_step_s:g} s" * (plan.time_s > max_step_s)
+    if plan.time_s > settings.max_step_s:
+        return f"a step takes about {plan.time_s:.1f} s, over the limit of {settings.max_step_s:g} s"
+    return ""
 
 
-def _in_fresh_process(spec: ModelSpec, case: Case, graph: Graph, costs: Costs, plans: list[Plan]) -> list[dict]:
-    if not plans:
-        return []
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+def _in_fresh_process(
+    spec: ModelSpec, case: Case, graph: Graph, costs: Costs, plans: dict[str, Plan], allocator: bool
+) -> dict[str, dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
         files.write_graph(folder / "graph.json", graph)
         files.write_costs(folder / "profile.json", costs)
-        for number, plan in enumerate(plans):
-            files.write_plan(folder / f"{number}.plan.json", graph, costs, plan)
-        files.write_text(folder / "job.json", json.dumps([asdict(spec), asdict(case), len(plans)]))
+        for name, plan in plans.items():
+            files.write_plan(folder / f"{name}.plan.json", graph, costs, plan)
+        files.write_text(folder / "job.json", json.dumps([asdict(spec), asdict(case), list(plans), allocator]))
         environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "PYTHONPATH": os.pathsep.join(sys.path)}
-        done = subprocess.run([sys.executable, "-m", __name__, name], capture_output=True, text=True, env=environment)
+        command = [sys.executable, "-m", __name__, temporary]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
         cause = (done.stderr.strip().splitlines() or [f"the process ended with status {done.returncode}"])[-1]
-        answers = [folder / f"{number}.verdict.json" for number in range(len(plans))]
-        return [files.read_json(path) if path.exists() else {"status": "FAIL", "reason": cause} for path in answers]
+        answers = {name: folder / f"{name}.answer.json" for name in (EAGER, *plans)}
+        return {
+            name: files.read_json(path) if path.exists() else {"status": "FAIL", "reason": cause}
+            for name, path in answers.items()
+        }
 
 
 def _run_job(folder: Path) -> None:
-    spec_fields, case_fields, count = files.read_json(folder / "job.json")
+    spec_fields, case_fields, names, allocator = files.read_json(folder / "job.json")
     spec, case = ModelSpec(**spec_fields), Case(**case_fields)
     graph = files.read_graph(folder / "graph.json")
     costs = files.read_costs(folder / "profile.json", graph)
+
+    def answer(name: str, prepare: Prepare, found: dict[str, Any]) -> None:
+        if allocator:
+            found["allocator"] = asdict(allocator_figures(prepare(build(spec, case)), case.device))
+        files.write_text(folder / f"{name}.answer.json", json.dumps(found))
+
     load(spec, case)  # so that what capture imports is resident before anything is measured
-    expected, _, _ = _train(spec, case, lambda work: partial(work.step, *work.args, **work.kwargs))
-    for number in range(count):
-        plan = files.read_plan(folder / f"{number}.plan.json", graph)
-        bits, peak_bytes, time_s = _train(spec, case, partial(_planned, costs, plan))
-        verdict = (
-            {"status": "SUCCESS"} if bits == expected else {"status": "FAIL", "reason": "the bits differ from eager's"}
-        )
-        measured = {"measured_peak_bytes": peak_bytes, "measured_time_s": time_s}
-        files.write_text(folder / f"{number}.verdict.json", json.dumps(verdict | measured))
+    expected = _train(spec, case, _eager)[0]
+    answer(EAGER, _eager, {})
+    for name in names:
+        planned = partial(_planned, costs, files.read_plan(folder / f"{name}.plan.json", graph))
+        bits, peak_bytes, time_s = _train(spec, case, planned)
+        if bits == expected:
+            verdict = {"status": "SUCCESS"}
+        elif _train(spec, case, _eager)[0] == expected:
+            verdict = {"status": "FAIL", "reason": "the bits differ from eager's"}
+        else:
+            verdict = {"status": "not run", "reason": "bits were not compared, since eager does not repeat its own"}
+        answer(name, planned, verdict | {"measured_peak_bytes": peak_bytes, "measured_time_s": time_s})
+
+
+def _eager(work: Workload) -> Callable[[], Any]:
+    return partial(work.step, *work.args, **work.kwargs)
 
 
 def _planned(costs: Costs, plan: Plan, work: Workload) -> Callable[[], Any]:
@@ -111,29 +142,32 @@ def _planned(costs: Costs, plan: Plan, work: Workload) -> Callable[[], Any]:
     return lambda: program(call, program.signature.bind(call))
 
 
-def _train(spec: ModelSpec, case: Case, prepare: Callable[[Workload], Callable[[], Any]]) -> tuple[str, int, float]:
+def _train(spec: ModelSpec, case: Case, prepare: Prepare) -> tuple[str, int, float]:
     """A digest of all results and state, the peak from before the model was built, and the last step's time."""
-    if native := arena():
+    device = require_device(case.device)
+    if native := device.arena():
         native.release()
-    meter, digest = resident.PeakMeter(), hashlib.sha256()
+    meter, digest = device.peak_meter(), hashlib.sha256()
 
     def absorb(tree: Any) -> None:
         for leaf in private.tree_leaves(tree):
             if torch.is_tensor(leaf):
-                digest.update(leaf.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+                digest.update(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
-    work = build(spec, case)
-    meter.forget_peak()  # a constructor may hold copies of its layers
-    step = prepare(work)
-    torch.manual_seed(1)
-    for _ in range(STEPS):
-        start_s = time.perf_counter()
-        result = step()
-        time_s = time.perf_counter() - start_s
-        absorb(result)
-        del result
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        work = build(spec, case)
+        meter.forget_peak()  # a constructor may hold copies of its layers
+        step = prepare(work)
+        torch.manual_seed(1)
+        for _ in range(STEPS):
+            start_s = time.perf_counter()
+            result = step()
+            device.synchronize()
+            time_s = time.perf_counter() - start_s
+            absorb(result)
+            del result
     peak_bytes = meter.peak_bytes
-    absorb([[item.state_dict() for item in work.state], torch.get_rng_state()])
+    absorb([[item.state_dict() for item in work.state], [generator.get_state() for generator in device.generators()]])
     return digest.hexdigest(), peak_bytes, time_s
 
 

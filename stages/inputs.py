@@ -1,0 +1,91 @@
+"""What each stage depends on besides artifacts: its settings, and the code that it can import.
+
+Both are written to one small file for each stage, under artifacts/inputs/, and DVC reruns a stage when its file
+changes. Listed in dvc.yaml for each of over 200 stages, they made DVC's own bookkeeping take longer than the solvers.
+"""
+
+import ast
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from functools import cache, reduce
+from pathlib import Path
+
+from lowtide.core.files import write_text
+from stages.common import ARTIFACTS, params
+
+ROOT = Path(__file__).resolve().parent.parent
+_CASE = ("seq_len", "optimizer", "dtype", "autocast", "device", "ranks")
+SETTINGS = {
+    "load": ("modes", "batch_sizes", *_CASE),
+    "profile": ("profile", "device"),
+    "reorder": ("solver", "reorder"),
+    "address": ("solver", "address"),
+    "remat_spill": ("solver", "remat_spill", "address.gap"),
+    "verify": ("verify",),
+    "breakdown": ("breakdown", "modes"),
+    "compare": ("compare", "profile.threads", *_CASE),
+    "report": ("remat_spill.savings", "report", *_CASE),
+}
+"""A stage's inputs carry the settings of earlier stages, so those are not repeated."""
+_BUILDERS = {"load": "models", "compare": "compared"}
+"""The stages that start from a model's definition, and the setting that lists their models."""
+
+
+def write_inputs() -> None:
+    folder = ARTIFACTS / "inputs"
+    shutil.rmtree(folder, ignore_errors=True)
+    for stage, keys in SETTINGS.items():
+        if stage in _BUILDERS:
+            for model in params()[_BUILDERS[stage]]:
+                _write(folder / stage / f"{model}.json", stage, [f"models.{model}", *keys])
+        else:
+            _write(folder / f"{stage}.json", stage, keys)
+
+
+def _write(path: Path, stage: str, keys: Iterable[str]) -> None:
+    settings = {key: reduce(lambda group, name: group[name], key.split("."), params()) for key in keys}
+    write_text(path, json.dumps({"settings": settings, "code": code_digest(stage)}, indent=2, sort_keys=True) + "\n")
+
+
+@cache
+def code_digest(stage: str) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(code_of(stage)):
+        digest.update(repr((path.relative_to(ROOT).as_posix(), path.read_text(encoding="utf-8"))).encode())
+    return digest.hexdigest()
+
+
+def code_of(stage: str) -> set[Path]:
+    """The project's modules that a stage can import or run, and the files beside them that they name."""
+    found, waiting = set[Path](), [f"stages.{stage}"]
+    while waiting:
+        if (path := _source_of(waiting.pop())) and path not in found:
+            names = _dotted_names(path)
+            found |= {path, *(beside for beside in path.parent.iterdir() if beside.name in names)}
+            waiting += names
+    return found
+
+
+def _source_of(module: str) -> Path | None:
+    """The `lowtide` package itself is left out: it only names the public interface."""
+    if not module.startswith(("lowtide.", "stages.")):
+        return None
+    stem = ROOT / ("src" if module.startswith("lowtide") else "") / module.replace(".", "/")
+    return next((path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()), None)
+
+
+@cache
+def _dotted_names(path: Path) -> list[str]:
+    """What a module imports, inside functions too, and each of its strings that could name a module or a file."""
+    names = []
+    for node in ast.walk(ast.parse(path.read_bytes(), str(path))):
+        if isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]
+        elif isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"\w+(\.\w+)+", str(node.value)):
+            names.append(str(node.value))
+    return names
