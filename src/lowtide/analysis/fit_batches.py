@@ -1,0 +1,145 @@
+"""One model's step at several batch sizes: captured, or predicted from two captures.
+
+Sizes are nearly always linear in the batch. The live bytes at each moment of a fixed list of steps are then linear
+too, so two captures tell how far those steps reach. A prediction only guides the search: it proves nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from lowtide.core.costs import ROOFLINES, Cost, Costs
+from lowtide.core.errors import InputError
+from lowtide.core.graph import Graph
+from lowtide.core.plan import Action, Plan, Step
+from lowtide.core.simulate import blocks, eager_blocks, eager_plan, live_bytes, with_steps
+from lowtide.solve.compiled import clock_s
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    size: int
+    graph: Graph
+    costs: Costs
+
+    def matches(self, other: "Batch") -> bool:
+        """Whether one's plans are the other's, with the same figures."""
+        return self.costs == other.costs and self.eager == other.eager
+
+    @cached_property
+    def structure(self) -> str:
+        """Equal where only sizes differ, so that one's steps are valid for the other."""
+        return replace(self.graph, storages=tuple(replace(s, size_bytes=0) for s in self.graph.storages)).digest
+
+    @cached_property
+    def eager(self) -> Plan:
+        return eager_plan(self.graph, self.costs)
+
+    def plan_of(self, steps: Sequence[Step]) -> Plan:
+        """Another batch's steps as an unplaced plan for this one."""
+        costs = self.costs.operators
+        own = [
+            Step(s.action, s.index, costs[s.index].workspace_bytes if s.action is Action.RUN else 0, s.overlap)
+            for s in steps
+        ]
+        return with_steps(self.graph, self.costs, self.eager, own)
+
+    def live_bytes(self, steps: Sequence[Step] | None) -> list[int]:
+        """At each moment of these steps; None stands for eager."""
+        if steps is None:
+            return live_bytes(eager_blocks(self.graph, self.costs), len(self.graph.operators))
+        return live_bytes(blocks(self.graph, self.plan_of(steps).steps), len(steps))
+
+
+class Batches:
+    """Captures each batch size once."""
+
+    def __init__(self, capture: Callable[[int], tuple[Graph, Costs]], least: int = 1) -> None:
+        self._capture, self._least = capture, least
+        self._known: dict[int, Batch] = {}
+        self._spent_s = 0.0
+        self.first = max(2, least)
+        """Where a search begins: a batch of one often has other operators."""
+
+    def __getitem__(self, size: int) -> Batch:
+        if size not in self._known:
+            started_s = clock_s()
+            self._known[size] = self._growing(Batch(size, *self._capture(size)))
+            self._spent_s += clock_s() - started_s
+        return self._known[size]
+
+    @property
+    def solving_s(self) -> float:
+        """A clock that stands still during captures."""
+        return clock_s() - self._spent_s
+
+    @cached_property
+    def smallest(self) -> int:
+        """A model that runs at `first` may still refuse a batch of one, as a batch norm in training does."""
+        try:
+            self[self._least]
+        except _Constant:
+            raise
+        except InputError:
+            return self.first
+        return self._least
+
+    def predicted(self, size: int) -> Batch:
+        """Along the line through the two nearest captures. It is captured after all if there is no such line."""
+        near = min(self._known.values(), key=lambda batch: abs(batch.size - size), default=None)
+        far = near and near.size != size and size >= self.first and self._nearest_alike(near)
+        return _extrapolated(near, far, size) if near and far else self[size]
+
+    def reach(self, batch: Batch, steps: Sequence[Step] | None, budget_bytes: float) -> int | None:
+        """The largest batch at which these steps are expected to fit; None if the captures so far cannot tell."""
+        if (other := self._nearest_alike(batch)) is None:
+            return None
+        slopes = (
+            (here, (there - here) / (other.size - batch.size))
+            for here, there in zip(batch.live_bytes(steps), other.live_bytes(steps), strict=True)
+        )
+        rooms = [(budget_bytes - here) / slope for here, slope in slopes if slope > 0]
+        return batch.size + math.floor(min(rooms)) if rooms else None
+
+    def _nearest_alike(self, batch: Batch) -> Batch | None:
+        alike = (each for each in self._known.values() if each.size != batch.size and each.structure == batch.structure)
+        return min(alike, key=lambda each: abs(each.size - batch.size), default=None)
+
+    def _growing(self, batch: Batch) -> Batch:
+        for other in self._known.values():
+            low, high = sorted((batch.size, other.size))
+            if high >= 2 * low and other.graph.sizes_bytes == batch.graph.sizes_bytes:
+                raise _Constant(
+                    f"the step is the same at batch {low} and at batch {high}, so no batch is the largest. "
+                    "Give the factory a `batch_size` parameter, and size its inputs by it"
+                )
+        return batch
+
+
+class _Constant(InputError):
+    """The inputs ignore the batch size."""
+
+
+def _extrapolated(near: Batch, far: Batch, size: int) -> Batch:
+    """Times scale as the roofline does: a line through two timings would magnify their noise."""
+
+    def along(here: int, there: int) -> int:
+        return max(0, here + (there - here) * (size - near.size) // (far.size - near.size))
+
+    storages = (
+        replace(here, size_bytes=along(here.size_bytes, there.size_bytes))
+        for here, there in zip(near.graph.storages, far.graph.storages, strict=True)
+    )
+    operators = (
+        replace(here, flops=along(here.flops, there.flops), moved_bytes=along(here.moved_bytes, there.moved_bytes))
+        for here, there in zip(near.graph.operators, far.graph.operators, strict=True)
+    )
+    graph = replace(near.graph, storages=tuple(storages), operators=tuple(operators))
+    roofline, costs = ROOFLINES[near.costs.device], []
+    for at, (here, there) in enumerate(zip(near.costs.operators, far.costs.operators, strict=True)):
+        old_s, new_s = roofline.time_s(near.graph.operators[at]), roofline.time_s(graph.operators[at])
+        shortcut_s = None if here.shortcut_s is None else here.shortcut_s / old_s * new_s
+        workspace_bytes = along(here.workspace_bytes, there.workspace_bytes)
+        costs.append(Cost(here.time_s / old_s * new_s, workspace_bytes, shortcut_s=shortcut_s))
+    return Batch(size, graph, replace(near.costs, graph_digest=graph.digest, operators=tuple(costs)))

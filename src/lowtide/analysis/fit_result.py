@@ -1,0 +1,80 @@
+"""What `lowtide.fit` returns, and its table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lowtide.analysis.fit_search import Attempt
+from lowtide.analysis.profile_text import aligned, format_time
+from lowtide.core.budget import format_bytes
+from lowtide.report.timeline import KINDS, eager_timeline, plan_timeline
+
+_GAPS = "gaps"
+_NOTES = {
+    "estimated": "Costs are estimated: times come from a roofline, and workspaces count as zero, so leave some room.",
+    "partly estimated": "Some operators were too large or slow to measure. Their workspaces count as zero.",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    batch_size: int | None
+    """None if no batch fits. The other fields are then for the lowest peak found at the smallest batch."""
+    slowdown: float
+    """The predicted time of a step over eager's at the same batch."""
+    time_s: float
+    peak_bytes: int
+    parts_bytes: dict[str, int]
+    """They add up to `peak_bytes`."""
+    costs: str
+
+
+@dataclass(frozen=True, repr=False)
+class Fit:
+    """Each lever includes those before it. All figures are simulated."""
+
+    model: str
+    budget_bytes: int
+    max_slowdown: float
+    eager: Answer
+    reorder: Answer
+    recompute: Answer
+    spill: Answer
+
+    def __repr__(self) -> str:
+        answers = {name: answer for name, answer in vars(self).items() if isinstance(answer, Answer)}
+        found = answers.values()
+        parts = [part for part in self.eager.parts_bytes if any(answer.parts_bytes[part] for answer in found)]
+        rows = [
+            ("", *answers),
+            ("largest batch", *(f"{answer.batch_size:,}" if answer.batch_size else "none" for answer in found)),
+            ("slowdown", *(f"{answer.slowdown:.2f}x" for answer in found)),
+            ("step time", *(format_time(answer.time_s) for answer in found)),
+            ("peak", *(format_bytes(answer.peak_bytes) for answer in found)),
+            *((f"  {_words(part)}", *(format_bytes(a.parts_bytes[part]) for a in found)) for part in parts),
+        ]
+        bases = sorted({answer.costs for answer in found})
+        notes = [f"Each lever includes those to its left, and may take up to {self.max_slowdown:g} times eager's time."]
+        notes += ["Under none are the figures of the smallest batch."] * (self.eager.batch_size is None)
+        notes += [_NOTES[basis] for basis in bases if basis in _NOTES]
+        title = f"{self.model}, within {format_bytes(self.budget_bytes)}; simulated, costs {' or '.join(bases)}"
+        return "\n".join([title, *aligned(rows), *notes])
+
+
+def summarise(model: str, budget_bytes: int, max_slowdown: float, attempts: Mapping[str, Attempt]) -> Fit:
+    answers = {name: _answer(attempt, budget_bytes) for name, attempt in attempts.items()}
+    return Fit(model, budget_bytes, max_slowdown, **answers)
+
+
+def _answer(attempt: Attempt, budget_bytes: int) -> Answer:
+    graph, costs, plan = attempt.batch.graph, attempt.batch.costs, attempt.plan
+    live_bytes = (plan_timeline(graph, costs, plan) if plan else eager_timeline(graph, costs)).live_bytes
+    at_peak = live_bytes[:, live_bytes.sum(axis=0).argmax()].tolist()
+    parts = {kind.replace(" ", "_"): size_bytes for kind, size_bytes in zip(KINDS, at_peak, strict=True)}
+    parts[_GAPS] = plan.promise_bytes - plan.peak_bytes if plan else 0
+    batch_size = attempt.batch.size if attempt.peak_bytes <= budget_bytes else None
+    time_s = attempt.slowdown * costs.total_s
+    return Answer(batch_size, attempt.slowdown, time_s, attempt.peak_bytes, parts, costs.basis)
+
+
+def _words(part: str) -> str:
+    return "the arena's gaps" if part == _GAPS else part.replace("_", " ")

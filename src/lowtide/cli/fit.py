@@ -1,0 +1,45 @@
+"""`lowtide fit`: the largest batch within a budget, for eager and for each lever."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+from lowtide.cli.arguments import count, seconds
+from lowtide.cli.sources import MODEL_HELP, add_model_flags, model_settings
+from lowtide.core.budget import format_bytes
+from lowtide.core.errors import BudgetError
+
+_OPTIONS = ("costs", "max_slowdown", "timeout", "threads")
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("fit", help="find the largest batch within a budget")
+    parser.add_argument("source", metavar="SOURCE", help=MODEL_HELP)
+    parser.add_argument("--budget", required=True, help="bytes, such as 24GiB or 6e9")
+    parser.add_argument("--max-slowdown", type=float, metavar="X", help="a step's time over eager's (default: 2)")
+    parser.add_argument("--timeout", type=seconds, metavar="S", help="for the solvers, in all (default: 30)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
+    parser.add_argument("--costs", choices=("measure", "estimate"), help="default: measure; estimate runs no kernel")
+    parser.add_argument("--threads", type=count, metavar="N", help="for measuring (default: PyTorch's own)")
+    add_model_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    from lowtide.analysis.fit import fit
+
+    given = {name: getattr(options, name) for name in _OPTIONS if getattr(options, name) is not None}
+    with redirect_stdout(sys.stderr):  # a model's own code may print
+        found = fit(options.source, options.budget, **given, **model_settings(options))
+    print(json.dumps(asdict(found)) if options.json else found)
+    if found.spill.batch_size is None:
+        least_bytes = found.spill.peak_bytes
+        raise BudgetError(
+            f"no batch fits in {format_bytes(found.budget_bytes)}. The lowest peak found is "
+            f"{format_bytes(least_bytes)}; ask for {least_bytes} bytes or more, or try a narrower --dtype, an "
+            "--optimizer with less state, a shorter --seq-len or a higher --max-slowdown",
+            least_bytes,
+        )
