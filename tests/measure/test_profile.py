@@ -9,7 +9,7 @@ from lowtide.capture.step import capture
 from lowtide.core.costs import Roofline
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Operator
-from lowtide.measure import allocations
+from lowtide.device.cpu import Cpu
 from lowtide.measure.allocations import FOREVER, Allocation, arrange, traced
 from lowtide.measure.profile import Settings, profile
 from lowtide.measure.rates import Rates
@@ -53,7 +53,7 @@ def test_a_batch_norm_gets_a_shortcut_only_where_it_keeps_the_bits():
 def test_the_profiler_sees_the_allocations_that_the_arena_sees(monkeypatch):
     x = torch.ones(64, 64)
     native = traced(lambda: x.t().softmax(1))[1]
-    monkeypatch.setattr(allocations, "arena", lambda: None)
+    monkeypatch.setattr(Cpu, "arena", lambda _: None)
     assert [(a.size_bytes, a.freed) for a in traced(lambda: x.t().softmax(1))[1]] == [
         (a.size_bytes, a.freed) for a in native
     ]

@@ -11,7 +11,7 @@ from torch import nn
 
 import lowtide
 from lowtide.device.arena import arena
-from lowtide.device.spill import SpillStore
+from lowtide.device.spill import FileStore
 from tests.loops import assert_same, batches, classifier, mlp, snapshot
 
 
@@ -71,7 +71,7 @@ def test_ctrl_c_among_the_updates_says_how_many_were_applied(spilling, tmp_path,
     loop, step = spilling
     model, _ = loop.state
     before = [p.detach().clone() for p in model.parameters()]
-    update, read, calls, interrupted = torch.optim.Adam.step, SpillStore.read, iter(range(3)), []
+    update, read, calls, interrupted = torch.optim.Adam.step, FileStore.read, iter(range(3)), []
 
     def interrupting_update(self):
         if next(calls, None) is None:
@@ -86,7 +86,7 @@ def test_ctrl_c_among_the_updates_says_how_many_were_applied(spilling, tmp_path,
         read(*args)
 
     monkeypatch.setattr(torch.optim.Adam, "step", interrupting_update)
-    monkeypatch.setattr(SpillStore, "read", interrupting_read)
+    monkeypatch.setattr(FileStore, "read", interrupting_read)
     with pytest.raises(KeyboardInterrupt, match=f"3 of {len(before)} optimizer updates had been applied"):
         step(*loop.batches[1])
     assert_all_is_normal(loop, tmp_path)

@@ -13,7 +13,7 @@ import torch
 
 from lowtide.capture import private
 from lowtide.capture.calls import Layout, View, start_bytes_of
-from lowtide.core.graph import Graph, Operator, Role, Storage
+from lowtide.core.graph import ALIGNMENTS_BYTES, Graph, Operator, Role, Storage, allocation_bytes
 
 
 class Unsupported(Exception):
@@ -39,6 +39,9 @@ class Builder:
         self.current: list[int] = []
         """The latest value of each storage."""
         self.held: set[int] = set()
+        self.device = torch.device("cpu")
+        """The step's GPU, once a tensor is on one."""
+        self.on_host: set[int] = set()
         self.outside: dict[tuple[int, Layout], Outside] = {}
         self.donors: dict[int, list[int]] = {}
         """For an operator, the values that its result could be written over."""
@@ -69,6 +72,12 @@ class Builder:
     def track(self, fake: torch.Tensor, storage: Storage, held: bool = False) -> int:
         """The first value of a fake tensor's storage, which is new."""
         key, index = private.identity(fake.untyped_storage()), len(self.storages)
+        if not fake.is_cuda:
+            self.on_host.add(index)
+        elif self.device.type == "cuda" and fake.device != self.device:
+            raise Unsupported(f"the step uses both {self.device} and {fake.device}. Give each GPU its own process")
+        else:
+            self.device = fake.device
 
         def freed(_: object) -> None:
             del self._alive[key]
@@ -93,8 +102,8 @@ class Builder:
     def adopt(self, tensor: torch.Tensor, role: Role = Role.BUFFER, name: str = "", spillable: bool = False) -> Outside:
         """Give a tensor from outside the step a value and a fake twin, unless it has them."""
         require_plain(tensor)
-        if tensor.device.type != "cpu":
-            raise Unsupported(f"a tensor is on {tensor.device}, and only steps on the CPU can be planned")
+        if tensor.device.type not in ALIGNMENTS_BYTES:
+            raise Unsupported(f"a tensor is on {tensor.device}, and only steps on the CPU or CUDA can be planned")
         if found := self.find(tensor):
             return found
         layout, real = Layout.of(tensor), tensor.untyped_storage()
@@ -121,12 +130,17 @@ class Builder:
                 storages[storage] = replace(storages[storage], eager_until=len(operators) - 1)
         for storage in self._overlapping() | self.silent_writers.keys():
             storages[storage] = replace(storages[storage], spillable=False)
+        if self.device.type != "cpu":
+            for at, each in enumerate(storages):
+                size_bytes = allocation_bytes(each.size_bytes, self.device.type)
+                storages[at] = replace(each, size_bytes=size_bytes, spillable=each.spillable and at not in self.on_host)
         self._order_silent_writes(operators)
         last_reader = {value: index for index, operator in enumerate(operators) for value in operator.reads}
         for index, donors in self.donors.items():
             dying = [value for value in donors if last_reader[value] == index and value not in outputs]
             operators[index] = replace(operators[index], overwrites=(dying or donors)[0])
-        return Graph(tuple(storages), tuple(self.values), tuple(operators), outputs, name=name)
+        place = ALIGNMENTS_BYTES[self.device.type], name, str(self.device)
+        return Graph(tuple(storages), tuple(self.values), tuple(operators), outputs, *place)
 
     def _order_silent_writes(self, operators: list[Operator]) -> None:
         """Running statistics have no versions. Their users keep eager's order, and only a batch norm may repeat."""

@@ -6,6 +6,7 @@ with no model at hand.
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
@@ -122,7 +123,8 @@ def kernel_key(target: str, call: Json) -> str:
             return [plain(part) for part in data]
         return "float" if isinstance(data, float) and data and "pow" not in target else data
 
-    return json.dumps([target, plain(call["args"]), plain(call["kwargs"]), call.get("grad"), call.get("optimizer")])
+    key = json.dumps([target, plain(call["args"]), plain(call["kwargs"]), call.get("grad"), call.get("optimizer")])
+    return re.sub(r"cuda:\d+", "cuda", key)  # each rank has its own GPU
 
 
 @cache
@@ -132,6 +134,16 @@ def find_operator(target: str) -> OpOverload:
         return getattr(getattr(getattr(torch.ops, namespace), name), overload)
     except (AttributeError, ValueError):
         raise InputError(f"operator {target!r} is not known to this PyTorch; capture the graph again") from None
+
+
+def is_absent(device: torch.device) -> bool:
+    """Whether tensors on it can only be fake, on this machine."""
+    return device.type == "cuda" and not torch.cuda.is_available()
+
+
+def within_reach(device: torch.device) -> torch.device:
+    """Where to work out small things for a step on this device."""
+    return torch.device("cpu") if is_absent(device) else device
 
 
 def start_bytes_of(tensor: torch.Tensor) -> int:

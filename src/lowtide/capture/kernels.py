@@ -107,9 +107,20 @@ def split(operator: OpOverload, args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     """Arguments for calls that together give the same results, and leave a plan more freedom."""
     if operator is aten.convolution_backward.default and args[-1][0] and any(args[-1][1:]):
         return [(*args[:-1], [True, False, False]), (*args[:-1], [False, *args[-1][1:]])]
-    if operator is aten.native_batch_norm_backward.default and args[7]:
+    if (
+        operator is aten.native_batch_norm_backward.default and args[7]
+    ) or operator is aten.cudnn_batch_norm_backward.default:
         return [(*args[:3], None, None, *args[5:])]
     return [args]
+
+
+def blocking(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A copy from a GPU to the host waits. In eager the step's Python would, and that is not replayed."""
+    if operator is aten._to_copy.default and args[0].is_cuda and kwargs.get("non_blocking"):
+        return args, kwargs | {"non_blocking": False}
+    if operator is aten.copy_.default and args[0].is_cpu and getattr(args[1], "is_cuda", False):
+        return args[:2], {}
+    return args, kwargs
 
 
 def without_template(operator: OpOverload, result: Any) -> Call | None:

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from lowtide.capture import private
 from lowtide.capture.builder import Unsupported
-from lowtide.capture.calls import Layout, View, encode
+from lowtide.capture.calls import Layout, View, encode, is_absent, within_reach
 from lowtide.capture.generators import default_generator
 from lowtide.capture.recorder import Recorder, is_recording
 from lowtide.core.graph import Operator, Phase, Role, Storage
@@ -39,7 +39,7 @@ class Update:
     separable: bool
     options: tuple[dict[str, Any], ...]
     """For each group, the options that the step's Python had changed by then."""
-    autocast: torch.dtype | None
+    autocast: tuple[str, torch.dtype] | None
     stateless: bool = False
 
 
@@ -150,11 +150,15 @@ class Updates:
                     "LBFGS branches on the loss. Plan its closure instead: "
                     "optimizer.step(lowtide.optimize(closure, model, optimizer))"
                 )
+            if type(optimizer).__module__.startswith("torch.distributed"):
+                name = type(optimizer).__name__
+                self._recorder.refuse(f"{name} communicates in its step. Call that outside the planned function")
             if getattr(optimizer, "found_inf", None) is not None:
                 self._recorder.refuse("GradScaler skips steps by value. Call scaler.step outside the planned function")
             with torch.enable_grad():
                 loss = closure() if closure else None
-            autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+            kind = self._builder.device.type
+            autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
             with self._recorder.aside(), private.unrecorded(), private.without_autocast():
                 self._record(optimizer, autocast)
             vars(optimizer)["_opt_called"] = True  # what a scheduler's wrapper would have noted
@@ -163,7 +167,7 @@ class Updates:
         step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
         return step
 
-    def _record(self, optimizer: Optimizer, autocast: torch.dtype | None) -> None:
+    def _record(self, optimizer: Optimizer, autocast: tuple[str, torch.dtype] | None) -> None:
         members = [
             (number, parameter, None if parameter.grad is None else self._builder.view(parameter.grad))
             for number, group in enumerate(optimizer.param_groups)
@@ -237,6 +241,8 @@ class Updates:
             self._state[key] = []
             for slot, size_bytes in (sizes | state_sizes(optimizer.state.get(parameter, {}))).items():
                 value = builder.new_value(Storage(size_bytes, Role.OPTIMIZER_STATE, f"{name}.{slot}", own), held=True)
+                if parameter.is_cpu or slot == "step":
+                    builder.on_host.add(builder.values[value])
                 self.slots[value] = StateSlot(optimizer, parameter, slot)
                 self._state[key].append(value)
         return [builder.current[builder.values[value]] for value in self._state[key]]
@@ -258,7 +264,12 @@ class Updates:
             wrote = []
 
             def sizes(small: Layout) -> list[int]:
-                scratch = scratch_optimizer(type(optimizer), options_of(group), [small])
+                options = options_of(group)
+                if is_absent(small.device) and options.get("capturable"):
+                    options["capturable"] = False
+                scratch = scratch_optimizer(
+                    type(optimizer), options, [small._replace(device=within_reach(small.device))]
+                )
                 (parameter,) = scratch.param_groups[0]["params"]
                 before = private.version(parameter.grad)
                 scratch.step()

@@ -1,9 +1,11 @@
 """Every private PyTorch API that lowtide uses, so that an upgrade has one place to look."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
@@ -37,6 +39,9 @@ GLOBAL_MODULE_HOOKS = tuple(
 )
 BACKWARD = "_engine_run_backward"
 """The function of `torch.autograd` that every backward goes through."""
+CUDA_START = torch.cuda, "_lazy_init"
+RNN_OWNERS = torch, torch._VF
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 TensorBase = torch._C.TensorBase
@@ -70,10 +75,10 @@ def present_dispatch() -> Callable[[], Any]:
 
 
 @cache
-def is_composite(operator: OpOverload) -> bool:
+def is_composite(operator: OpOverload, backend: str = "CPU") -> bool:
     """Whether eager runs it as other operators. A few, such as `silu_backward`, have a kernel of their own too."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    return has("CompositeImplicitAutograd") and not any(map(has, ("CPU", "CompositeExplicitAutograd")))
+    return has("CompositeImplicitAutograd") and not any(map(has, (backend, "CompositeExplicitAutograd")))
 
 
 def run_composite(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -144,15 +149,48 @@ def kernel_switches() -> tuple[Any, ...]:
         torch._C._get_mem_efficient_sdp_enabled(),
         torch._C._get_math_sdp_enabled(),
         torch.are_deterministic_algorithms_enabled(),
+        *(_gpu_switches() if torch.cuda.is_initialized() else ()),
     )
 
 
-def allocation_events(profiler: Any) -> list[tuple[int, int]]:
-    """A finished profiler's (address, size) for each allocation, and (address, 0) for each free."""
-    found, pending = [], list(profiler.kineto_results.experimental_event_tree())
+def _gpu_switches() -> tuple[Any, ...]:
+    return torch._C._get_cudnn_sdp_enabled(), torch._C._get_cudnn_benchmark(), torch._C._get_cudnn_deterministic()
+
+
+_NO_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int8)(lambda _: False)
+
+
+@contextmanager
+def without_driver() -> Iterator[None]:
+    """Lets fake CUDA tensors be made and differentiated. Only for a process that has no GPU, and so never will."""
+    with suppress(OSError, AttributeError):  # a build without CUDA does not ask
+        # Autograd asks whether the GPU has a context, and PyTorch's own answer is an error where there is no GPU.
+        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10_cuda.so"))
+        library._ZN3c104cuda9_internal20setHasPrimaryContextEPFbaE(_NO_CONTEXT)
+    torch._C._ensureCUDADeviceGuardSet()
+    before = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(True)
+    try:
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(before)
+
+
+class AllocationEvent(NamedTuple):
+    address: int
+    size_bytes: int
+    """Zero for a free."""
+    allocated_bytes: int
+    reserved_bytes: int
+
+
+def allocation_events(profiler: Any, device: torch.device) -> list[AllocationEvent]:
+    """A finished profiler's allocations and frees on this device, in order, with the allocator's totals after each."""
+    found, pending = [], list(reversed(profiler.kineto_results.experimental_event_tree()))
     while pending:
         event = pending.pop()
-        pending += event.children
-        if event.tag == torch._C._profiler._EventType.Allocation:
-            found.append((event.start_time_ns, event.extra_fields.ptr, max(0, event.extra_fields.alloc_size)))
-    return [(address, size_bytes) for _, address, size_bytes in sorted(found)]
+        pending += reversed(event.children)
+        if event.tag == torch._C._profiler._EventType.Allocation and event.extra_fields.device == device:
+            found.append((event.start_time_ns, event.extra_fields))
+    found.sort(key=lambda pair: pair[0])
+    return [AllocationEvent(e.ptr, max(0, e.alloc_size), e.total_allocated, e.total_reserved) for _, e in found]

@@ -75,7 +75,8 @@ class Recorder(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
-        if private.is_composite(func):  # in inference mode these arrive whole
+        # In inference mode these arrive whole. A few have a kernel for one kind of device only.
+        if private.is_composite(func, "CUDA" if args and getattr(args[0], "is_cuda", False) else "CPU"):
             with self:
                 return private.run_composite(func, args, kwargs)
         with self.aside():
@@ -98,6 +99,7 @@ class Recorder(private.TorchDispatchMode):
         if reshapes_in_place and not builder.knows(args[0]):
             raise Unsupported(f"{func} changes the shape of a tensor from outside the step. Use the plain form")
         args, kwargs = private.tree_map_only(torch.Tensor, builder.twin, (args, kwargs))
+        args, kwargs = kernels.blocking(func, args, kwargs)
         sizes_bytes = [builder.twin(tensor).untyped_storage().nbytes() for tensor in given]
         if kernels.draws_wide_mask(func, args):
             result = self._through_narrow_mask(func, args, kwargs)
@@ -168,6 +170,7 @@ class Recorder(private.TorchDispatchMode):
         random = foreign or kernels.is_random(func, args, kwargs)
         if random:
             device = next((view.layout.device for view in new + read), torch.device("cpu"))
+            self.generators.number(default_generator(device), existed=True)
             self.generators.draw(named.get("generator") or default_generator(device), index)
         touched = [] if "empty" in str(func) else [view.layout for view in read + new] + list(map(Layout.of, written))
         builder.operators.append(
@@ -205,8 +208,13 @@ class Recorder(private.TorchDispatchMode):
         if real is None:
             return result
         pairs = zip(real, flat_results(result), strict=True)
-        fakes = [fake if found is None else self.builder.fake(*found) for found, fake in pairs]
+        fakes = [fake if found is None else self._as_measured(*found) for found, fake in pairs]
         return fakes[0] if isinstance(result, torch.Tensor) else type(result)(fakes)
+
+    def _as_measured(self, layout: Layout, size_bytes: int) -> torch.Tensor:
+        """Another rank may have measured it, on its own GPU."""
+        here = layout._replace(device=self.builder.device) if layout.device.type == "cuda" else layout
+        return self.builder.fake(here, size_bytes)
 
     def _new_values(self, result: Any, role: Role, name: str) -> list[View | None]:
         made: list[View | None] = []

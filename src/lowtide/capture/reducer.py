@@ -32,9 +32,13 @@ def store_of(group: Any) -> Any:
     return distributed.distributed_c10d._get_process_group_store(group)
 
 
+def is_dropped(ddp: Any) -> bool:
+    return isinstance(ddp.reducer, _Dropped)
+
+
 def unsupported(ddp: Any) -> str | None:
     """Why a plan cannot stand in for this wrapper, and the way out."""
-    hooked = not isinstance(ddp.reducer, _Dropped) and ddp._get_ddp_logging_data().get("comm_hook")
+    hooked = not is_dropped(ddp) and ddp._get_ddp_logging_data().get("comm_hook")
     causes = {
         "Join (uneven inputs)": ddp._join_config.enable,
         "mixed_precision": ddp.mixed_precision is not None,
@@ -49,7 +53,7 @@ def unsupported(ddp: Any) -> str | None:
 
 def synced_parameters(ddp: Any) -> list[torch.Tensor]:
     """Those that needed a gradient when the model was wrapped."""
-    if isinstance(ddp.reducer, _Dropped):
+    if is_dropped(ddp):
         return ddp.reducer.parameters
     with private.unrecorded(), private.FakeTensorMode(allow_non_fake_inputs=True):  # or it would allocate the zeros
         known = {id(p) for bucket in ddp.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()}
@@ -63,7 +67,8 @@ def synced_buffers(ddp: Any) -> list[torch.Tensor]:
 
 
 def drop(ddp: Any) -> None:
-    if not isinstance(ddp.reducer, _Dropped):
+    """Unless it has settings that a new one would lack."""
+    if not is_dropped(ddp) and not unsupported(ddp):
         parameters = synced_parameters(ddp)
         ddp.reducer._remove_autograd_hooks()
         vars(ddp).update({name: _Dropped(ddp, name, parameters) for name in PARTS})

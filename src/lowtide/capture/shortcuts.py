@@ -17,7 +17,7 @@ Notes = tuple[torch.Tensor, ...]
 
 
 def applies(target: str, args: Sequence[Any]) -> bool:
-    return target == TARGET and args[5] and args[0].dtype in (torch.float32, torch.float64)
+    return target == TARGET and args[5] and args[0].is_cpu and args[0].dtype in (torch.float32, torch.float64)
 
 
 def take_notes(weight: torch.Tensor | None, mean: torch.Tensor, invstd: torch.Tensor) -> Notes:

@@ -17,6 +17,7 @@ from lowtide.capture.collectives import Collective
 from lowtide.capture.constants import Recipe
 from lowtide.capture.frames import run_step, user_line
 from lowtide.capture.generators import Draws, default_generator
+from lowtide.capture.gpu import guarding_gpu
 from lowtide.capture.interrupts import interrupts_deferred
 from lowtide.capture.methods import guarding_data
 from lowtide.capture.optimizers import StateSlot, Update, Updates
@@ -134,7 +135,7 @@ def _record(
     updates, replicas = Updates(recorder, optimizers), Replicas(recorder, state, ranks)
     watch = Watch(lambda generator: recorder.generators.number(generator, existed=True), recorder.refuse)
     try:
-        for device in {torch.device("cpu"), *(found.tensor.device for found in builder.outside.values())}:
+        for device in (torch.device("cpu"), builder.device):
             recorder.generators.number(default_generator(device), existed=True)
         for item in state:
             watch.places.add(item, type(item).__name__)
@@ -215,7 +216,7 @@ def _run(recorder: Recorder, contexts: Sequence[Any], watch: Watch, function: An
             torch.clear_autocast_cache()  # it must hold no real cast during the step, and no fake one afterwards
             stack.callback(torch.clear_autocast_cache)
             one_thread = torch.autograd.set_multithreading_enabled(False)
-            for context in (one_thread, guarding_data(recorder), *contexts, watch.tracing()):
+            for context in (one_thread, guarding_data(recorder), guarding_gpu(recorder), *contexts, watch.tracing()):
                 stack.enter_context(context)
             returned = run_step(function, args, kwargs)
     except Exception as error:

@@ -19,6 +19,12 @@ COLLECTIVE = "distributed."
 """How the target of an operator that involves other ranks begins. Its `moved_bytes` are those that it sends."""
 
 
+def allocation_bytes(size_bytes: int, device: str) -> int:
+    """What a storage takes on this device. A GPU's allocator hands out whole units."""
+    unit = ALIGNMENTS_BYTES["cuda"] if device.startswith("cuda") else 1
+    return -(-size_bytes // unit) * unit
+
+
 class Role(StrEnum):
     PARAMETER = "parameter"
     BUFFER = "buffer"

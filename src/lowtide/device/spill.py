@@ -21,14 +21,15 @@ def spill_folder() -> str:
     return tempfile.gettempdir()
 
 
-class SpillStore:
+class FileStore:
+    """The CPU's spill store. A transfer has ended when its call returns."""
+
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._places: dict[Hashable, tuple[int, int]] = {}
         self._end = 0
 
     def write(self, key: Hashable, storage: torch.UntypedStorage) -> None:
-        """Store a copy. If this fails, the key has no copy at all."""
         data = _bytes_of(storage)
         start, size_bytes = self._places.pop(key, (0, -1))
         if size_bytes != len(data):
@@ -51,6 +52,9 @@ class SpillStore:
             if not count:
                 raise OSError("the spill file was cut short")
             done += count
+
+    def settle(self, key: Hashable) -> None:
+        pass
 
     def size_bytes(self, key: Hashable) -> int:
         return self._places[key][1]

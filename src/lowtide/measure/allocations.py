@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from lowtide.capture import private
 from lowtide.core.costs import Request
-from lowtide.device.arena import arena
+from lowtide.device.find import require_device
+from lowtide.device.interface import Device
 
 T = TypeVar("T")
 ALIGNMENT_BYTES = 64
@@ -23,17 +24,23 @@ class Allocation:
     freed: int = FOREVER
 
 
-def traced(run: Callable[[], T]) -> tuple[T, list[Allocation]]:
-    """Run it, and list its allocations in order. Without the arena, PyTorch's profiler gives the same events."""
-    if (native := arena()) is not None:
+def profiled(run: Callable[[], T], device: Device) -> tuple[T, list[private.AllocationEvent]]:
+    """Run it under PyTorch's profiler, which sees the allocations of autograd's threads too."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+        result = run()
+    return result, private.allocation_events(profiler, device.place)
+
+
+def traced(run: Callable[[], T], device: Device | None = None) -> tuple[T, list[Allocation]]:
+    """Run it, and list its allocations in order. Without an arena, the profiler gives the same events."""
+    device, events = device or require_device("cpu"), list[Any]()
+    if (native := device.arena()) is not None:
         with native.tracing() as events:
             result = run()
     else:
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
-            result = run()
-        events = private.allocation_events(profiler)
+        result, events = profiled(run, device)
     allocations, alive = [], {}
-    for moment, (address, size_bytes) in enumerate(events):
+    for moment, (address, size_bytes, *_) in enumerate(events):
         if size_bytes:
             alive[address] = Allocation(size_bytes, moment, address)
             allocations.append(alive[address])

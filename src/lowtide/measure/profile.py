@@ -1,13 +1,10 @@
 """A graph's costs on this machine: each distinct operator measured once, and the rest estimated and marked so."""
 
 import math
-import os
-import platform
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +12,19 @@ import torch
 from lowtide.capture import private
 from lowtide.capture.calls import Layout, decode, kernel_key
 from lowtide.capture.optimizers import UPDATE, Update, options_of
-from lowtide.core.costs import ROOFLINES, Cost, Costs, Transfers
+from lowtide.core.costs import ROOFLINES, Cost, Costs, Roofline, Transfers
 from lowtide.core.errors import InputError
-from lowtide.core.graph import Graph, Operator
-from lowtide.device.arena import trim_heap
-from lowtide.measure.operators import Measurement, Weights, measure_kernel, measure_update, operand_bytes
+from lowtide.core.graph import Graph, Operator, allocation_bytes
+from lowtide.device.find import require_device
+from lowtide.device.interface import Device
+from lowtide.measure.operators import (
+    Measurement,
+    Weights,
+    measure_kernel,
+    measure_update,
+    operand_bytes,
+    takes_any_data,
+)
 from lowtide.measure.rates import Rates
 from lowtide.measure.transfers import measure_transfers
 
@@ -41,8 +46,7 @@ class Settings:
     """An allowance for the whole profile. It goes to the cheapest operators first, and the rest are estimated."""
 
     def __post_init__(self) -> None:
-        if self.device != "cpu":
-            raise InputError(f"costs cannot be measured on {self.device!r}: only on 'cpu'. Estimate them instead")
+        require_device(self.device)
         for name in ("threads", "warm_up", "repeats"):
             count = getattr(self, name)
             if not (type(count) is int and count >= 1) and (name, count) != ("threads", None):
@@ -71,16 +75,20 @@ def profile(
     """`known` holds earlier measurements under the same settings, by kernel key, and gains the new ones."""
     if any(operator.call is None for operator in graph.operators):
         raise InputError("this graph does not say how to run its operators, so its costs cannot be measured")
+    device, kind = require_device(settings.device), graph.device.partition(":")[0]
+    if device.place.type != kind:
+        raise InputError(f"this graph was captured for {kind}, so it cannot be measured on {settings.device}")
+    device, nominal = require_device(graph.device), ROOFLINES[kind]
     known = {} if known is None else known
     keys = [kernel_key(operator.target, operator.call) for operator in graph.operators]
     distinct = {key: at for at, key in enumerate(keys)}
     missing = distinct.keys() - known.keys()
     total, misrecorded = len(missing), set[int]()
-    rates, deadline_s = Rates(ROOFLINES[settings.device]), time.perf_counter() + settings.max_total_s
+    rates, deadline_s = Rates(nominal), time.perf_counter() + settings.max_total_s
     for key in distinct.keys() & known.keys():
         rates.add(graph.operators[distinct[key]], known[key].cost.time_s)
-    with _undisturbed(settings.threads):
-        for at in _order(graph, settings):
+    with _undisturbed(device, settings.threads):
+        for at in _order(graph, nominal, settings):
             key, operator = keys[at], graph.operators[at]
             # A kernel may trust the size of what another made for it, and crash on scratch data of the wrong size.
             if key in missing and misrecorded.isdisjoint(operator.reads):
@@ -90,46 +98,51 @@ def profile(
                 left_s = (deadline_s - time.perf_counter()) / 2  # it runs twice at least
                 in_time = rates.time_s(operator) <= min(settings.max_operator_s, max(left_s, _CHEAP_S))
                 # An update is scaled up from a few rows, so it is quick whatever its size.
-                if (in_time or operator.target == UPDATE) and (found := _measure(graph, at, settings, live or Live())):
+                if (in_time or operator.target == UPDATE) and (
+                    found := _measure(graph, at, device, settings, live or Live())
+                ):
                     known[key] = found
                     rates.add(operator, found.cost.time_s)
             if key not in known or known[key].real_results:
-                misrecorded.update(value for value in operator.makes if not graph.sizes_bytes[value])
-        transfers = measure_transfers() if settings.transfers else Transfers()
-        machine = hardware()
-    trim_heap()
+                misrecorded.update(value for value in operator.makes if _is_token(graph, value))
+        transfers = measure_transfers(device) if settings.transfers else Transfers()
+        machine = device.hardware()
+    device.trim()
     costs = (
         known[key].cost if key in known else Cost(rates.time_s(operator))
         for key, operator in zip(keys, graph.operators, strict=True)
     )
-    return Costs(graph.digest, tuple(costs), transfers, settings.device, machine)
+    if library_bytes := device.library_bytes():  # they are in use beside every operator
+        costs = (replace(cost, workspace_bytes=cost.workspace_bytes + library_bytes) for cost in costs)
+    return Costs(graph.digest, tuple(costs), transfers, kind, machine)
 
 
-def _order(graph: Graph, settings: Settings) -> list[int]:
+def _is_token(graph: Graph, value: int) -> bool:
+    """Whether it may stand for what a fake kernel cannot know: a library's reserve, or a seed that is on the host."""
+    return graph.sizes_bytes[value] <= (0 if graph.device == "cpu" else allocation_bytes(1, graph.device))
+
+
+def _order(graph: Graph, nominal: Roofline, settings: Settings) -> list[int]:
     """Under a time limit, the cheapest first, so that the dear ones are judged by rates that were really reached."""
     if min(settings.max_operator_s, settings.max_total_s) == math.inf:
         return list(range(len(graph.operators)))
     times_s: list[float] = []
-    for operator in graph.operators:  # the reader of an empty value stays after its maker, which may be misrecorded
-        makers = [graph.producers[v] for v in operator.reads if not graph.sizes_bytes[v] and v in graph.producers]
-        times_s.append(max([ROOFLINES[settings.device].time_s(operator), *(times_s[at] for at in makers)]))
+    for operator in graph.operators:  # the reader of a token stays after its maker, which may be misrecorded
+        makers = [graph.producers[v] for v in operator.reads if _is_token(graph, v) and v in graph.producers]
+        times_s.append(max([nominal.time_s(operator), *(times_s[at] for at in makers)]))
     return sorted(range(len(times_s)), key=times_s.__getitem__)
 
 
-def hardware() -> str:
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        name = Path("/proc/cpuinfo").read_text().split("model name")[1].split(":")[1].splitlines()[0].strip()
-    kernels = torch.backends.cpu.get_cpu_capability()
-    return f"{name} ({kernels}), {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}"
+def hardware(device: str = "cpu") -> str:
+    return require_device(device).hardware()
 
 
 @contextmanager
-def _undisturbed(threads: int | None) -> Iterator[None]:
+def _undisturbed(device: Device, threads: int | None) -> Iterator[None]:
     """Leaves the generator and the thread count as they were, and calls none of the user's hooks."""
     before = torch.get_num_threads()
     with (
-        torch.random.fork_rng(devices=[]),
+        device.generators_kept(),
         torch.inference_mode(False),
         private.without_autocast(),
         private.global_step_hooks(),
@@ -143,23 +156,25 @@ def _undisturbed(threads: int | None) -> Iterator[None]:
                 torch.set_num_threads(before)
 
 
-def _measure(graph: Graph, index: int, settings: Settings, live: Live) -> Measurement | None:
+def _measure(graph: Graph, index: int, device: Device, settings: Settings, live: Live) -> Measurement | None:
     """None where it cannot be run on scratch data, or should not be."""
     operator = graph.operators[index]
     if operator.target == UPDATE:
-        return _measure_update(operator, live.updates.get(index), settings.repeats)
+        return _measure_update(operator, live.updates.get(index), device, settings.repeats)
     foreign = not operator.target.startswith("aten.")  # its side effects are unknown
     if foreign or operator.target == "aten.from_file.default":
         return None
-    if operand_bytes(graph, operator) > settings.max_operator_bytes:
+    if operand_bytes(graph, operator) > settings.max_operator_bytes or (
+        device.asynchronous and not takes_any_data(operator)
+    ):
         return None
     try:
-        return measure_kernel(graph, operator, settings.warm_up, settings.repeats, live.weights)
+        return measure_kernel(graph, operator, device, settings.warm_up, settings.repeats, live.weights)
     except (RuntimeError, IndexError, ValueError):  # it wants special data, such as a positive definite matrix
         return None
 
 
-def _measure_update(operator: Operator, update: Update | None, repeats: int) -> Measurement | None:
+def _measure_update(operator: Operator, update: Update | None, device: Device, repeats: int) -> Measurement | None:
     members = [
         (decode(view).layout, {k: decode(v) for k, v in options.items()}) for view, options in operator.call["args"]
     ]
@@ -172,16 +187,18 @@ def _measure_update(operator: Operator, update: Update | None, repeats: int) -> 
         number = [number for number, _, gradient in update.members if gradient][largest]
         options = options_of(update.optimizer.param_groups[number])
     if operator.call["kwargs"]["separable"]:
-        return Measurement(measure_update(kind, options, [layout], repeats))
+        return Measurement(measure_update(kind, options, [layout], device, repeats))
     try:
-        return Measurement(_whole_optimizer(kind, options, layout, [each for each, _ in members]))
+        return Measurement(_whole_optimizer(kind, options, layout, [each for each, _ in members], device))
     except Exception:  # noqa: BLE001  (a stranger's optimizer may refuse a scratch copy in any way)
         return None
 
 
-def _whole_optimizer(kind: Any, options: dict[str, Any], largest: Layout, layouts: list[Layout]) -> Cost:
+def _whole_optimizer(
+    kind: Any, options: dict[str, Any], largest: Layout, layouts: list[Layout], device: Device
+) -> Cost:
     """Scaled from copies of its largest parameter. A third copy shows whether temporaries add up, as foreach's do."""
-    two, three = (measure_update(kind, options, [largest] * count, 1) for count in (2, 3))
+    two, three = (measure_update(kind, options, [largest] * count, device, 1) for count in (2, 3))
     copies = sum(layout.span_bytes for layout in layouts) / max(1, largest.span_bytes)
     growth_bytes = three.workspace_bytes - two.workspace_bytes
     workspace_bytes = max(0, two.workspace_bytes + math.ceil(growth_bytes * (copies - 2)))

@@ -2,36 +2,39 @@
 
 import ctypes
 import statistics
-import time
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 import torch
 
 from lowtide.core.costs import Transfers
-from lowtide.device.arena import arena
-from lowtide.device.spill import SpillStore
+from lowtide.device.interface import Device
 
 SAMPLE_BYTES = 8 * 2**20
 
 
-def measure_transfers(repeats: int = 5) -> Transfers:
-    large, small = (torch.zeros(size, dtype=torch.uint8).untyped_storage() for size in (SAMPLE_BYTES, 64))
+def measure_transfers(device: Device, repeats: int = 5) -> Transfers:
+    large, small = (
+        torch.zeros(size, dtype=torch.uint8, device=device.place).untyped_storage() for size in (SAMPLE_BYTES, 64)
+    )
 
     def median_s(action: Callable[[int], object]) -> float:
-        times_s = []
-        for turn in range(1 + repeats):
-            start_s = time.perf_counter()
-            action(turn)
-            times_s.append(time.perf_counter() - start_s)
-        return statistics.median(times_s[1:])
+        return statistics.median([device.time_s(partial(action, turn)) for turn in range(1 + repeats)][1:])
 
-    with closing(SpillStore()) as store:
-        spill_s = median_s(lambda turn: store.write(turn, large))
-        fetch_s = median_s(lambda turn: store.read(turn, large))
-        latency_s = median_s(lambda turn: store.write(-1 - turn, small))
+    def transfer(move: Callable[..., None], storage: torch.UntypedStorage, turn: int) -> None:
+        move((storage.nbytes(), turn), storage)
+        store.settle((storage.nbytes(), turn))
+
+    # Host memory is pinned once and then reused from step to step, so there the second pass is the one that counts.
+    for _ in range(2 if device.asynchronous else 1):
+        device.synchronize()
+        with closing(device.spill_store()) as store:
+            spill_s = median_s(partial(transfer, store.write, large))
+            fetch_s = median_s(partial(transfer, store.read, large))
+            latency_s = median_s(partial(transfer, store.write, small))
     refault_bytes_per_s = Transfers().refault_bytes_per_s
-    if native := arena():
+    if native := device.arena():
         address = native.reserve(SAMPLE_BYTES)
 
         def refault(_: int) -> None:
@@ -39,4 +42,6 @@ def measure_transfers(repeats: int = 5) -> Transfers:
             native.release()
 
         refault_bytes_per_s = SAMPLE_BYTES / median_s(refault)
-    return Transfers(SAMPLE_BYTES / spill_s, SAMPLE_BYTES / fetch_s, latency_s, False, refault_bytes_per_s, True)
+    return Transfers(
+        SAMPLE_BYTES / spill_s, SAMPLE_BYTES / fetch_s, latency_s, device.asynchronous, refault_bytes_per_s, True
+    )

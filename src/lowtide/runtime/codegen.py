@@ -5,7 +5,7 @@ and the tensor of each initial value; it returns the tensors that the caller is 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,16 +22,18 @@ from lowtide.capture.calls import (
     flat_results,
     start_bytes_of,
 )
+from lowtide.capture.collectives import WAIT
 from lowtide.capture.generators import START, Draws, Origin
 from lowtide.capture.interrupts import interrupts_deferred
 from lowtide.capture.kernels import WRITERS
 from lowtide.capture.optimizers import UPDATE
 from lowtide.capture.step import Recording
 from lowtide.core.costs import Costs, Request
-from lowtide.core.graph import Operator
+from lowtide.core.graph import COLLECTIVE, Operator
 from lowtide.core.plan import Action, Plan, Step
 from lowtide.core.simulate import Block, blocks
 from lowtide.device.arena import SYSTEM, Arena, Script
+from lowtide.device.interface import Device
 from lowtide.runtime.bindings import quickest
 
 
@@ -48,8 +50,8 @@ def view_of(base: torch.Tensor, layout: Layout, start_bytes: int = 0) -> torch.T
 
 
 @interrupts_deferred()
-def generate(recording: Recording, costs: Costs, plan: Plan, arena: Arena | None) -> Code:
-    writer = _Writer(recording, costs, plan, arena)
+def generate(recording: Recording, costs: Costs, plan: Plan, device: Device, arena: Arena | None) -> Code:
+    writer = _Writer(recording, costs, plan, device, arena)
     outputs = ", ".join(f"{v}: {writer.places[v][0]}" for v in recording.returned)
     source = "\n ".join(["def planned_step(run, initial):", *writer.lines, f"return {{{outputs}}}"])
     exec(compile(source, "<lowtide plan>", "exec"), writer.names)
@@ -57,9 +59,10 @@ def generate(recording: Recording, costs: Costs, plan: Plan, arena: Arena | None
 
 
 class _Writer:
-    def __init__(self, recording: Recording, costs: Costs, plan: Plan, arena: Arena | None) -> None:
+    def __init__(self, recording: Recording, costs: Costs, plan: Plan, device: Device, arena: Arena | None) -> None:
         self.graph, self.costs, self.arena = recording.graph, costs, arena
-        self.updates, self.draws = recording.updates, recording.draws
+        self.updates, self.draws, self.collectives = recording.updates, recording.draws, recording.collectives
+        self.asynchronous = device.asynchronous
         self.lines: list[str] = []
         self.names: dict[str, Any] = {
             "arm": arena and arena.arm,
@@ -77,6 +80,10 @@ class _Writer:
         self._constants: dict[Any, str] = {}
         self._armed = False
         self._ran: set[int] = set()
+        self._leaving: dict[int, list[int]] = defaultdict(list)
+        """By moment, the values whose spills must have ended after it."""
+        self._arriving: set[int] = set()
+        """Values that were fetched, and that nothing has waited for."""
 
         found = blocks(self.graph, plan.steps)
         self._variables = {birth: f"b{number}" for number, block in enumerate(found) for birth in block.values}
@@ -99,6 +106,7 @@ class _Writer:
                 self.lines.append(f"release({step.release_to})")
                 self.resident_bytes = min(self.resident_bytes, step.release_to)
             {Action.RUN: self._run, Action.SPILL: self._spill, Action.FETCH: self._fetch}[step.action](moment, step)
+            self._settle(self._leaving.pop(moment, ()))
             self._free(ending[moment])
         self._arm([])
         for number, origin in self.draws.final.items():
@@ -168,11 +176,14 @@ class _Writer:
     def _run(self, moment: int, step: Step) -> None:
         operator, first = self.graph.operators[step.index], step.index not in self._ran
         self._ran.add(step.index)
+        self._await_fetches(operator.reads)
         overwriting = operator.overwrites is not None and (moment, operator.makes[0]) not in self._births
         requests = self._requests(step, overwriting)
         afterwards = self._draw(step.index, first) if operator.random else None
         if operator.target == UPDATE:
             self._update(step, requests)
+        elif operator.target.startswith(COLLECTIVE):
+            self._collective(step.index, operator)
         else:
             self._arm(requests)
             if step.index in self._reruns and self.costs.operators[step.index].shortcut_s is not None:
@@ -187,7 +198,8 @@ class _Writer:
     def _kernel(self, moment: int, operator: Operator, first: bool, overwriting: bool) -> None:
         call = operator.call
         args, kwargs = arguments(call, lambda found: found)
-        for at in () if first else call.get("first_run_only", ()):
+        spent = () if first else call.get("first_run_only", ())
+        for at in () if self.asynchronous else spent:
             args[at] = None
         made: list[View | None] = decode(call["results"])
         kernel = find_operator(WRITERS[operator.target] if overwriting else operator.target)
@@ -196,6 +208,8 @@ class _Writer:
             assert made[0] and operator.overwrites is not None
             kwargs[schema.arguments[-1].name] = View(operator.overwrites, made[0].layout)
         parts = [*map(self._expression, args), *(f"{name}={self._expression(item)}" for name, item in kwargs.items())]
+        for at in spent if self.asynchronous else ():  # a GPU library may take another kernel if there are none
+            parts[at] += ".clone()"
         text = f"{self._constant(quickest(kernel, args, kwargs))}({', '.join(parts)})"
         targets = [self._variables[moment, view.value] if view else "_" for view in made]
         lists = ["List" in str(returned.type) for returned in schema.returns]
@@ -230,6 +244,14 @@ class _Writer:
         room = start, start + step.workspace_bytes
         self.lines.append(f"run.update({step.index}, {gradients}, {self._script(requests)}, {room})")
 
+    def _collective(self, index: int, operator: Operator) -> None:
+        self._arm([])
+        if operator.target == WAIT:
+            self.lines.append(f"run.wait({self.graph.producers[operator.reads[0]]})")
+        else:
+            tensor = self._expression(decode(operator.call["args"][0]))
+            self.lines.append(f"run.start({index}, {self._constant(self.collectives[index])}, {tensor})")
+
     def _draw(self, index: int, first: bool) -> str | None:
         """Give a random operator its generator's state, and return the line that must follow it."""
         number = self.draws.source[index]
@@ -252,14 +274,28 @@ class _Writer:
             state = self._constant(origin)
         self.lines.append(f"{self._constant(draws.generators[number])}.set_state({state})")
 
-    def _spill(self, _: int, step: Step) -> None:
+    def _settle(self, values: Iterable[int]) -> None:
+        """Later kernels wait for these values' transfers. Only then may their bytes be written, read or freed."""
+        for value in values if self.asynchronous else ():
+            held = self._is_held(value)
+            self.lines.append(f"run.state.settle({self.graph.values[value]})" if held else f"run.store.settle({value})")
+
+    def _await_fetches(self, values: Iterable[int]) -> None:
+        due = sorted(self._arriving.intersection(values))
+        self._arriving.difference_update(due)
+        self._settle(due)
+
+    def _spill(self, moment: int, step: Step) -> None:
         self._arm([])
+        self._await_fetches([step.index])
+        self._leaving[moment + step.overlap].append(step.index)
         if self._is_held(step.index):
             self.lines.append(f"run.state.spill({self.graph.values[step.index]})")
         else:
             self.lines.append(f"run.store.write({step.index}, {self.places[step.index][0]}.untyped_storage())")
 
     def _fetch(self, moment: int, step: Step) -> None:
+        self._arriving.add(step.index)
         size_bytes = self.graph.sizes_bytes[step.index]
         offset = self._occupy(step.offsets[0] if step.offsets else None, size_bytes)
         if self._is_held(step.index):
@@ -273,6 +309,7 @@ class _Writer:
 
     def _free(self, ended: list[Block]) -> None:
         for block in ended:
+            self._await_fetches(value for _, value in block.values)
             storage = self.graph.values[block.values[0][1]]
             if storage in self._dropped:
                 self.lines.append(f"del h{storage}; run.drop_gradient({storage})")

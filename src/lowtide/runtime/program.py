@@ -1,5 +1,6 @@
 """A checked plan, bound to the Python objects around its step: the unit that is cached and called."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lowtide.capture import trees
+from lowtide.capture import reducer, trees
 from lowtide.capture.calls import Layout, View, start_bytes_of
 from lowtide.capture.optimizers import StateSlot
 from lowtide.capture.scalars import Deferred
@@ -15,9 +16,10 @@ from lowtide.capture.step import Argument, Attached, Recording, Template
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
 from lowtide.core.describe import describe
+from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Role
 from lowtide.core.plan import Action, Plan
-from lowtide.device.arena import arena
+from lowtide.device.find import require_device
 from lowtide.runtime.codegen import generate, view_of
 from lowtide.runtime.run import Run
 from lowtide.runtime.signature import Call, Signature
@@ -35,8 +37,13 @@ class Program:
         moved = {graph.values[step.index] for step in plan.steps if step.action is Action.SPILL}
         self.summary = describe(graph, costs, plan)
         self.signature = Signature(recording, call, optimizers, {v for v in graph.initial if graph.values[v] in moved})
-        self._arena = arena() if plan.arena_peak_bytes is not None else None
-        self._code = generate(recording, costs, plan, self._arena)
+        self.device = require_device(graph.device)
+        self._arena = self.device.arena() if plan.arena_peak_bytes is not None else None
+        self._code = generate(recording, costs, plan, self.device, self._arena)
+        meanings = "".join(collective.meaning for collective in recording.collectives.values())
+        self.collectives = meanings and hashlib.sha256(meanings.encode()).hexdigest()[:16]
+        """Equal on ranks whose calls communicate alike; empty if this one does not communicate."""
+        self._trained = recording.trained
         self._homes, self._held = graph.values, graph.held_storages
         self._updates, self._generators = recording.updates, recording.draws.generators
 
@@ -60,6 +67,14 @@ class Program:
         self._result, self._edits = recording.result, recording.edits
         self._effects = [(place.put, content) for place, content in recording.effects]
 
+    def drop_reducers(self) -> None:
+        """Plain DDP has built its own again, if it was used since the last call."""
+        for ddp in self._trained:
+            if not reducer.is_dropped(ddp):
+                if cause := reducer.unsupported(ddp):
+                    raise CaptureError(f"{cause}.")
+                reducer.drop(ddp)
+
     def __call__(self, call: Call, tensors: list[Any]) -> Any:
         """`tensors` come from `signature.bind`. The list is emptied, so that a dropped gradient is really freed."""
         initial = {value: tensors[at] for value, at in self._initial.items()}
@@ -72,9 +87,8 @@ class Program:
         buffers = [(tensors[at], size_bytes) for at, size_bytes in self._buffers]
         torch.autograd.graph.increment_version([tensors[at] for at in self._written])  # kernels run below autograd
         tensors.clear()
-        outputs = Run(self._updates, self._generators, homes | self._slots, owners, buffers, self._arena).execute(
-            self._code, initial
-        )
+        run = Run(self._updates, self._generators, homes | self._slots, owners, buffers, self.device, self._arena)
+        outputs = run.execute(self._code, initial)
 
         results = _Results(self, call, outputs)
         for leaf, old, new in leaves:

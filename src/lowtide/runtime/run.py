@@ -1,6 +1,5 @@
 """One execution of a plan: what the generated code calls for its rarer work, and the way back from a fault."""
 
-import ctypes
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,9 +8,10 @@ import torch
 
 from lowtide.capture import private
 from lowtide.capture.calls import Layout
+from lowtide.capture.collectives import Collective
 from lowtide.capture.optimizers import StateSlot, Update
 from lowtide.device.arena import Arena
-from lowtide.device.spill import SpillStore
+from lowtide.device.interface import Device
 from lowtide.runtime import updates
 from lowtide.runtime.codegen import Code
 from lowtide.runtime.state import StateMover
@@ -25,10 +25,11 @@ class Run:
         homes: Mapping[int, torch.Tensor | StateSlot],
         gradient_owners: Mapping[int, Sequence[torch.Tensor]],
         buffers: Sequence[tuple[torch.Tensor, int]],
+        device: Device,
         arena: Arena | None,
     ) -> None:
         """`buffers` are small tensors that the step writes, with their sizes, to put back after an early fault."""
-        self.store = SpillStore()
+        self.store = device.spill_store()
         self.state = StateMover(homes, self.store, arena)
         self.generator_states = [generator.get_state() for generator in generators]
         self._planned, self._generators, self._gradient_owners, self._arena = (
@@ -37,7 +38,8 @@ class Run:
             gradient_owners,
             arena,
         )
-        self._buffers = [(tensor, ctypes.string_at(tensor.data_ptr(), size)) for tensor, size in buffers]
+        self._put_buffers_back = device.keep(buffers)
+        self._in_flight: dict[int, tuple[Any, torch.Tensor]] = {}
         self._begun = self._applied = 0
         self._first_updates: set[int] = set()
 
@@ -75,9 +77,19 @@ class Run:
             self._arena.arm(None)
 
     def fetch(self, value: int, layout: Layout) -> torch.Tensor:
-        storage = torch.empty(self.store.size_bytes(value), dtype=torch.uint8).untyped_storage()
+        storage = torch.empty(self.store.size_bytes(value), dtype=torch.uint8, device=layout.device).untyped_storage()
         self.store.read(value, storage)
         return layout.view(storage)
+
+    def start(self, index: int, collective: Collective, tensor: torch.Tensor) -> None:
+        alias = tensor.detach()
+        self._in_flight[index] = collective.start(alias), alias
+
+    def wait(self, index: int) -> None:
+        work, alias = self._in_flight.pop(index)
+        if work is not None:
+            work.wait()
+        alias.set_()  # the backend's thread lets go of it a moment later, when the plan may need those bytes
 
     def drop_gradient(self, storage: int) -> None:
         for leaf in self._gradient_owners[storage]:
@@ -87,11 +99,12 @@ class Run:
         if self._arena:
             self._arena.arm(None)
         traceback.clear_frames(error.__traceback__)  # they hold the step's temporaries
+        self._in_flight.clear()
         self.state.bring_home()
         for generator, state in zip(self._generators, self.generator_states, strict=True):
             generator.set_state(state)
-        for tensor, content in self._buffers if not self._begun else ():
-            ctypes.memmove(tensor.data_ptr(), content, len(content))
+        if not self._begun:
+            self._put_buffers_back()
 
     def _progress(self) -> str:
         whole = "lowtide: the step was interrupted. All state is whole and back in memory"

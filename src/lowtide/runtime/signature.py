@@ -36,6 +36,7 @@ class Call:
         self.modes = {
             "grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
             "autocast": torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+            "CUDA's autocast": torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
             "the default dtype": torch.get_default_dtype(),
             "the number of threads": torch.get_num_threads(),
             "a torch.backends switch": private.kernel_switches(),

@@ -12,7 +12,7 @@ from lowtide.capture import private
 from lowtide.capture.builder import is_movable
 from lowtide.capture.optimizers import StateSlot
 from lowtide.device.arena import SYSTEM, Arena, Script
-from lowtide.device.spill import SpillStore
+from lowtide.device.interface import Device, SpillStore
 
 
 class StateMover:
@@ -35,8 +35,12 @@ class StateMover:
         self._store.write(("state", storage), tensor.untyped_storage())
         self._stored[storage] = tensor.untyped_storage()
 
+    def settle(self, storage: int) -> None:
+        self._store.settle(("state", storage))
+
     def evict(self, storage: int) -> None:
         if storage in self._stored:
+            self.settle(storage)
             self._away.add(storage)
             self._stored[storage].resize_(0)
 
@@ -75,9 +79,9 @@ class StateMover:
 
 
 @contextmanager
-def spilled(homes: Mapping[int, torch.Tensor | StateSlot]) -> Iterator[None]:
+def spilled(homes: Mapping[int, torch.Tensor | StateSlot], device: Device) -> Iterator[None]:
     """Keep this state out of memory for a while."""
-    with closing(SpillStore()) as store:
+    with closing(device.spill_store()) as store:
         mover = StateMover(homes, store, None)
         try:
             for storage in homes:

@@ -13,13 +13,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lowtide.capture import reducer
 from lowtide.capture.builder import Unsupported
 from lowtide.capture.recorder import is_recording
 from lowtide.capture.step import State
 from lowtide.core.budget import Budget, parse_budget
 from lowtide.core.describe import Summary
 from lowtide.core.errors import CaptureError, InputError
-from lowtide.device.arena import arena, trim_heap
+from lowtide.device.arena import trim_heap
+from lowtide.runtime.peers import Alone, peers_of
 from lowtide.runtime.prepare import Preparer
 from lowtide.runtime.program import Program
 from lowtide.runtime.signature import Call, Mismatch
@@ -27,7 +29,14 @@ from lowtide.runtime.signature import Call, Mismatch
 MAX_PLANS = 16
 _RECENT_CALLS, _TOO_MANY_CAPTURES = 10, 5
 _WORTH_COLLECTING_BYTES = 64 * 2**20
-_SHARDED = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule")
+_ALONE = Alone()
+_SHARDED = {
+    "DataParallel": "DataParallel",
+    "FullyShardedDataParallel": "FSDP (FullyShardedDataParallel)",
+    "FSDPModule": "FSDP (fully_shard)",
+    "ReplicateModule": "replicate()",
+    "DTensor": "tensor parallelism (DTensor)",
+}
 
 
 def optimize(
@@ -44,10 +53,11 @@ def optimize(
         state: every module and optimizer that `fn` touches, in any order.
         budget: bytes (`6e9`, `"6GiB"`), a share of eager's peak (`"50%"`), `"min"` for the lowest peak within twice
             eager's time, or None for the lowest peak that costs no extra work.
-        spill: also allow moving tensors to disk within a step.
+        spill: also allow moving tensors to disk, or from a GPU to the host, within a step.
         timeout: seconds for the solvers.
 
-    A call raises `BudgetError` or `CaptureError` before any state has changed.
+    A call raises `BudgetError` or `CaptureError` before any state has changed. With a DistributedDataParallel model
+    among the state, it does so on every rank.
     """
     if not callable(fn):
         raise TypeError(f"the first argument must be the step function or a module, not {type(fn).__name__}")
@@ -61,15 +71,13 @@ def optimize(
     if isinstance(fn, nn.Module):
         state = (fn, *state)
         fn = fn if any(isinstance(item, Optimizer) for item in state) else partial(inference, fn)
-    kinds = {
-        kind.__name__
-        for item in state
-        if isinstance(item, nn.Module)
-        for part in item.modules()
-        for kind in type(part).__mro__
-    }
-    if sharded := kinds.intersection(_SHARDED):
-        raise CaptureError(f"{min(sharded)} cannot be planned. Pass a model that runs in one process, on one device")
+    modules = [item for item in state if isinstance(item, nn.Module)]
+    parts = (part for module in modules for part in (*module.modules(), *module.parameters()))
+    kinds = {kind.__name__ for each in set(map(type, parts)) for kind in each.__mro__}
+    if sharded := next((name for kind, name in _SHARDED.items() if kind in kinds), None):
+        raise CaptureError(
+            f"{sharded} cannot be planned. Pass a whole model on one device, alone or in DistributedDataParallel"
+        )
     return PlannedStep(fn, list({id(item): item for item in state}.values()), parse_budget(budget), spill, timeout)
 
 
@@ -87,6 +95,7 @@ class PlannedStep:
         self._settings = function, state, budget, spill, timeout_s
         self._function, self._preparer = function, Preparer(function, state, budget, spill, timeout_s)
         self._optimizers = [item for item in state if isinstance(item, Optimizer)]
+        self._replicas = reducer.replicas_in(state)
         self._programs: list[Program] = []  # the latest first
         self._causes: collections.deque[str] = collections.deque(maxlen=_RECENT_CALLS)
         self._captures = 0
@@ -107,6 +116,29 @@ class PlannedStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_recording():  # inside another planned step, whose plan covers this one's work
             return self._function(*args, **kwargs)
+        if self._replicas:
+            program, call, tensors = self._agreed(args, kwargs)
+        else:
+            program, call, tensors = self._bound(args, kwargs, _ALONE)
+        return program(call, tensors)
+
+    def _agreed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Call, list[torch.Tensor]]:
+        peers = peers_of(self._replicas[0].process_group)
+        with peers.sharing_refusals(self._drop_reducers):
+            program, call, tensors = self._bound(args, kwargs, peers)
+            program.drop_reducers()
+            if program.collectives:
+                peers.agree(program.collectives)
+        return program, call, tensors
+
+    def _drop_reducers(self) -> None:
+        """Only some ranks may have got that far, and plain DDP needs all of its reducers to be equally new."""
+        for ddp in self._replicas:
+            reducer.drop(ddp)
+
+    def _bound(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], peers: Alone
+    ) -> tuple[Program, Call, list[torch.Tensor]]:
         try:
             call = Call(args, kwargs)
         except Unsupported as why:
@@ -122,7 +154,7 @@ class PlannedStep:
                 break
         else:
             self._note_capture(cause)
-            program = Program(*self._preparer.prepare(args, kwargs), call, self._optimizers)
+            program = Program(*self._preparer.prepare(args, kwargs, peers), call, self._optimizers)
             if program.summary.peak_bytes > _WORTH_COLLECTING_BYTES:
                 gc.collect()
             trim_heap()  # what planning has freed must not stay resident beside the arena
@@ -132,10 +164,10 @@ class PlannedStep:
                 raise CaptureError(
                     f"{what} changed while the step was planned. Keep it out of the step's reach"
                 ) from None
-            if not self._programs and (native := arena()):
+            if not self._programs and (native := program.device.arena()):
                 weakref.finalize(self, native.release)
         self._programs = [program, *(other for other in self._programs if other is not program)][:MAX_PLANS]
-        return program(call, tensors)
+        return program, call, tensors
 
     def _note_capture(self, cause: str) -> None:
         self._causes.append(cause)

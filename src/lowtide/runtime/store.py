@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from lowtide.capture import private
 from lowtide.capture.calls import View, decode, encode, kernel_key
@@ -19,7 +20,7 @@ from lowtide.core.costs import Costs
 from lowtide.core.errors import LowtideError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
-from lowtide.measure.profile import hardware
+from lowtide.device.find import require_device
 
 MAX_FILES = 300
 
@@ -30,14 +31,12 @@ class Entry:
     def __init__(self, graph: Graph, *settings: object) -> None:
         kernels = [kernel_key(operator.target, operator.call) for operator in graph.operators]
         self._graph = graph
-        self._key = _digest(graph.digest, kernels, hardware(), private.kernel_switches(), _own_code(), settings)
+        machine = require_device(graph.device).hardware(), private.kernel_switches()
+        self.key = digest(graph.digest, kernels, machine, _own_code(), settings)
 
     def corrections(self) -> Corrections:
         with suppress(LowtideError, KeyError, TypeError, ValueError, AttributeError):
-            stored = files.read_document(self._path("corrections"), "corrections")["kernels"]
-            return {
-                key: [found and (found[0].layout, found[1]) for found in decode(real)] for key, real in stored.items()
-            }
+            return unpack_corrections(files.read_document(self._path("corrections"), "corrections")["kernels"])
         return {}
 
     def costs(self) -> Costs | None:
@@ -53,9 +52,8 @@ class Entry:
         return None
 
     def save_corrections(self, corrections: Corrections) -> None:
-        kernels = {key: encode([r and (View(0, r[0]), r[1]) for r in real]) for key, real in corrections.items()}
         with self._writing():
-            files.write_document(self._path("corrections"), "corrections", {"kernels": kernels})
+            files.write_document(self._path("corrections"), "corrections", {"kernels": pack_corrections(corrections)})
 
     def save_costs(self, costs: Costs) -> None:
         with self._writing():
@@ -66,10 +64,10 @@ class Entry:
             files.write_plan(self._plan_path(costs, request), self._graph, costs, plan)
 
     def _path(self, kind: str) -> Path:
-        return files.cache_folder("plans") / f"{self._key}.{kind}.json"
+        return files.cache_folder("plans") / f"{self.key}.{kind}.json"
 
     def _plan_path(self, costs: Costs, request: object) -> Path:
-        return self._path(f"{_digest(costs.total_s, request)}.plan")
+        return self._path(f"{digest(costs.total_s, request)}.plan")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -80,11 +78,19 @@ class Entry:
                 path.unlink()
 
 
+def pack_corrections(corrections: Corrections) -> dict[str, Any]:
+    return {key: encode([r and (View(0, r[0]), r[1]) for r in real]) for key, real in corrections.items()}
+
+
+def unpack_corrections(packed: dict[str, Any]) -> Corrections:
+    return {key: [found and (found[0].layout, found[1]) for found in decode(real)] for key, real in packed.items()}
+
+
 @cache
 def _own_code() -> str:
     """Entries are not shared between versions of lowtide, which may measure or solve better."""
-    return _digest([path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))])
+    return digest([path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))])
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

@@ -28,7 +28,7 @@ def apply(update: Update, gradients: Sequence[torch.Tensor | None]) -> None:
             optimizer.param_groups = [groups[number]]
         _set_gradients(update, gradients)
         homes = [] if update.separable else [parameter.detach() for _, parameter, _ in update.members]
-        with nullcontext() if update.autocast is None else torch.autocast("cpu", update.autocast):
+        with nullcontext() if update.autocast is None else torch.autocast(*update.autocast):
             optimizer.step()
         if homes:
             _undo_rebinding(update, homes, gradients)

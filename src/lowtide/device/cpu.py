@@ -1,0 +1,65 @@
+"""The CPU: an arena behind PyTorch's allocator, spills to a file, and memory as the operating system sees it."""
+
+import ctypes
+import os
+import platform
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from lowtide.device import arena
+from lowtide.device.interface import Device, Meter, SpillStore
+from lowtide.device.resident import PeakMeter
+from lowtide.device.spill import FileStore
+
+
+class Cpu(Device):
+    asynchronous = False
+
+    def arena(self) -> arena.Arena | None:
+        return arena.arena()
+
+    def spill_store(self) -> SpillStore:
+        return FileStore()
+
+    def synchronize(self) -> None:
+        """A kernel has ended when its call returns."""
+
+    def time_s(self, run: Callable[[], object]) -> float:
+        start_s = time.perf_counter()
+        run()
+        return time.perf_counter() - start_s
+
+    def peak_meter(self) -> Meter:
+        return PeakMeter()
+
+    def trim(self) -> None:
+        arena.trim_heap()
+
+    def keep(self, tensors: Sequence[tuple[torch.Tensor, int]]) -> Callable[[], None]:
+        kept = [(tensor, ctypes.string_at(tensor.data_ptr(), size_bytes)) for tensor, size_bytes in tensors]
+
+        def put_back() -> None:
+            for tensor, content in kept:
+                ctypes.memmove(tensor.data_ptr(), content, len(content))
+
+        return put_back
+
+    def generators(self) -> list[torch.Generator]:
+        return [torch.default_generator]
+
+    def hardware(self) -> str:
+        name = platform.processor() or platform.machine()
+        with suppress(OSError, IndexError):
+            name = Path("/proc/cpuinfo").read_text().split("model name")[1].split(":")[1].splitlines()[0].strip()
+        kernels = torch.backends.cpu.get_cpu_capability()
+        return f"{name} ({kernels}), {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}"
+
+    def memory_bytes(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def library_bytes(self) -> int:
+        return 0

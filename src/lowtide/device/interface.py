@@ -1,0 +1,99 @@
+"""All that differs between devices. Nothing above this package calls `torch.cuda` to run or measure a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+
+from lowtide.device.arena import Arena
+
+
+class SpillStore(Protocol):
+    """Where spilled bytes go. A transfer may still be running when `write` or `read` returns.
+
+    Until `settle` is called with its key, a storage that is being spilled may only be read, and one that is being
+    fetched may not be touched. The store keeps both alive that long.
+    """
+
+    def write(self, key: Hashable, storage: torch.UntypedStorage) -> None:
+        """Store a copy. If this fails, the key has no copy at all."""
+
+    def read(self, key: Hashable, storage: torch.UntypedStorage) -> None: ...
+
+    def settle(self, key: Hashable) -> None:
+        """Make later kernels wait for this key's transfer, if one is running."""
+
+    def size_bytes(self, key: Hashable) -> int: ...
+
+    def close(self) -> None:
+        """Settle every transfer, and drop every copy."""
+
+
+class Meter(Protocol):
+    """How far the device's memory has risen since the meter was made, at its highest."""
+
+    @property
+    def peak_bytes(self) -> int: ...
+
+    def forget_peak(self) -> None:
+        """Keep the baseline, and watch for the peak from now on."""
+
+
+class Device(ABC):
+    asynchronous: bool
+    """Kernels and transfers are queued. They overlap, and a kernel's failed assertion ends all later work."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+
+    @abstractmethod
+    def arena(self) -> Arena | None:
+        """None where plans run on PyTorch's own allocator."""
+
+    @abstractmethod
+    def spill_store(self) -> SpillStore: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    @abstractmethod
+    def time_s(self, run: Callable[[], object]) -> float:
+        """How long the device takes over the work that this queues."""
+
+    @abstractmethod
+    def peak_meter(self) -> Meter: ...
+
+    @abstractmethod
+    def trim(self) -> None:
+        """Give the allocator's free memory back to the system."""
+
+    @abstractmethod
+    def keep(self, tensors: Sequence[tuple[torch.Tensor, int]]) -> Callable[[], None]:
+        """Copy these small tensors, each given with its span in bytes. Returns what puts their content back."""
+
+    @abstractmethod
+    def generators(self) -> list[torch.Generator]:
+        """The default generators that a step on this device draws from."""
+
+    @abstractmethod
+    def hardware(self) -> str:
+        """All that decides what a kernel costs here."""
+
+    @abstractmethod
+    def memory_bytes(self) -> int: ...
+
+    @abstractmethod
+    def library_bytes(self) -> int:
+        """What the kernel libraries take from the allocator for good, on first use."""
+
+    @contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        states = [(generator, generator.get_state()) for generator in self.generators()]
+        try:
+            yield
+        finally:
+            for generator, state in states:
+                generator.set_state(state)

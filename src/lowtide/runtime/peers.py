@@ -1,0 +1,170 @@
+"""How the ranks of a step agree: on a profile and a plan, on what a call communicates, and on a refusal.
+
+They talk through the process group's store, never through the group. So nothing here can be paired with one of the
+user's collectives, or waits for a GPU. A meeting is a numbered round to which each rank brings one note. Every call
+that communicates has one before it changes any state, and a refusal is brought to the next.
+"""
+
+import json
+import os
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+from torch import distributed
+
+from lowtide.capture import reducer
+from lowtide.core.errors import BudgetError, CaptureError, LowtideError
+
+PATIENCE_S = 60.0
+"""How long a rank that refuses waits for the others to hear of it. They may not be in the step at all."""
+_LEAST_TIMEOUT_S = 1800.0
+"""The group's own timeout is meant for a collective, and another rank may be planning."""
+_KNOWN: "weakref.WeakKeyDictionary[Any, Peers]" = weakref.WeakKeyDictionary()
+
+
+class Alone:
+    """A step with no other ranks."""
+
+    def once(self, key: str, work: Callable[[], Any], pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> Any:
+        return work()
+
+    def answers_beside(self, topic: str, key: str) -> list[Any]:
+        return []
+
+    def agree(self, collectives: str) -> None:
+        pass
+
+    def sharing_refusals(self, on_all_ranks: Callable[[], None]) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def peers_of(group: Any) -> Alone:
+    if group.size() == 1:
+        return Alone()
+    if group not in _KNOWN:
+        _KNOWN[group] = Peers(reducer.store_of(group), group.rank(), distributed.get_process_group_ranks(group))
+        weakref.finalize(group, _KNOWN[group].leave)
+    return _KNOWN[group]
+
+
+class Peers(Alone):
+    def __init__(self, store: Any, position: int, ranks: list[int]) -> None:
+        self._store = distributed.PrefixStore(f"lowtide/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._position, self._ranks = position, ranks
+        self._timeout_s = max(store.timeout.total_seconds(), _LEAST_TIMEOUT_S)
+        # A store can outlast its group, so rounds go on from where an earlier group's ended.
+        self._first_round = self._round = self._store.add(f"rounds/{position}", 0)
+        self._farewell = f"left/{self._first_round}"
+        self._last_refusal = ""
+        self._all_refused: bool | None = None
+        """Whether every rank knows of the present error; None if it has not been brought to a meeting."""
+
+    def once(self, key: str, work: Callable[[], Any], pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> Any:
+        """The first rank to ask does the work, and the others take its result, or its `BudgetError`. No meeting."""
+        if self._store.add(f"claim/{key}", 1) > 1:
+            answer = self._get(f"answer/{key}") if self._await(f"answer/{key}", self._timeout_s) else {}
+            if "refusal" in answer:
+                raise BudgetError(*answer["refusal"])
+            return unpack(answer["result"]) if answer else work()
+        answer = {}
+        try:
+            result = work()
+            answer = {"result": pack(result)}
+        except BudgetError as refusal:
+            answer = {"refusal": refusal.args}
+            raise
+        finally:
+            self._set(f"answer/{key}", answer)
+        return result
+
+    def answers_beside(self, topic: str, key: str) -> list[Any]:
+        """Meet while planning. The packed results of `once` that ranks have for this topic, in the order of ranks."""
+        notes = self._meet({"planning": topic, "key": key})
+        answers = [self._get(f"answer/{note['key']}") for _, note in notes if note.get("planning") == topic]
+        return [answer["result"] for answer in answers if "result" in answer]
+
+    def agree(self, collectives: str) -> None:
+        """Return once every rank has a plan, and all of those plans communicate alike."""
+        notes = self._meet({"collectives": collectives})
+        while any("planning" in note for _, note in notes):
+            notes = self._meet({"collectives": collectives})
+        if len(notes) > 1:
+            self._all_refused = True
+            raise CaptureError(
+                f"ranks {notes[0][0]} and {notes[1][0]} would communicate differently in this call. Every rank must "
+                "give gradients to the same parameters in the same order (also with find_unused_parameters), "
+                "use no_sync in the same calls, and call the same collectives."
+            )
+
+    @contextmanager
+    def sharing_refusals(self, on_all_ranks: Callable[[], None]) -> Iterator[None]:
+        """An error in here is raised on every rank. `on_all_ranks` runs if they all took part."""
+        self._all_refused = None
+        try:
+            yield
+        except Exception as error:
+            if self._all_refused is None:
+                text = str(error) if isinstance(error, LowtideError) else f"{type(error).__name__}: {error}"
+                self._last_refusal = f" after this refusal: {text}"
+                note = {"refusal": text, "minimum_bytes": getattr(error, "minimum_bytes", None)}
+                with suppress(distributed.DistError):
+                    self._all_refused = bool(self._exchange(note, PATIENCE_S))
+            if self._all_refused:
+                on_all_ranks()
+            raise
+
+    def leave(self) -> None:
+        if self._round > self._first_round:
+            with suppress(RuntimeError):
+                self._set(self._farewell, f"rank {self._ranks[self._position]} has ended{self._last_refusal}")
+
+    def _meet(self, note: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
+        notes = self._exchange(note, self._timeout_s)
+        if notes is None:
+            self._all_refused = False
+            gone = self._store.check([self._farewell])
+            cause = self._get(self._farewell) if gone else f"a rank has not come in {self._timeout_s:.0f} s"
+            raise RuntimeError(f"every rank must make this call of the planned step, but {cause}")
+        if refusals := [(rank, each) for rank, each in notes if "refusal" in each]:
+            self._all_refused = True
+            rank, worst = max(refusals, key=lambda pair: pair[1]["minimum_bytes"] or 0)
+            text = f"on rank {rank}: {worst['refusal']}"
+            raise CaptureError(text) if worst["minimum_bytes"] is None else BudgetError(text, worst["minimum_bytes"])
+        return notes
+
+    def _exchange(self, note: dict[str, Any], timeout_s: float) -> list[tuple[int, dict[str, Any]]] | None:
+        """Each distinct note, with the lowest rank that brought it. The last rank to come collects them."""
+        store, self._round = self._store, self._store.add(f"rounds/{self._position}", 1)
+        keys = [f"note/{self._round}/{position}" for position in range(len(self._ranks))]
+        count, verdict = f"count/{self._round}", f"notes/{self._round}"
+        store.set(keys[self._position], json.dumps(note))
+        if store.add(count, 1) < len(keys):
+            return self._get(verdict) if self._await(verdict, timeout_s) else None
+        distinct: dict[bytes, int] = {}
+        for rank, text in zip(self._ranks, store.multi_get(keys), strict=True):
+            distinct.setdefault(text, rank)
+        notes = [(rank, json.loads(text)) for text, rank in distinct.items()]
+        self._set(verdict, notes)
+        for key in (*keys, count, f"notes/{self._round - 1}"):
+            store.delete_key(key)
+        return notes
+
+    def _await(self, key: str, timeout_s: float) -> bool:
+        """By polling, since the store's own wait is deaf to Ctrl-C and to a rank that has ended."""
+        start_s = time.monotonic()
+        while not self._store.check([key]):
+            waited_s = time.monotonic() - start_s
+            if waited_s > timeout_s or (waited_s > 1 and self._store.check([self._farewell])):
+                return self._store.check([key])
+            time.sleep(min(0.05, waited_s / 20))
+        return True
+
+    def _set(self, key: str, content: Any) -> None:
+        self._store.set(key, zlib.compress(json.dumps(content).encode()))
+
+    def _get(self, key: str) -> Any:
+        return json.loads(zlib.decompress(self._store.get(key)))
