@@ -16,7 +16,7 @@ from lowtide.report.page import data_of
 
 Case = dict[str, Any]
 
-MODELS = "resnet50,mobilenet,efficientnet,vgg16,vit,swin,bert,gpt2,opt-1.3b,opt-66b"
+MODELS = "resnet50,mobilenet,efficientnet,vgg16,vit,swin,bert,gpt2,opt-1_3b,opt-66b"
 COLOURS = ("#5a6f8c", "#9a7bb8", "#b9c0c7", "#3aa3b8", "#eaa640", "#d05563")
 STYLE = """svg{--card:#fff;--ink:#16232e;--faint:#586672;--rule:#dfe3e6;font:13px system-ui,Helvetica,Arial,sans-serif}
 @media(prefers-color-scheme:dark){svg{--card:#151b23;--ink:#e6ebef;--faint:#9aa7b2;--rule:#333d47}}

@@ -51,6 +51,10 @@ def run(options: argparse.Namespace) -> None:
 
     if options.solver:
         require_solver(options.solver)
+    if options.device and options.costs != "estimate" and not options.profile:
+        from lowtide.device.find import require_device
+
+        require_device(options.device)
     source = load_source(options)
     graph, costs = source.graph, _costs(source, options)
     if options.save_graph:
@@ -116,7 +120,7 @@ def _costs(source: Source, options: argparse.Namespace) -> Costs:
         if options.costs:
             raise InputError("--costs does not apply to a node-link graph, which has costs of its own")
         return source.costs
-    device = source.case["device"] if source.case else "cpu"
+    device = source.case["device"] if source.case else source.graph.device.partition(":")[0]
     if (options.costs or ("measure" if source.case else "estimate")) == "estimate":
         return estimate(source.graph, device)
     from lowtide.measure.profile import Settings, profile

@@ -2,7 +2,7 @@
 
 const PROBLEMS = { order: "Order", address: "Addresses", ...DATA.levers };
 const basisOfPicture = (item, picture) => basisOf([item], picture.spills > 0);
-const targetOf = (point) => `${DATA.levers[point.lever]}, ${point.clipped ? "lowest found" : `${percent(point.saving, 0)} less`}`;
+const targetOf = (point) => `${DATA.levers[point.lever]}, ${point.clipped ? `${percent(point.reached, 0)} (its limit)` : `${percent(point.saving, 0)} less`}`;
 
 function aboutCase(item) {
   const { row } = item;
@@ -66,7 +66,7 @@ function curvesCard(item) {
   const x = byteAxis(1.04 * Math.max(...[...Object.values(curves).flat(), ...marks].map(([size]) => size)));
   if (marks[1] && x.at(marks[0][0] - marks[1][0]) < 0.15 && marks[1][1] < 0.005) marks.shift();
   return card("Memory against time", basisOf([item], levers.some(spillsIn)),
-    note("Time added for each peak. Every point is a whole plan that the checker passed."),
+    note("Time added for each peak. Every point is a whole plan that the checker passed. ", levers.some(spillsIn) && transfersOf(item)),
     overheadChart("Added time against peak memory", x, "promised peak", curves, marks));
 }
 

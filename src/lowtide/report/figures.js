@@ -13,7 +13,7 @@ const titleOf = (item) =>
   kept([item.row.model, item.row.mode, item.row.batch_size > 0 && `batch ${item.row.batch_size}`, ranksOf(item)]).join(", ");
 const idOf = (item) => kept([item.row.model, item.row.mode, item.row.batch_size || null, ranksOf(item)]).join(" ");
 const eagerBytes = (item) => item.pictures[0]?.peak_bytes;
-const orderedOf = (item) => item.pictures[item.asked ? 2 : 1];
+const orderedOf = (item) => item.pictures.find(({ title }) => title === WAYS.order) ?? item.pictures[1];
 const savedOf = (item, size) => (eagerBytes(item) ? 1 - size / eagerBytes(item) : 0);
 const timeOf = (item) => (item.abstract ? orDash((time) => digits(time)) : seconds);
 
@@ -36,13 +36,17 @@ function typical(items, way) {
 
 // The weakest basis among these cases. A figure that involves spills also rests on the transfer rates.
 function basisOf(items, spills = false) {
-  const bases = distinct(items.map(({ row, abstract, transfers_measured }) => {
+  const bases = distinct(items.map(({ row, abstract, transfers }) => {
     const costs = abstract ? "measured" : row.basis?.replace(/^simulated from | costs$/g, "");
-    return costs !== "measured" ? costs : spills && !transfers_measured ? "partly estimated" : "simulated";
+    return costs !== "measured" ? costs : spills && !transfers.measured ? "partly estimated" : "simulated";
   }));
   return bases.length > 1 ? "partly estimated" : (bases[0] ?? "estimated");
 }
 const spillsIn = (way) => way === "spill" || way === "joint";
+const transfersOf = ({ transfers, abstract }) =>
+  `Spills move at ${transfers.measured ? "a measured" : "an assumed"} ${digits(transfers.spill_bytes_per_s / 1e9)} GB/s` +
+  (abstract ? ", with the file's times taken as seconds: in any other unit, their cost here means nothing."
+    : `, ${transfers.overlap ? "beside the operators" : "while the operators wait"}.`);
 const gapOf = (solve) => (solve?.gap === 1 ? "no bound" : percent(solve?.gap, solve?.gap < 0.1 ? 2 : 0));
 
 const linkTo = (item, ...text) => html("a", { href: `#${new URLSearchParams({ case: idOf(item) })}` }, text);

@@ -2,9 +2,11 @@
 
 const TRAINING = PLANNED.filter((item) => item.row.mode === "train");
 const LEADING = TRAINING.length ? TRAINING : PLANNED;
+const LEADING_WAY = ["remat", "joint", "spill"].find((way) => typical(LEADING, way)?.saved > typical(LEADING, "order")?.saved) ?? "order";
 const SINGLE = CASES.length === 1;
-const change = (saved) => `${percent(Math.abs(saved), Math.abs(saved) < 0.0995 ? 1 : 0)} ${saved < -0.0005 ? "more" : "less"}`;
-const price = (overhead) => (overhead ? `${percent(overhead, overhead < 0.0995 ? 1 : 0)} more time` : "no more time");
+const change = (saved) => `${rounded(Math.abs(saved))} ${saved < -0.0005 ? "more" : "less"}`;
+const rounded = (share) => percent(share, share < 0.0995 ? 1 : 0);
+const price = (overhead) => `${overhead < 1e-9 ? "no" : overhead < 0.001 ? "under 0.1%" : rounded(overhead)} more time`;
 
 function finding() {
   if (!PLANNED.length) return ["No case was planned", "Each is listed below with its cause."];
@@ -15,11 +17,10 @@ function finding() {
     return [`${change(savedOf(first, promise_bytes))} memory for ${price(overhead)}`,
       `Your plan ${budget} needs ${bytes(promise_bytes)} where ${first.abstract ? "the graph's own order" : "eager"} needs ${bytes(eagerBytes(first))}.`];
   }
-  const way = ["remat", "joint", "spill", "order"].find((each) => typical(LEADING, each)?.saved > 0) ?? "order";
-  const { saved, overhead } = typical(LEADING, way);
+  const { saved, overhead } = typical(LEADING, LEADING_WAY);
   const among = LEADING.length > 1 ? `The median of ${counted(LEADING.length, TRAINING.length ? "training case" : "case")}` : titleOf(first);
   return [`${change(saved)} memory for ${price(overhead)}`,
-    `${among}, by ${way === "joint" ? "recomputing and spilling" : WAYS[way].toLowerCase()}, against eager PyTorch's peak.`];
+    `${among}, by ${LEADING_WAY === "joint" ? "recomputing and spilling" : WAYS[LEADING_WAY].toLowerCase()}, against eager PyTorch's peak.`];
 }
 
 function header() {
@@ -27,7 +28,7 @@ function header() {
   const models = distinct(CASES.map(({ row }) => row.model));
   const subject = SINGLE ? titleOf(CASES[0]) : `${counted(models.length, "model")}, ${counted(CASES.length, "case")}`;
   const verified = CASES.flatMap((item) => Object.values(item.runs)).filter((run) => run.status === "SUCCESS").length;
-  const spills = SINGLE && CASES[0].asked && CASES[0].pictures[1].spills > 0;
+  const spills = PLANNED[0]?.asked ? PLANNED[0].pictures[1].spills > 0 : spillsIn(LEADING_WAY);
   document.title = `lowtide: ${subject}`;
   return html("header", {},
     html("p", { class: "eyebrow" }, html("b", {}, "lowtide"), subject),
@@ -62,7 +63,8 @@ function leverCards() {
     LEVERS.length > 0 && note("Reordering runs the same operators in a better order. Recomputing drops activations and makes ",
       "them again; spilling moves tensors off the device and back. These aim to take up to another ",
       `${percent(DATA.aim, 0)} off the reordered peak, and stop at the lowest peak that they find.`,
-      LEADING.length > 1 && " Each saving is a median, and its time is the median of the cases that save that much or more."),
+      LEADING.length > 1 ? " Each saving is a median, and its time is the median of the cases that save that much or more."
+        : LEVERS.some(spillsIn) && ` ${transfersOf(LEADING[0])}`),
   ];
 }
 

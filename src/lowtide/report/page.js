@@ -21,6 +21,9 @@ const COLUMNS = [
   { key: "run", head: "Real run", value: verdictOf, show: (verdict) => verdict ?? "–" },
 ].filter((column) => CASES.some((item) => column.value(item) != null));
 
+const savedBy = (item) => outcome(item, LEADING_WAY)?.saved ?? 0;
+const TYPICAL_CASE = [...LEADING].sort((a, b) => savedBy(a) - savedBy(b))[LEADING.length >> 1] ?? CASES[0];
+
 let state = new URLSearchParams(location.hash.slice(1));
 const caseRows = html("tbody", {});
 const tally = html("span", { class: "note", role: "status" });
@@ -29,7 +32,7 @@ const body = html("div", {});
 const filter = html("input", { type: "search", placeholder: "Filter, such as: resnet train 32", "aria-label": "Filter cases",
   oninput: () => (remember("filter", filter.value), drawRows()) });
 const heads = COLUMNS.map((column) => html("th", { scope: "col" }, html("button", { onclick: () => sortBy(column) }, column.head)));
-const chosenCase = () => CASES.find((item) => idOf(item) === state.get("case")) ?? LEADING[0] ?? CASES[0];
+const chosenCase = () => CASES.find((item) => idOf(item) === state.get("case")) ?? TYPICAL_CASE;
 
 function remember(name, value, how = "replaceState") {
   if (value) state.set(name, value);
@@ -49,9 +52,10 @@ function sortBy({ key }) {
 
 // A number is a batch size or a whole part of a name; any other word may be part of one. Empty cells sort last.
 function listed() {
-  const words = filter.value.toLowerCase().split(/[\s,]+/).filter(Boolean);
+  const plain = (text) => text.toLowerCase().replaceAll("_", ".");
+  const words = plain(filter.value).split(/[\s,]+/).filter(Boolean);
   const found = CASES.filter((item) => {
-    const text = `${titleOf(item)} ${item.failure ? "failed" : ""}`.toLowerCase();
+    const text = plain(`${titleOf(item)} ${item.failure ? "failed" : ""}`);
     return words.every((word) => (/^\d+$/.test(word) ? text.split(/[\s,]+/) : text).includes(word));
   });
   const sort = state.get("sort") ?? "";

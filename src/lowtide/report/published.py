@@ -29,7 +29,7 @@ _SETTINGS = {"optimizer": "sgd", "dtype": "float32", "autocast": None, "ranks": 
 
 def published(row: Row) -> dict[str, Any] | None:
     """MODeL's saving for this case, and any doubt about it; None unless it ran the model with these settings."""
-    model = _ALIASES.get(row["model"], row["model"])
+    model = _ALIASES.get(row["model"]) or str(row["model"])
     saving = _SAVINGS.get(model, {}).get(row["batch_size"])
     changed = any((row.get(name) or usual) != usual for name, usual in _SETTINGS.items())
     if saving is None or row["mode"] != "train" or changed or (row.get("seq_len") and _DOUBTS.get(model) == _TEXT):

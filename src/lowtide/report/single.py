@@ -1,18 +1,20 @@
 """The report for one graph and one plan: solves what the page sets beside that plan, in about the time given."""
 
+from time import process_time
+
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.core.simulate import eager_plan
-from lowtide.report.case import LEVERS, TITLES, CaseResult, Tradeoff, headline_points, last_solve
+from lowtide.report.case import LEVERS, TITLES, CaseResult, headline_points, last_solve
 from lowtide.report.page import page
+from lowtide.report.points import tradeoff
 from lowtide.report.table import Row, row
 from lowtide.report.view import view
 from lowtide.solve.address import place
-from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
-from lowtide.solve.sweep import Point, sweep
+from lowtide.solve.sweep import sweep
 
 _SWEEPS = ((0.1, 0.25, 0.5, 0.75, 1.0), (0.25, 0.5, 1.0), (0.5,))
 """The first that there is time for is used."""
@@ -26,9 +28,9 @@ def single_page(graph: Graph, costs: Costs, asked: Plan, settings: Row, limits: 
     if last_solve(asked, *LEVERS) or len(asked.steps) > len(graph.operators):
         ordered = reorder(graph, costs, limits.share(0.15))
         placed = place(graph, costs, ordered, limits.share(0.1))
-    started_s = clock_s()
+    started_s = process_time()
     eager_plan(graph, costs)
-    least_s, lever_s = _PASSES_A_POINT * (clock_s() - started_s), limits.remaining_s / len(LEVERS)
+    least_s, lever_s = _PASSES_A_POINT * (process_time() - started_s), limits.remaining_s / len(LEVERS)
     savings = next((each for each in _SWEEPS if len(each) * least_s <= lever_s), _SWEEPS[-1])
     swept = sweep(graph, costs, ordered, savings, lever_s / len(savings), limits)
     plans = {tradeoff(lever, point): point.plan for lever, points in swept.items() for point in points}
@@ -45,9 +47,3 @@ def single_page(graph: Graph, costs: Costs, asked: Plan, settings: Row, limits: 
         drawn={TITLES[lever]: plans[point] for lever, point in headline_points(plans).items()},
     )
     return page([row(case) | settings], [view(case)], savings)
-
-
-def tradeoff(lever: str, point: Point) -> Tradeoff:
-    plan = point.plan
-    figures = plan.peak_bytes, plan.promise_bytes, plan.overhead, point.elapsed_s, last_solve(plan, *LEVERS)
-    return Tradeoff(lever, point.saving, point.reached, point.clipped, *figures)

@@ -28,8 +28,8 @@ def trace(graph: Graph, costs: Costs, plan: Plan) -> dict[str, Any]:
     unit_ns = 10.0 ** (9 - math.floor(math.log10(total))) if abstract and total > 1e-100 else 1e9
     basis = "simulated from the graph's own costs" if abstract else f"simulated from {costs.basis} costs"
     events = [_about("process_name", 0, name=f"{graph.name or 'the step'} ({basis})")]
-    for track, name in enumerate(TRACKS, 1):
-        events += [_about("thread_name", track, name=name), _about("thread_sort_index", track, sort_index=track)]
+    for thread, track in enumerate(TRACKS, 1):
+        events += [_about("thread_name", thread, name=track), _about("thread_sort_index", thread, sort_index=thread)]
     free_ns = dict.fromkeys(TRACKS, 0)
     for track, start_s, time_s, event in _slices(graph, costs, timeline):
         # Whole nanoseconds, so that rounding never makes two slices of a track overlap.
@@ -42,8 +42,8 @@ def trace(graph: Graph, costs: Costs, plan: Plan) -> dict[str, Any]:
     return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": figures}
 
 
-def _about(what: str, track: int, **args: Any) -> Event:
-    return {"name": what, "ph": "M", "pid": 1, "tid": track, "args": args}
+def _about(what: str, thread: int, **args: Any) -> Event:
+    return {"name": what, "ph": "M", "pid": 1, "tid": thread, "args": args}
 
 
 def _slices(graph: Graph, costs: Costs, timeline: Timeline) -> Iterator[tuple[str, float, float, Event]]:

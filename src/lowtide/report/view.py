@@ -3,6 +3,10 @@
 Time is cut into columns that each keep their highest moment, so that the peak drawn is the true one.
 """
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
@@ -31,14 +35,15 @@ def view(case: CaseResult) -> dict[str, Any]:
     """`pictures` has eager first, and then each plan; it is empty for a case that failed before it had a plan."""
     pictures = []
     if (graph := case.graph) and (costs := case.costs) and case.ordered:
-        asked = {"Your plan": case.asked} if case.asked else {}
-        pictures = _pictures(graph, costs, {**asked, "Reordering": case.placed or case.ordered, **case.drawn})
+        ordered, plans = case.placed or case.ordered, {"Your plan": case.asked} if case.asked else {}
+        plans |= {} if ordered is case.asked else {"Reordering": ordered}
+        pictures = _pictures(graph, costs, {**plans, **case.drawn})
     headlines = headline_points(case.tradeoffs)
     return {
         "pictures": pictures,
         "asked": case.asked is not None,
         "abstract": case.graph is not None and case.graph.alignment_bytes is None,
-        "transfers_measured": case.costs is not None and case.costs.transfers.measured,
+        "transfers": case.costs and asdict(case.costs.transfers),
         "tradeoffs": [
             to_json(point) | {"solve": _solved(point.solve), "headline": point is headlines[point.lever]}
             for point in case.tradeoffs
@@ -48,9 +53,22 @@ def view(case: CaseResult) -> dict[str, Any]:
 
 
 def _solved(solve: Solve | None) -> dict[str, Any] | None:
-    return solve and to_json(solve) | {"gap": solve.gap}
+    return to_json(solve) | {"gap": solve.gap} if solve else None
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Timelines are many small records with no cycles, and looking for cycles among them takes a third of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_no_collection()
 def _pictures(graph: Graph, costs: Costs, plans: dict[str, Plan]) -> list[dict[str, Any]]:
     timelines = [eager_timeline(graph, costs)]
     pictures = [{"title": "Eager", "time_s": costs.total_s} | _memory(graph, timelines[0])]

@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from lowtide.cli import plan
+from lowtide.cli.main import main
+from lowtide.cli.sources import Source
+from lowtide.core.costs import ROOFLINES
+from lowtide.core.files import write_graph
+from lowtide.report.page import data_of
+from tests.graphs import training_chain
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_graph(tmp_path / "chain.json", training_chain(8)[0])
+    return tmp_path
+
+
+def test_the_page_and_the_trace_show_the_plan_that_is_printed(folder, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    flags = "--budget 70% --timeout 2 --json --report out/page.html --trace trace.json --draw graph.gv"
+    assert main(["plan", "chain.json", *flags.split()]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    (case,) = data_of((folder / "out/page.html").read_text("utf-8"))["cases"]
+    assert [each["title"] for each in case["pictures"][1:]] == [
+        "Your plan",
+        "Reordering",
+        "Recomputing",
+        "Spilling",
+        "Both",
+    ]
+    assert case["pictures"][1]["promise_bytes"] == printed["arena_peak_bytes"] < case["pictures"][2]["promise_bytes"]
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    assert sum(event.get("cat") == "recomputed" for event in events) == printed["recomputed_operators"] > 0
+    assert (folder / "graph.gv").read_text().startswith("digraph")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--report chain.json", "a file of its own"),
+        ("--report .", "a file of its own"),
+        ("--trace same.json -o ./same.json", "a file of its own"),
+        ("--report out --trace out/trace.json", "a file of its own"),
+        ("--report notes.txt/page.html", "cannot write notes.txt/page.html"),
+        (f"--trace {'x' * 300}.json", "cannot write"),
+        ("--draw graph.jpeg", ".svg"),
+        ("--draw graph.svg", "install graphviz"),
+    ],
+)
+def test_an_output_that_cannot_be_made_is_refused_before_any_work(folder, capsys, monkeypatch, flags, cause):
+    (folder / "notes.txt").touch()
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delattr(plan, "load_source")
+    assert main(["plan", "chain.json", *flags.split()]) == 2
+    assert cause in capsys.readouterr().err
+    assert sorted(path.name for path in folder.iterdir()) == ["chain.json", "notes.txt"]
+
+
+def test_measuring_on_a_missing_device_is_refused_before_any_work(capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.delattr(plan, "load_source")
+    assert main(["plan", "resnet18", "--device", "cuda"]) == 2
+    assert "nothing can run on 'cuda'" in capsys.readouterr().err
+
+
+def test_costs_are_estimated_for_the_sources_device(capsys, monkeypatch):
+    graph = training_chain(2)[0]
+    monkeypatch.setattr(plan, "load_source", lambda _: Source(graph, None, {"device": "cuda"}))
+    assert main(["plan", "model", "--costs", "estimate", "--json"]) == 0
+    launches_s = len(graph.operators) * ROOFLINES["cuda"].launch_s
+    assert json.loads(capsys.readouterr().out)["eager_time_s"] == pytest.approx(launches_s)
