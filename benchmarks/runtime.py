@@ -20,8 +20,8 @@ from torch.nn import functional
 
 import lowtide
 from lowtide.analysis.compare import Method, Settings, compare_case
+from lowtide.device.resident import resident_bytes
 from lowtide.measure.profile import hardware
-from lowtide.measure.resident import resident_bytes
 from lowtide.zoo.build import build
 from lowtide.zoo.spec import Case, find_spec
 

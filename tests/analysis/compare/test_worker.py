@@ -8,6 +8,7 @@ from torch._functorch import config
 
 from lowtide.analysis.compare import Settings, choose_methods, meters, worker
 from lowtide.analysis.compare.process import Job
+from lowtide.device.cuda import Cuda
 from lowtide.zoo.spec import Case, ModelSpec
 from tests.analysis.compare import models
 
@@ -86,11 +87,13 @@ def test_on_cuda_the_peak_is_reset_once_the_device_is_idle_and_the_cache_empty(m
     calls = []
     for name in ("synchronize", "empty_cache", "reset_peak_memory_stats"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: calls.append(name))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda *_: 512)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda *_: 2048)
     monkeypatch.setattr(torch.cuda.memory, "_record_memory_history", lambda enabled="all": calls.append(enabled))
     monkeypatch.setattr(torch.cuda.memory, "_dump_snapshot", lambda path: Path(path).write_text("snapshot"))
-    meter = meters.meter_for("cuda")
+    meter = meters.meter_for(Cuda(torch.device("cuda:0")))
     meter.forget_peak()
     written = meter.snapshot(lambda: calls.append("step"), None, str(tmp_path / "eager"))
     assert calls == ["synchronize", "empty_cache", "reset_peak_memory_stats", "all", "step", "synchronize", None]
-    assert (meter.peak_bytes, [str(path) for path in tmp_path.iterdir()]) == (2048, [written])
+    assert (meter.peak_bytes, meter.reserved_peak_bytes) == (512, 2048)
+    assert [str(path) for path in tmp_path.iterdir()] == [written]

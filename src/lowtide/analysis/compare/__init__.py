@@ -82,7 +82,8 @@ def compare_case(
             if method.kind == "checkpoint" and case.mode != "train":
                 rows.append(Row(method.kind, method.label, "skipped", "there is no backward pass to recompute for"))
                 continue
-            snapshot = snapshots and str(snapshots / re.sub(r"[^\w.]+", "-", method.label.replace("%", "percent")))
+            stem = re.sub(r"[^\w.]+", "-", method.label.replace("%", "percent"))
+            snapshot = None if snapshots is None else str(snapshots / stem)
             leads = method.kind == "eager" and not rows
             job = Job(spec, case, method, settings, reference, leads, snapshot)
             row, found_on = run_job(job)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from lowtide.capture import trees
 from lowtide.zoo.build import Workload
@@ -21,11 +20,11 @@ def tensors_in(tree: Any) -> dict[str, torch.Tensor]:
 
 def final_state(work: Workload) -> dict[str, torch.Tensor]:
     """Parameters, buffers and optimizer state by name, and the generator's state."""
-    model, *optimizers = work.state
-    assert isinstance(model, nn.Module)
+    model: Any = work.state[0]
+    optimizers = [item for item in work.state if isinstance(item, torch.optim.Optimizer)]
     found = dict([*model.named_parameters(), *model.named_buffers()])
     for name, parameter in model.named_parameters():
-        for kept in (optimizer.state.get(parameter, {}) for optimizer in optimizers):  # type: ignore[union-attr]
+        for kept in (optimizer.state.get(parameter, {}) for optimizer in optimizers):
             found |= {f"{key} of {name}": value for key, value in kept.items() if torch.is_tensor(value)}
     cuda = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return found | {GENERATOR: torch.cat([torch.get_rng_state(), *cuda])}

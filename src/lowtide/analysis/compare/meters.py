@@ -1,7 +1,7 @@
 """Peaks and snapshots, taken from outside a method so that the figure means the same for each.
 
 On the CPU a peak is the model and its inputs plus the rise in the process's resident size. On CUDA it is what
-PyTorch's allocator has reserved. Both count an arena's gaps and an allocator's fragmentation alike.
+PyTorch's allocator has handed out, since every method runs on that allocator.
 """
 
 import ctypes
@@ -16,10 +16,9 @@ import torch
 from lowtide.analysis.compare import private
 from lowtide.analysis.compare.equality import final_state, tensors_in
 from lowtide.core import files
-from lowtide.device.arena import trim_heap
-from lowtide.measure import resident
+from lowtide.device import resident
+from lowtide.device.interface import Device
 from lowtide.measure.allocations import FOREVER, traced
-from lowtide.measure.profile import hardware
 from lowtide.zoo.build import Workload
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -29,9 +28,10 @@ _EXACT_BYTES, _USUAL_BYTES = 2**16, 2**25
 class CpuMeter:
     """Until `stop`, freed blocks go straight back to the system. That slows eager: time it afterwards."""
 
-    allocated_peak_bytes: int | None = None
+    reserved_peak_bytes: int | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self.device = device
         self._resident: resident.PeakMeter | None = None
         self._held_bytes = 0
         _keep_freed_blocks_below(_EXACT_BYTES)
@@ -42,7 +42,7 @@ class CpuMeter:
 
     def forget_peak(self) -> None:
         gc.collect()
-        trim_heap()
+        self.device.trim()
         if self._resident:
             self._resident.forget_peak()
 
@@ -52,12 +52,6 @@ class CpuMeter:
 
     def stop(self) -> None:
         _keep_freed_blocks_below(_USUAL_BYTES)  # the most that glibc's own threshold rises to
-
-    def wait(self) -> None:
-        pass
-
-    def hardware(self) -> str:
-        return hardware()
 
     def snapshot(self, step: Callable[[], Any], work: Workload, stem: str) -> str:
         """Each allocation of one step, in the format of `lowtide pack`. Time counts allocations and frees."""
@@ -70,31 +64,28 @@ class CpuMeter:
 
 
 class CudaMeter:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
     def start(self, _: Workload) -> None:
         self.forget_peak()
 
     def forget_peak(self) -> None:
         gc.collect()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+        self.device.synchronize()
+        self.device.trim()
+        torch.cuda.reset_peak_memory_stats(self.device.place)
 
     @property
     def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_reserved()
+        return torch.cuda.max_memory_allocated(self.device.place)
 
     @property
-    def allocated_peak_bytes(self) -> int:
-        return torch.cuda.max_memory_allocated()
+    def reserved_peak_bytes(self) -> int:
+        return torch.cuda.max_memory_reserved(self.device.place)
 
     def stop(self) -> None:
         pass
-
-    def wait(self) -> None:
-        torch.cuda.synchronize()
-
-    def hardware(self) -> str:
-        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
 
     def snapshot(self, step: Callable[[], Any], _: Workload, stem: str) -> str:
         """PyTorch's own, for its viewer."""
@@ -106,8 +97,8 @@ class CudaMeter:
 Meter = CpuMeter | CudaMeter
 
 
-def meter_for(device: str) -> Meter:
-    return CudaMeter() if device == "cuda" else CpuMeter()
+def meter_for(device: Device) -> Meter:
+    return CudaMeter(device) if device.place.type == "cuda" else CpuMeter(device)
 
 
 def _keep_freed_blocks_below(size_bytes: int) -> None:

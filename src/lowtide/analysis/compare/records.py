@@ -57,7 +57,7 @@ class Row:
     cold_peak_bytes: int | None = None
     warm_peak_bytes: int | None = None
     compression_ratio: float | None = None
-    allocated_peak_bytes: int | None = None
+    reserved_peak_bytes: int | None = None
     promised_peak_bytes: int | None = None
     equal: bool | None = None
     first_result_difference: float | None = None

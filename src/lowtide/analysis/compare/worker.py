@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import pickle
+import shutil
 import signal
 import statistics
 import sys
@@ -25,6 +26,7 @@ from lowtide.analysis.compare.records import OK
 from lowtide.core import files
 from lowtide.core.errors import InputError, LowtideError
 from lowtide.core.extras import compiler_command
+from lowtide.device.find import require_device
 from lowtide.zoo.build import Workload, build
 
 _NO_MEMORY = ("can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc")
@@ -35,10 +37,10 @@ def measure(job: Job, work: Workload, meter: Meter) -> dict[str, Any]:
     reference = Reference(Path(job.reference), job.leads)
 
     def timed(call: Callable[[], Any]) -> tuple[float, Any]:
-        meter.wait()
+        meter.device.synchronize()
         start_s = time.perf_counter()
         result = call()
-        meter.wait()
+        meter.device.synchronize()
         return time.perf_counter() - start_s, result
 
     setup_s, _ = timed(lambda: rehearse(job.method, job.case))
@@ -55,7 +57,7 @@ def measure(job: Job, work: Workload, meter: Meter) -> dict[str, Any]:
     del result
     meter.forget_peak()
     step()
-    warm = {"warm_peak_bytes": meter.peak_bytes, "allocated_peak_bytes": meter.allocated_peak_bytes}
+    warm = {"warm_peak_bytes": meter.peak_bytes, "reserved_peak_bytes": meter.reserved_peak_bytes}
 
     meter.stop()
     gc.collect()  # or a full collection of what compiling left would land in one timed step
@@ -86,7 +88,7 @@ def measure(job: Job, work: Workload, meter: Meter) -> dict[str, Any]:
         **own,
         "note": " ".join(filter(None, notes)),
         "snapshot": snapshot,
-        "hardware": meter.hardware(),
+        "hardware": meter.device.hardware(),
     }
 
 
@@ -103,11 +105,9 @@ def failure(error: Exception) -> dict[str, str]:
 def answer(job: Job) -> dict[str, Any]:
     work = None
     try:
-        if job.case.device == "cuda" and not torch.cuda.is_available():
-            raise InputError("this machine has no CUDA device that torch can use; choose the device cpu")
         if job.settings.threads:
             torch.set_num_threads(job.settings.threads)
-        meter = meter_for(job.case.device)  # first, since it decides where the weights are allocated
+        meter = meter_for(require_device(job.case.device))  # first: it decides where the weights are allocated
         work = build(job.spec, job.case)
         with warnings.catch_warnings(record=True) as caught:
             found = measure(job, work, meter)
@@ -120,14 +120,17 @@ def answer(job: Job) -> dict[str, Any]:
 
 
 def main(folder: Path) -> None:
+    job = pickle.loads((folder / "job").read_bytes())
+
     def end_with_parent() -> None:
         os.read(0, 1)
+        for abandoned in (folder, job.reference):
+            shutil.rmtree(abandoned, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     with suppress(OSError):  # if memory runs out, Linux should end this process and none of the user's others
         Path("/proc/self/oom_score_adj").write_text("1000")
-    job = pickle.loads((folder / "job").read_bytes())
     files.write_text(folder / "answer.json", json.dumps(answer(job)))
     os._exit(0)  # tearing down the interpreter would only take time
 
