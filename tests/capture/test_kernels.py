@@ -23,7 +23,7 @@ def test_writing_over_an_input_keeps_the_bits_and_needs_no_copy(target, dtype):
     operator, writer = find_operator(target), find_operator(WRITERS[target])
     args = arguments_for(operator, dtype)
     expected, plain = traced(lambda: operator(*args))
-    donors = [at for at in overwritable(operator, args) if torch.is_tensor(args[at])]
+    donors = [at for at in overwritable(operator, args, torch.device("cpu")) if torch.is_tensor(args[at])]
     assert donors
     for at in donors:
         copies = [item.clone() if torch.is_tensor(item) else item for item in args]

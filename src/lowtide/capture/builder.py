@@ -13,7 +13,7 @@ import torch
 
 from lowtide.capture import private
 from lowtide.capture.calls import Layout, View, start_bytes_of
-from lowtide.core.graph import ALIGNMENTS_BYTES, Graph, Operator, Role, Storage, allocation_bytes
+from lowtide.core.graph import ALIGNMENTS_BYTES, ASSUMED_GPU, Graph, Operator, Role, Storage, allocation_bytes
 
 
 class Unsupported(Exception):
@@ -31,7 +31,7 @@ class Outside:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.fake_mode = private.FakeTensorMode(allow_fallback_kernels=False)
         self.storages: list[Storage] = []
         self.values: list[int] = []
@@ -39,7 +39,7 @@ class Builder:
         self.current: list[int] = []
         """The latest value of each storage."""
         self.held: set[int] = set()
-        self.device = torch.device("cpu")
+        self.device = device
         """The step's GPU, once a tensor is on one."""
         self.on_host: set[int] = set()
         self.outside: dict[tuple[int, Layout], Outside] = {}
@@ -47,6 +47,14 @@ class Builder:
         """For an operator, the values that its result could be written over."""
         self.silent_writers: dict[int, list[int]] = defaultdict(list)
         self._alive: dict[int, tuple[int, weakref.ref]] = {}
+
+    @property
+    def is_assumed(self) -> bool:
+        """Whether tensors on the CPU stand for those of a GPU that is not there."""
+        return str(self.device) == ASSUMED_GPU
+
+    def is_on_host(self, tensor: torch.Tensor) -> bool:
+        return not tensor.is_cuda and not self.is_assumed
 
     def new_value(self, storage: Storage, held: bool = False) -> int:
         if held:
@@ -72,12 +80,12 @@ class Builder:
     def track(self, fake: torch.Tensor, storage: Storage, held: bool = False) -> int:
         """The first value of a fake tensor's storage, which is new."""
         key, index = private.identity(fake.untyped_storage()), len(self.storages)
-        if not fake.is_cuda:
-            self.on_host.add(index)
-        elif self.device.type == "cuda" and fake.device != self.device:
-            raise Unsupported(f"the step uses both {self.device} and {fake.device}. Give each GPU its own process")
-        else:
+        if fake.is_cuda:
+            if self.device.index not in (None, fake.device.index):
+                raise Unsupported(f"the step uses both {self.device} and {fake.device}. Give each GPU its own process")
             self.device = fake.device
+        if self.is_on_host(fake):
+            self.on_host.add(index)
 
         def freed(_: object) -> None:
             del self._alive[key]

@@ -136,16 +136,6 @@ def find_operator(target: str) -> OpOverload:
         raise InputError(f"operator {target!r} is not known to this PyTorch; capture the graph again") from None
 
 
-def is_absent(device: torch.device) -> bool:
-    """Whether tensors on it can only be fake, on this machine."""
-    return device.type == "cuda" and not torch.cuda.is_available()
-
-
-def within_reach(device: torch.device) -> torch.device:
-    """Where to work out small things for a step on this device."""
-    return torch.device("cpu") if is_absent(device) else device
-
-
 def start_bytes_of(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.element_size()
 

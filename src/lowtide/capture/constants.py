@@ -12,16 +12,7 @@ from typing import Any
 import torch
 
 from lowtide.capture.builder import Builder
-from lowtide.capture.calls import (
-    View,
-    arguments,
-    decode,
-    find_operator,
-    flat_results,
-    start_bytes_of,
-    views,
-    within_reach,
-)
+from lowtide.capture.calls import View, arguments, decode, find_operator, flat_results, start_bytes_of, views
 from lowtide.core.graph import Operator, Role
 
 MAX_BYTES = 16 * 2**20
@@ -45,8 +36,6 @@ class Recipe:
 
         for operator in self.operators:
             args, kwargs = arguments(operator.call, resolve)
-            if kwargs.get("device") is not None:
-                kwargs["device"] = within_reach(kwargs["device"])
             results = flat_results(find_operator(operator.target)(*args, **kwargs))
             for made, tensor in zip(decode(operator.call["results"]), results, strict=True):
                 if made is not None:

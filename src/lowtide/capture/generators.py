@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import torch
 
-from lowtide.capture.calls import within_reach
 from lowtide.capture.private import identity
 
 _FIRST_TOKEN = 0x6C6F_7774_0000_0000
@@ -76,7 +75,7 @@ class Generators:
 
 
 def default_generator(device: torch.device) -> torch.Generator:
-    if within_reach(device).type != "cuda":
+    if device.type != "cuda":
         return torch.default_generator
     torch.cuda.init()  # there are none before
     return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]

@@ -1,49 +1,42 @@
-"""What a recording of a CUDA step needs beyond a CPU one, also on a machine that has no GPU.
+"""What a recording of a CUDA step needs beyond a CPU one, and a GPU's choice of kernels where there is no GPU.
 
-There the tensors are fake, so the graph can be costed by estimate, planned, and profiled elsewhere. PyTorch picks
-an attention kernel by asking the GPU; with none to ask, the memory-efficient one is assumed, which takes most inputs.
+Autograd needs a driver even for fake CUDA tensors. So with no GPU a step is recorded on the CPU's, and the two kernels
+that change its memory most are assumed: fused dropout, and memory-efficient attention.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from lowtide.capture import private
-from lowtide.capture.calls import is_absent
 from lowtide.capture.methods import StandIn, replaced
 from lowtide.capture.recorder import Recorder
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-@contextmanager
-def guarding_gpu(recorder: Recorder) -> Iterator[None]:
+def guarding_gpu(recorder: Recorder) -> AbstractContextManager[None]:
     stand_ins: list[StandIn] = [
-        (owner, name, _recurrent(recorder, getattr(owner, name))) for owner in private.RNN_OWNERS for name in _RECURRENT
+        (owner, name, _recurrent(recorder, getattr(owner, name)))
+        for owner in (private.RNN_OWNERS if recorder.builder.device.type == "cuda" else ())
+        for name in _RECURRENT
     ]
-    if not is_absent(recorder.builder.device):
-        with replaced(stand_ins if torch.cuda.is_available() else []):
-            yield
-        return
-    stand_ins += [
-        (*private.CUDA_START, lambda: None),
-        (torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
-        (torch.cuda, "is_bf16_supported", lambda *_, **__: True),
-        (functional, "scaled_dot_product_attention", _attention(functional.scaled_dot_product_attention)),
-    ]
-    with private.without_driver(), replaced(stand_ins):
-        yield
+    if recorder.builder.is_assumed:
+        for name, assumed in (("scaled_dot_product_attention", _attention), ("dropout", _dropout)):
+            stand_ins.append((functional, name, assumed(recorder, getattr(functional, name))))
+    return replaced(stand_ins)
 
 
 def _recurrent(recorder: Recorder, real: Callable[..., Any]) -> Callable[..., Any]:
     """Refused before it starts: cuDNN keeps a dropout state of its own, and would keep a fake one for eager to find."""
 
     def run(sequence: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if recorder in private.active_modes() and sequence.is_cuda and torch.backends.cudnn.enabled:
+        on_gpu = not recorder.builder.is_on_host(sequence)
+        if recorder in private.active_modes() and on_gpu and torch.backends.cudnn.enabled:
             recorder.refuse(
                 "cuDNN's recurrent layers (LSTM, GRU, RNN) cannot be planned. "
                 "Call the layer under torch.backends.cudnn.flags(enabled=False)"
@@ -53,7 +46,15 @@ def _recurrent(recorder: Recorder, real: Callable[..., Any]) -> Callable[..., An
     return run
 
 
-def _attention(real: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _dropout(recorder: Recorder, real: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def drop(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+        fused = recorder in private.active_modes() and training and 0 < p < 1 and not inplace
+        return torch.native_dropout(input, p, True)[0] if fused else real(input, p, training, inplace)
+
+    return drop
+
+
+def _attention(recorder: Recorder, real: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def attend(
         query: torch.Tensor,
         key: torch.Tensor,
@@ -64,9 +65,9 @@ def _attention(real: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> torch.Tensor:
-        if not query.is_cuda or query.dim() != 4 or query.dtype is torch.float64:
+        if recorder not in private.active_modes() or query.dim() != 4 or query.dtype is torch.float64:
             return real(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
         query, key, value = (part.to(dtype) for part in (query, key, value))
         if enable_gqa:
             key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))

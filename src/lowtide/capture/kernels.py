@@ -47,7 +47,7 @@ _WRITERS = {
 WRITERS = {f"aten.{target}": f"aten.{writer}" for target, writer in _WRITERS.items()}
 
 
-def overwritable(operator: OpOverload, args: Sequence[Any]) -> Sequence[int]:
+def overwritable(operator: OpOverload, args: Sequence[Any], device: torch.device) -> Sequence[int]:
     """The positions of the arguments that the result may be written over, given equal layouts."""
     target = str(operator)
     if target not in WRITERS:
@@ -55,7 +55,7 @@ def overwritable(operator: OpOverload, args: Sequence[Any]) -> Sequence[int]:
     if "softmax" in target:
         dim = args[2 if "backward" in target else 1]
         rowwise = args[0].dim() > 0 and dim % args[0].dim() == args[0].dim() - 1 and args[0].is_contiguous()
-        return (0,) if rowwise and args[0].device.type == "cpu" else ()
+        return (0,) if rowwise and device.type == "cpu" else ()
     binary = target.endswith(".Tensor") or "backward" in target
     return range(len(args)) if binary else (0,)
 

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from lowtide.capture import private
 from lowtide.capture.builder import Unsupported
-from lowtide.capture.calls import Layout, View, encode, is_absent, within_reach
+from lowtide.capture.calls import Layout, View, encode
 from lowtide.capture.generators import default_generator
 from lowtide.capture.recorder import Recorder, is_recording
 from lowtide.core.graph import Operator, Phase, Role, Storage
@@ -157,7 +157,7 @@ class Updates:
                 self._recorder.refuse("GradScaler skips steps by value. Call scaler.step outside the planned function")
             with torch.enable_grad():
                 loss = closure() if closure else None
-            kind = self._builder.device.type
+            kind = "cpu" if self._builder.is_assumed else self._builder.device.type
             autocast = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
             with self._recorder.aside(), private.unrecorded(), private.without_autocast():
                 self._record(optimizer, autocast)
@@ -241,7 +241,7 @@ class Updates:
             self._state[key] = []
             for slot, size_bytes in (sizes | state_sizes(optimizer.state.get(parameter, {}))).items():
                 value = builder.new_value(Storage(size_bytes, Role.OPTIMIZER_STATE, f"{name}.{slot}", own), held=True)
-                if parameter.is_cpu or slot == "step":
+                if builder.is_on_host(parameter) or slot == "step":
                     builder.on_host.add(builder.values[value])
                 self.slots[value] = StateSlot(optimizer, parameter, slot)
                 self._state[key].append(value)
@@ -264,12 +264,7 @@ class Updates:
             wrote = []
 
             def sizes(small: Layout) -> list[int]:
-                options = options_of(group)
-                if is_absent(small.device) and options.get("capturable"):
-                    options["capturable"] = False
-                scratch = scratch_optimizer(
-                    type(optimizer), options, [small._replace(device=within_reach(small.device))]
-                )
+                scratch = scratch_optimizer(type(optimizer), options_of(group), [small])
                 (parameter,) = scratch.param_groups[0]["params"]
                 before = private.version(parameter.grad)
                 scratch.step()

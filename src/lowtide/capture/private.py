@@ -1,10 +1,8 @@
 """Every private PyTorch API that lowtide uses, so that an upgrade has one place to look."""
 
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +37,6 @@ GLOBAL_MODULE_HOOKS = tuple(
 )
 BACKWARD = "_engine_run_backward"
 """The function of `torch.autograd` that every backward goes through."""
-CUDA_START = torch.cuda, "_lazy_init"
 RNN_OWNERS = torch, torch._VF
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -155,25 +152,6 @@ def kernel_switches() -> tuple[Any, ...]:
 
 def _gpu_switches() -> tuple[Any, ...]:
     return torch._C._get_cudnn_sdp_enabled(), torch._C._get_cudnn_benchmark(), torch._C._get_cudnn_deterministic()
-
-
-_NO_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int8)(lambda _: False)
-
-
-@contextmanager
-def without_driver() -> Iterator[None]:
-    """Lets fake CUDA tensors be made and differentiated. Only for a process that has no GPU, and so never will."""
-    with suppress(OSError, AttributeError):  # a build without CUDA does not ask
-        # Autograd asks whether the GPU has a context, and PyTorch's own answer is an error where there is no GPU.
-        library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libc10_cuda.so"))
-        library._ZN3c104cuda9_internal20setHasPrimaryContextEPFbaE(_NO_CONTEXT)
-    torch._C._ensureCUDADeviceGuardSet()
-    before = torch._C._only_lift_cpu_tensors()
-    torch._C._set_only_lift_cpu_tensors(True)
-    try:
-        yield
-    finally:
-        torch._C._set_only_lift_cpu_tensors(before)
 
 
 class AllocationEvent(NamedTuple):

@@ -38,9 +38,9 @@ def is_recording() -> bool:
 
 
 class Recorder(private.TorchDispatchMode):
-    def __init__(self, module_paths: Mapping[int, str], corrections: Corrections) -> None:
+    def __init__(self, module_paths: Mapping[int, str], corrections: Corrections, device: torch.device) -> None:
         super().__init__()
-        self.builder = Builder()
+        self.builder = Builder(device)
         self.constants = Constants(self.builder)
         self.generators = Generators()
         self.leaves: dict[int, tuple[torch.Tensor, torch.Tensor | None, int]] = {}
@@ -158,7 +158,11 @@ class Recorder(private.TorchDispatchMode):
                 builder.silent_writers[builder.values[builder.view(tensor).value]].append(index)
         else:
             written += silent
-        donors = {at: builder.view(args[at]) for at in kernels.overwritable(func, args) if torch.is_tensor(args[at])}
+        donors = {
+            at: builder.view(args[at])
+            for at in kernels.overwritable(func, args, builder.device)
+            if torch.is_tensor(args[at])
+        }
         writes = tuple(map(builder.next_version, dict.fromkeys(builder.view(tensor).value for tensor in written)))
         phase, module = self.whereabouts()
         made = self._new_values(result, Role.GRADIENT if phase is Phase.BACKWARD else Role.ACTIVATION, module)

@@ -89,15 +89,19 @@ def capture(
     name: str = "",
     corrections: Corrections | None = None,
     ranks: int = 1,
+    device: str = "cpu",
 ) -> Recording:
-    """With `ranks` above one, plain modules are recorded as if DistributedDataParallel wrapped them, on one of that
-    many ranks. That needs no process group, and the graph can be planned but not run."""
+    """Two settings give a graph that can be planned but not run, for hardware that is not at hand.
+
+    With `ranks` above one, plain modules are recorded as if DistributedDataParallel wrapped them, on one of that many
+    ranks. With `device="cuda"`, a step whose tensors are all on the CPU is recorded as if they were on a GPU.
+    """
     modules = [item for item in state if isinstance(item, nn.Module)]
     prefixes = [f"{type(module).__name__}#{at}" if len(modules) > 1 else "" for at, module in enumerate(modules)]
     paths = {
         id(part): path for m, at in zip(modules, prefixes, strict=True) for path, part in m.named_modules(prefix=at)
     }
-    recorder = Recorder(paths, corrections or {})
+    recorder = Recorder(paths, corrections or {}, torch.device(device))
     try:
         for module, prefix in zip(modules, prefixes, strict=True):
             _adopt(recorder, module.named_parameters(prefix), Role.PARAMETER)
@@ -135,7 +139,7 @@ def _record(
     updates, replicas = Updates(recorder, optimizers), Replicas(recorder, state, ranks)
     watch = Watch(lambda generator: recorder.generators.number(generator, existed=True), recorder.refuse)
     try:
-        for device in (torch.device("cpu"), builder.device):
+        for device in {torch.device("cpu"), *(found.tensor.device for found in builder.outside.values())}:
             recorder.generators.number(default_generator(device), existed=True)
         for item in state:
             watch.places.add(item, type(item).__name__)

@@ -15,6 +15,8 @@ from lowtide.core.errors import InputError, unknown
 
 ALIGNMENTS_BYTES = {"cpu": 64, "cuda": 512}
 """The devices that a step can run on, and the alignment of PyTorch's allocator for each."""
+ASSUMED_GPU = "cuda"
+"""As a graph's device, with no index: it was recorded with no GPU, and its costs can only be estimated."""
 COLLECTIVE = "distributed."
 """How the target of an operator that involves other ranks begins. Its `moved_bytes` are those that it sends."""
 

@@ -1,5 +1,6 @@
 """What a kernel allocates, and where each allocation fits: in a result's bytes, or in the workspace."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -26,6 +27,7 @@ class Allocation:
 
 def profiled(run: Callable[[], T], device: Device) -> tuple[T, list[private.AllocationEvent]]:
     """Run it under PyTorch's profiler, which sees the allocations of autograd's threads too."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
         result = run()
     return result, private.allocation_events(profiler, device.place)

@@ -14,7 +14,7 @@ from lowtide.capture.calls import Layout, decode, kernel_key
 from lowtide.capture.optimizers import UPDATE, Update, options_of
 from lowtide.core.costs import ROOFLINES, Cost, Costs, Roofline, Transfers
 from lowtide.core.errors import InputError
-from lowtide.core.graph import Graph, Operator, allocation_bytes
+from lowtide.core.graph import ASSUMED_GPU, Graph, Operator, allocation_bytes
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device
 from lowtide.measure.operators import (
@@ -78,6 +78,10 @@ def profile(
     device, kind = require_device(settings.device), graph.device.partition(":")[0]
     if device.place.type != kind:
         raise InputError(f"this graph was captured for {kind}, so it cannot be measured on {settings.device}")
+    if graph.device == ASSUMED_GPU:
+        raise InputError(
+            "this graph was captured with no GPU, so its costs can only be estimated. Capture it again here"
+        )
     device, nominal = require_device(graph.device), ROOFLINES[kind]
     known = {} if known is None else known
     keys = [kernel_key(operator.target, operator.call) for operator in graph.operators]
