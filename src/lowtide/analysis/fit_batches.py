@@ -65,7 +65,7 @@ class Batches:
     def __getitem__(self, size: int) -> Batch:
         if size not in self._known:
             started_s = clock_s()
-            self._known[size] = self._growing(Batch(size, *self._capture(size)))
+            self._known[size] = self._with_workspaces(self._growing(Batch(size, *self._capture(size))))
             self._spent_s += clock_s() - started_s
         return self._known[size]
 
@@ -87,9 +87,7 @@ class Batches:
 
     def predicted(self, size: int) -> Batch:
         """Along the line through the two nearest captures. It is captured after all if there is no such line."""
-        near = min(self._known.values(), key=lambda batch: abs(batch.size - size), default=None)
-        far = near and near.size != size and size >= self.first and self._nearest_alike(near)
-        return _extrapolated(near, far, size) if near and far else self[size]
+        return self._known.get(size) or self._along_line(size) or self[size]
 
     def reach(self, batch: Batch, steps: Sequence[Step] | None, budget_bytes: float) -> int | None:
         """The largest batch at which these steps are expected to fit; None if the captures so far cannot tell."""
@@ -102,6 +100,22 @@ class Batches:
         rooms = [(budget_bytes - here) / slope for here, slope in slopes if slope > 0]
         return batch.size + math.floor(min(rooms)) if rooms else None
 
+    def _along_line(self, size: int) -> Batch | None:
+        near = min(self._known.values(), key=lambda batch: abs(batch.size - size), default=None)
+        far = self._nearest_alike(near) if near and size >= self.first else None
+        return _extrapolated(near, far, size) if near and far else None
+
+    def _with_workspaces(self, batch: Batch) -> Batch:
+        """An operator that has grown too large to measure gets the workspace that smaller batches point to."""
+        line = self._along_line(batch.size) if batch.costs.basis == "partly estimated" else None
+        if line is None or line.structure != batch.structure:
+            return batch
+        costs = (
+            own if own.measured else replace(own, workspace_bytes=max(own.workspace_bytes, other.workspace_bytes))
+            for own, other in zip(batch.costs.operators, line.costs.operators, strict=True)
+        )
+        return replace(batch, costs=replace(batch.costs, operators=tuple(costs)))
+
     def _nearest_alike(self, batch: Batch) -> Batch | None:
         alike = (each for each in self._known.values() if each.size != batch.size and each.structure == batch.structure)
         return min(alike, key=lambda each: abs(each.size - batch.size), default=None)
@@ -109,7 +123,8 @@ class Batches:
     def _growing(self, batch: Batch) -> Batch:
         for other in self._known.values():
             low, high = sorted((batch.size, other.size))
-            if high >= 2 * low and other.graph.sizes_bytes == batch.graph.sizes_bytes:
+            same = (other.graph.sizes_bytes, other.graph.operators) == (batch.graph.sizes_bytes, batch.graph.operators)
+            if same and high >= 2 * low:
                 raise _Constant(
                     f"the step is the same at batch {low} and at batch {high}, so no batch is the largest. "
                     "Give the factory a `batch_size` parameter, and size its inputs by it"

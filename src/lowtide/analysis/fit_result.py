@@ -11,7 +11,7 @@ from lowtide.report.timeline import KINDS, eager_timeline, plan_timeline
 _GAPS = "gaps"
 _NOTES = {
     "estimated": "Costs are estimated: times come from a roofline, and workspaces count as zero, so leave some room.",
-    "partly estimated": "Some operators were too large or slow to measure. Their workspaces count as zero.",
+    "partly estimated": "Some operators could not be measured, and their workspaces are extrapolated: leave some room.",
 }
 
 

@@ -140,7 +140,8 @@ class Fitter:
             if start is None or start.time_s > cap_s:
                 start = reorder(batch.graph, batch.costs, limits.share(0.25))
             start = search.descend(start, limits, cap_s, effort=0.5)
-            placed = self._placed(batch, start, allowance(0.15))
+            # Any layout within the budget would do, but its needless gaps would hide how far these steps reach.
+            placed = self._placed(batch, start, allowance(0.15), start.peak_bytes * (1 + _GAP_ROOM))
             if (time_s := placed.slowdown * batch.costs.total_s) <= most_s:
                 return placed
             cap_s, limits = max(batch.costs.total_s, most_s - 1.5 * (time_s - start.time_s)), allowance(0.2)
@@ -151,7 +152,7 @@ class Fitter:
         batch, plan, gaps_bytes = best.batch, best.plan, 0
         search = Search(batch.graph, batch.costs, levers)
         for _ in range(_TIGHTENINGS):
-            if plan is None or best.slowdown == 1:
+            if plan is None or best.slowdown == 1 or limits.expired:
                 break
             target_bytes = max(search.floor.size_bytes, int(self.budget_bytes * (1 - _GAP_ROOM)) - gaps_bytes)
             plan = fastest(search, plan, target_bytes, limits.share(0.5), effort=0.3)
@@ -161,8 +162,8 @@ class Fitter:
             gaps_bytes = placed.peak_bytes - plan.peak_bytes
         return best
 
-    def _placed(self, batch: Batch, plan: Plan, limits: Limits) -> Attempt:
+    def _placed(self, batch: Batch, plan: Plan, limits: Limits, enough_bytes: float = math.inf) -> Attempt:
         if self.placing:
-            plan = address.place(batch.graph, batch.costs, plan, limits, self.budget_bytes)
+            plan = address.place(batch.graph, batch.costs, plan, limits, int(min(enough_bytes, self.budget_bytes)))
         check(batch.graph, plan, batch.costs)
         return Attempt(batch, plan)

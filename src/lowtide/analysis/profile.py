@@ -164,7 +164,10 @@ def _interpreter(
 @contextmanager
 def _threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
+    if count is None:
+        yield
+        return
+    torch.set_num_threads(count)
     try:
         yield
     finally:
