@@ -27,7 +27,7 @@ SETTINGS = {
     "verify": ("verify",),
     "breakdown": ("breakdown", "modes"),
     "compare": ("compare", "profile.threads", *_CASE),
-    "report": ("remat_spill.savings", "report", *_CASE),
+    "report": ("remat_spill.savings", "remat_spill.spill_bytes_per_s", "report", *_CASE),
 }
 """A stage's inputs carry the settings of earlier stages, so those are not repeated."""
 _BUILDERS = {"load": "models", "compare": "compared"}

@@ -1,8 +1,18 @@
-"""Reads back the points of a case's sweeps."""
+"""A case's sweeps: the costs that they use, and the points that they left."""
 
+from dataclasses import replace
+
+from lowtide.core.costs import Costs
 from lowtide.core.records import from_json
 from lowtide.report.case import Tradeoff
-from stages.common import Record, reading
+from stages.common import Record, params, reading
+
+
+def swept_costs(costs: Costs) -> Costs:
+    if not (rate := params()["remat_spill"]["spill_bytes_per_s"]):
+        return costs
+    fixed = {"spill_bytes_per_s": rate, "fetch_bytes_per_s": rate, "latency_s": 0.0}
+    return replace(costs, transfers=replace(costs.transfers, **fixed, overlap=False, measured=False))
 
 
 def tradeoffs_of(record: Record) -> tuple[Tradeoff, ...]:

@@ -22,17 +22,20 @@ _KNOWN: dict[Any, Any] = {}
 def measure(record: Record) -> Done:
     graph, device, chosen = record.graph(), params()["device"], params()["profile"]
     if chosen["costs"] == "estimate":
-        costs = estimate(graph, device)
+        costs, misrecorded = estimate(graph, device), []
     else:
         require_device()
+        from lowtide.capture.calls import kernel_key
         from lowtide.measure.profile import Settings, profile
 
         counts = whole(chosen["threads"]), int(chosen["warm_up"]), int(chosen["repeats"])
         max_bytes = parse_bytes(chosen["max_operator_bytes"], "profile.max_operator_bytes")
         settings = Settings(device, *counts, max_operator_bytes=max_bytes, max_total_s=chosen["max_case_s"])
         costs = profile(graph, settings, known=_KNOWN)
+        wrong = {key for key, found in _KNOWN.items() if found.real_results}
+        misrecorded = sorted({each.target for each in graph.operators if kernel_key(each.target, each.call) in wrong})
     write_costs(record.path("profile"), costs)
-    return Done(f"{costs.total_s:.3g} s a step, {costs.basis}")
+    return Done(f"{costs.total_s:.3g} s a step, {costs.basis}", {"misrecorded": misrecorded})
 
 
 if __name__ == "__main__":

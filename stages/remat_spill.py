@@ -4,18 +4,16 @@ from dataclasses import replace
 
 from lowtide.core.files import write_plan
 from lowtide.core.records import to_json
-from lowtide.report.single import tradeoff
+from lowtide.report.points import tradeoff
 from lowtide.solve.sweep import sweep
 from stages.common import Done, Record, continue_from, cores, params, refusing
+from stages.points import swept_costs
 from stages.solving import limits
 
 
 def solve(record: Record) -> Done:
     graph, chosen = record.graph(), params()["remat_spill"]
-    costs, ordered = record.costs(graph), record.plan(graph, "reorder")
-    if rate := chosen["spill_bytes_per_s"]:
-        fixed = {"spill_bytes_per_s": rate, "fetch_bytes_per_s": rate, "latency_s": 0.0}
-        costs = replace(costs, transfers=replace(costs.transfers, **fixed, overlap=False, measured=False))
+    costs, ordered = swept_costs(record.costs(graph)), record.plan(graph, "reorder")
     gaps = replace(limits(), overhead_gap=chosen["gap"], address_gap=params()["address"]["gap"])
     swept = sweep(graph, costs, ordered, chosen["savings"], params()["solver"]["timeout"], gaps, chosen["levers"])
     tradeoffs = []

@@ -12,7 +12,7 @@ from lowtide.report.table import SETTING_COLUMNS, Row, allocator_cells, failure,
 from lowtide.report.trace import write_trace
 from lowtide.report.view import view
 from stages.common import RESULTS, STAGES, Done, Record, cores, params, read_records, reading, refusing, run_cases
-from stages.points import tradeoffs_of
+from stages.points import swept_costs, tradeoffs_of
 
 _EXPORTS = RESULTS / "cases"
 
@@ -29,7 +29,7 @@ def gather(record: Record) -> CaseResult:
     return CaseResult(
         *named,
         graph=graph,
-        costs=None if left["profile"].failed_in else record.costs(graph),
+        costs=None if left["profile"].failed_in else swept_costs(record.costs(graph)),
         ordered=None if left["reorder"].failed_in else record.plan(graph, "reorder"),
         placed=record.plan(graph, "address") if left["address"].found else None,
         tradeoffs=tradeoffs,

@@ -24,8 +24,8 @@ def run(record: Record) -> Done:
             plans[point.name] = record.plan(graph, "remat_spill", point.name)
     if not plans:
         return Done("no placed plan to run")
-    if missing := missing_for_running():
-        runs, allocator = dict.fromkeys(plans, Run("not run", missing)), dict[str, dict[str, float]]()
+    if obstacle := _misrecorded(record) or missing_for_running():
+        runs, allocator = dict.fromkeys(plans, Run("not run", obstacle)), dict[str, dict[str, float]]()
     else:
         from lowtide.zoo.verify import Settings, verify
 
@@ -37,6 +37,12 @@ def run(record: Record) -> Done:
         f"{name} {run.status}" + (f" ({run.reason})" if run.reason else "") for name, run in runs.items()
     )
     return Done(summary, {"runs": {name: to_json(run) for name, run in runs.items()}, "allocator": allocator})
+
+
+def _misrecorded(record: Record) -> str | None:
+    """`lowtide.optimize` captures such a step again with the real layouts; a stored graph keeps PyTorch's guess."""
+    kernels = record.as_left_by("profile").found["misrecorded"]
+    return f"the real results of {', '.join(kernels)} differ in layout from the graph's" if kernels else None
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def first_run(tmp_path_factory, remote):
     for models, targets in (("tiny", ["verify", "compare"]), ("broken,optional", ["verify"])):
         worker = machine(tmp_path_factory.mktemp("worker"), remote, models)
         python(worker, "dvc", "repro", *targets)
-        python(worker, "dvc", "push", "--run-cache", *targets)
+        python(worker, "dvc", "push", "--run-cache")
     folder = machine(tmp_path_factory.mktemp("project"), remote, "tiny,broken,optional")
     output = python(folder, "dvc", "repro", "--pull")
     return folder, output, rows(folder), json.loads((folder / "results/summary.json").read_text())
@@ -103,7 +103,7 @@ def test_a_failing_case_keeps_its_row_and_is_counted_last(first_run):
 
 def test_the_tables_the_comparison_and_the_exports_are_written(first_run):
     results = first_run[0] / "results"
-    assert "tiny train batch 8,aten.mm" in (results / "profile/train/operators.csv").read_text()
+    assert "tiny train batch 8,measured,mm," in (results / "profile/train/operators.csv").read_text()
     assert json.loads((results / "compare/tiny/methods.json").read_text())["rows"][0]["status"] == "ok"
     assert {path.name for path in (results / "cases").iterdir()} == {"tiny-train-8.dot", "tiny-train-8.trace.json"}
 

@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> None:
     if options.draw:
         write_drawing(options.draw, graph)
     limits = Limits.after(options.timeout, options.solver)
-    plan = make_plan(graph, costs, budget, limits, options.spill)
+    plan = make_plan(graph, costs, budget, limits, options.spill, place=graph.device == "cpu")
     curves_s = max(limits.remaining_s, _CURVES_SHARE * options.timeout)
     if options.output:
         write_plan(options.output, graph, costs, plan, source.case)

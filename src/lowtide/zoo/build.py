@@ -17,6 +17,7 @@ from torch.nn import functional
 from lowtide.capture import private, trees
 from lowtide.core.errors import InputError, LowtideError, unknown
 from lowtide.core.extras import require
+from lowtide.device.find import require_device
 from lowtide.zoo import huggingface
 from lowtide.zoo.spec import OPTIMIZERS, Case, ModelSpec
 from lowtide.zoo.weightless import Made, make_fake, on_meta
@@ -28,8 +29,6 @@ class Workload:
     state: tuple[nn.Module | torch.optim.Optimizer, ...]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    loss: Callable[..., torch.Tensor] | None = None
-    """The forward part of a training step."""
 
 
 @contextmanager
@@ -46,7 +45,9 @@ def blaming(doing: str) -> Iterator[None]:
 
 def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
     """Without `weights` every tensor is fake: the step can be captured, and takes no memory."""
-    dtype, device = getattr(torch, case.dtype), torch.device(case.device, 0 if case.device == "cuda" else None)
+    # Autograd cannot differentiate fake CUDA tensors without a GPU. Capture then assumes a GPU's kernels instead.
+    device = require_device(case.device if weights or torch.cuda.is_available() else "cpu").place
+    dtype = getattr(torch, case.dtype)
     make = partial(_make, spec, case, dtype)
     with blaming(f"build {spec.name}"):
         model, inputs = make() if weights else on_meta(make)
@@ -64,7 +65,7 @@ def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
 
     def infer(*args: Any, **kwargs: Any) -> Any:
         kwargs.pop("labels", None)
-        with torch.no_grad(), torch.autocast(case.device, **autocast):
+        with torch.no_grad(), torch.autocast(device.type, **autocast):
             return _predictions(model(*args, **kwargs))
 
     if case.mode == "eval":
@@ -74,18 +75,15 @@ def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
     kind, options = OPTIMIZERS[case.optimizer]
     optimizer = getattr(torch.optim, kind)(model.parameters(), **options)
 
-    def forward(*args: Any, **kwargs: Any) -> torch.Tensor:
-        with torch.autocast(case.device, **autocast):
-            return _loss(model(*args, **kwargs))
-
     def train(*args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = forward(*args, **kwargs)
+        with torch.autocast(device.type, **autocast):
+            loss = _loss(model(*args, **kwargs))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
-    return Workload(train, (model, optimizer), args, kwargs, forward)
+    return Workload(train, (model, optimizer), args, kwargs)
 
 
 def _predictions(output: Any) -> list[torch.Tensor]:

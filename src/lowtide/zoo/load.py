@@ -10,4 +10,6 @@ def load(spec: ModelSpec, case: Case) -> Graph:
     workload = build(spec, case, weights=False)
     name = f"{spec.name}, {case.mode}, batch {case.batch_size}"
     with blaming(f"run {spec.name} on its inputs"):
-        return capture(workload.step, workload.state, workload.args, workload.kwargs, name, ranks=case.ranks).graph
+        return capture(
+            workload.step, workload.state, workload.args, workload.kwargs, name, ranks=case.ranks, device=case.device
+        ).graph
