@@ -17,9 +17,10 @@ profile:
   warm_up: 1
   repeats: 3
   max_case_s: 30
+  max_operator_s: 2
   max_operator_bytes: 2GiB
 solver:
-  timeout: 2
+  timeout: 1.5
   seed: 0
   name: glpk
 reorder:
@@ -112,7 +113,7 @@ model_files:
   xlmr: src/lowtide/py.typed
 compared:
   resnet18: src/lowtide/py.typed
-conf_digest: sha256-8906d688eaa13170
+conf_digest: sha256-324d3b0fe8277d1d
 models:
   alexnet:
     torchvision: alexnet

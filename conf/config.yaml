@@ -21,10 +21,11 @@ profile:
   warm_up: 1
   repeats: 3
   max_case_s: 30 # the dearest operators that are left after this are estimated from the measured ones
-  max_operator_bytes: 2GiB # so is one with larger operands
+  max_operator_s: 2 # so is one that is expected to take longer
+  max_operator_bytes: 2GiB # or has larger operands
 
 solver:
-  timeout: 2 # seconds for each solve, and for each point of a sweep
+  timeout: 1.5 # seconds for each solve, and for each point of a sweep
   seed: 0
 
 reorder:

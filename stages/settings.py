@@ -124,6 +124,7 @@ _SETTINGS = _group(
         warm_up=_count(1),
         repeats=_count(1),
         max_case_s=_POSITIVE,
+        max_operator_s=_POSITIVE,
         max_operator_bytes=_bytes,
     ),
     solver=_group(name=_optional(_TEXT), timeout=_POSITIVE, seed=_count(0)),
