@@ -74,45 +74,45 @@ report:
   draw: null
   trace: false
 model_files:
-  alexnet: src/lowtide/py.typed
-  bert: src/lowtide/py.typed
+  alexnet: stages/__init__.py
+  bert: stages/__init__.py
   conformer: src/lowtide/zoo/networks.py
-  deeplab: src/lowtide/py.typed
-  efficientnet: src/lowtide/py.typed
+  deeplab: stages/__init__.py
+  efficientnet: stages/__init__.py
   emformer: src/lowtide/zoo/networks.py
-  googlenet: src/lowtide/py.typed
-  gpt2: src/lowtide/py.typed
-  inception: src/lowtide/py.typed
-  llama: src/lowtide/py.typed
-  mnasnet: src/lowtide/py.typed
-  mobilenet: src/lowtide/py.typed
+  googlenet: stages/__init__.py
+  gpt2: stages/__init__.py
+  inception: stages/__init__.py
+  llama: stages/__init__.py
+  mnasnet: stages/__init__.py
+  mobilenet: stages/__init__.py
   mobilenetv1: src/lowtide/zoo/networks.py
-  opt-125m: src/lowtide/py.typed
-  opt-13b: src/lowtide/py.typed
-  opt-1_3b: src/lowtide/py.typed
-  opt-2_7b: src/lowtide/py.typed
-  opt-30b: src/lowtide/py.typed
-  opt-350m: src/lowtide/py.typed
-  opt-66b: src/lowtide/py.typed
-  opt-6_7b: src/lowtide/py.typed
-  raft: src/lowtide/py.typed
-  resnet101: src/lowtide/py.typed
-  resnet152: src/lowtide/py.typed
-  resnet18: src/lowtide/py.typed
-  resnet3d: src/lowtide/py.typed
-  resnet50: src/lowtide/py.typed
-  squeezenet: src/lowtide/py.typed
+  opt-125m: stages/__init__.py
+  opt-13b: stages/__init__.py
+  opt-1_3b: stages/__init__.py
+  opt-2_7b: stages/__init__.py
+  opt-30b: stages/__init__.py
+  opt-350m: stages/__init__.py
+  opt-66b: stages/__init__.py
+  opt-6_7b: stages/__init__.py
+  raft: stages/__init__.py
+  resnet101: stages/__init__.py
+  resnet152: stages/__init__.py
+  resnet18: stages/__init__.py
+  resnet3d: stages/__init__.py
+  resnet50: stages/__init__.py
+  squeezenet: stages/__init__.py
   ssd: src/lowtide/zoo/networks.py
-  swin: src/lowtide/py.typed
+  swin: stages/__init__.py
   transformer: src/lowtide/zoo/networks.py
   transformer_dflt: src/lowtide/zoo/networks.py
-  vgg11: src/lowtide/py.typed
-  vgg16: src/lowtide/py.typed
-  vgg19: src/lowtide/py.typed
-  vit: src/lowtide/py.typed
-  xlmr: src/lowtide/py.typed
+  vgg11: stages/__init__.py
+  vgg16: stages/__init__.py
+  vgg19: stages/__init__.py
+  vit: stages/__init__.py
+  xlmr: stages/__init__.py
 compared:
-  resnet18: src/lowtide/py.typed
+  resnet18: stages/__init__.py
 conf_digest: sha256-324d3b0fe8277d1d
 models:
   alexnet:

@@ -17,8 +17,8 @@ import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 CONF = ROOT / "conf"
-NO_FILE = "src/lowtide/py.typed"
-"""An empty file, for a library's model: DVC cannot leave a dependency out for some models only."""
+NO_FILE = "stages/__init__.py"
+"""Stands in for a library's model: DVC cannot leave a dependency out for some models only."""
 OTHER_SOLVERS = ("cbc", "cplex", "gurobi", "mosek", "scip", "xpress")
 
 

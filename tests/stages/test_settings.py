@@ -46,7 +46,7 @@ def edit(tmp_path, monkeypatch):
         ("jobs: .*", "model: {mine: {torchvision: vgg11}}", "@package models"),
         ("jobs: .*\n", "", "jobs is missing"),
         ("jobs: .*", "jobs: [", "not valid YAML"),
-        ("  vit: src.*\n", "", "`model_files`"),
+        ("  vit: stages.*\n", "", "`model_files`"),
         ("- resnet18", "- resnet81", "`compared`"),
         (r"include: \[\]", "include: ['(']", "regular expression"),
         ("- checkpoint", "- checkpiont", "checkpiont.*checkpoint"),
