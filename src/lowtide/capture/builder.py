@@ -141,7 +141,9 @@ class Builder:
         if self.device.type != "cpu":
             for at, each in enumerate(storages):
                 size_bytes = allocation_bytes(each.size_bytes, self.device.type)
-                storages[at] = replace(each, size_bytes=size_bytes, spillable=each.spillable and at not in self.on_host)
+                # What is this small may really be on the host, such as a step count or an attention's seed.
+                stays = at in self.on_host or size_bytes <= ALIGNMENTS_BYTES[self.device.type]
+                storages[at] = replace(each, size_bytes=size_bytes, spillable=each.spillable and not stays)
         self._order_silent_writes(operators)
         last_reader = {value: index for index, operator in enumerate(operators) for value in operator.reads}
         for index, donors in self.donors.items():

@@ -21,14 +21,15 @@ from lowtide.capture.builder import Unsupported
 from lowtide.capture.calls import Layout, View, encode
 from lowtide.capture.generators import default_generator
 from lowtide.capture.recorder import Recorder, is_recording
-from lowtide.core.graph import Operator, Phase, Role, Storage
+from lowtide.core.graph import Operator, Phase, Role, Storage, allocation_bytes
 
 UPDATE = "optimizer.step"
 _SEPARABLE = (
     *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta"),
     *("RMSprop", "Rprop", "ASGD", "Adafactor", "Muon"),
 )
-_SCRATCH_ELEMENTS = 2**16
+_SCRATCH_ELEMENTS = {"cpu": 2**16, "cuda": 2**20}
+"""Enough for an update's time to be more than its launches."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,11 @@ def scratch_optimizer(kind: type[Optimizer], options: dict[str, Any], layouts: S
 def probe_rows(layout: Layout, probe: Callable[[Layout], list[int]]) -> list[int]:
     """The sizes that `probe` gives for this layout; from three small ones, where sizes grow evenly with the rows."""
     elements = math.prod(layout.shape)
-    rows = max(2, _SCRATCH_ELEMENTS * layout.shape[0] // elements) if elements > 16 * _SCRATCH_ELEMENTS else 0
+    few = _SCRATCH_ELEMENTS[layout.device.type]
+    rows = max(2, few * layout.shape[0] // elements) if elements > 16 * few else 0
+    if rows:  # whole units of the allocator, so that its rounding does not look uneven
+        unit_bytes = allocation_bytes(1, layout.device.type)
+        rows += -rows % (unit_bytes // math.gcd(unit_bytes, elements // layout.shape[0] * layout.dtype.itemsize))
     if rows and 6 * rows < layout.shape[0]:
         one, two, three = (probe(layout._replace(shape=(n * rows, *layout.shape[1:]))) for n in (1, 2, 3))
         even = len(one) == len(two) == len(three) and all(
@@ -241,7 +246,7 @@ class Updates:
             self._state[key] = []
             for slot, size_bytes in (sizes | state_sizes(optimizer.state.get(parameter, {}))).items():
                 value = builder.new_value(Storage(size_bytes, Role.OPTIMIZER_STATE, f"{name}.{slot}", own), held=True)
-                if builder.is_on_host(parameter) or slot == "step":
+                if builder.is_on_host(parameter):
                     builder.on_host.add(builder.values[value])
                 self.slots[value] = StateSlot(optimizer, parameter, slot)
                 self._state[key].append(value)

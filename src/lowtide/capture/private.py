@@ -146,12 +146,13 @@ def kernel_switches() -> tuple[Any, ...]:
         torch._C._get_mem_efficient_sdp_enabled(),
         torch._C._get_math_sdp_enabled(),
         torch.are_deterministic_algorithms_enabled(),
-        *(_gpu_switches() if torch.cuda.is_initialized() else ()),
+        *((torch._C._get_cudnn_sdp_enabled(), *cudnn_switches()) if torch.cuda.is_initialized() else ()),
     )
 
 
-def _gpu_switches() -> tuple[Any, ...]:
-    return torch._C._get_cudnn_sdp_enabled(), torch._C._get_cudnn_benchmark(), torch._C._get_cudnn_deterministic()
+def cudnn_switches() -> tuple[bool, ...]:
+    """A convolution reads these when it runs, not when it is recorded."""
+    return torch._C._get_cudnn_enabled(), torch._C._get_cudnn_benchmark(), torch._C._get_cudnn_deterministic()
 
 
 class AllocationEvent(NamedTuple):

@@ -49,6 +49,7 @@ class Recorder(private.TorchDispatchMode):
         self._module_paths, self._corrections = module_paths, corrections
         self._node_modules: dict[int, str] = {}
         self._phase: Phase | None = None
+        self._cudnn = private.cudnn_switches()
 
     def refuse(self, cause: str) -> NoReturn:
         """The first refusal is kept, since the step's own code may catch it and carry on down another branch."""
@@ -99,6 +100,8 @@ class Recorder(private.TorchDispatchMode):
         if reshapes_in_place and not builder.knows(args[0]):
             raise Unsupported(f"{func} changes the shape of a tensor from outside the step. Use the plain form")
         args, kwargs = private.tree_map_only(torch.Tensor, builder.twin, (args, kwargs))
+        if builder.device.type == "cuda" and "convolution" in str(func) and private.cudnn_switches() != self._cudnn:
+            raise Unsupported("the step changes cuDNN's flags around a convolution. Set them outside the step")
         args, kwargs = kernels.blocking(func, args, kwargs)
         sizes_bytes = [builder.twin(tensor).untyped_storage().nbytes() for tensor in given]
         if kernels.draws_wide_mask(func, args):

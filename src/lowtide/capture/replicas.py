@@ -204,13 +204,14 @@ class _Reducer:
 
     def _add(self, parameter: torch.Tensor) -> None:
         options, filling, kind = self._options, self._round.filling, _kind(parameter)
-        if parameter.nbytes >= options.bucket_bytes:  # alone, it needs no second copy
-            self._send([parameter])
-            return
-        filling.setdefault(kind, []).append(parameter)
         limit_bytes = options.bucket_bytes if self._round.sent else options.first_bucket_bytes
-        if sum(member.nbytes for member in filling[kind]) >= limit_bytes:
+        # Unlike DDP's, a bucket is closed before it overflows. So a large gradient is alone, and needs no second copy.
+        if kind in filling and parameter.nbytes + sum(member.nbytes for member in filling[kind]) > limit_bytes:
             self._send(filling.pop(kind))
+        if parameter.nbytes >= options.bucket_bytes:
+            self._send([parameter])
+        else:
+            filling.setdefault(kind, []).append(parameter)
 
     def _send(self, members: list[torch.Tensor]) -> None:
         options, builder = self._options, self._recorder.builder

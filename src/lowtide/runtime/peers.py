@@ -92,6 +92,7 @@ class Peers(Alone):
         notes = self._meet({"collectives": collectives})
         while any("planning" in note for _, note in notes):
             notes = self._meet({"collectives": collectives})
+        self._last_refusal = ""
         if len(notes) > 1:
             self._all_refused = True
             raise CaptureError(

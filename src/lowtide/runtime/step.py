@@ -96,6 +96,8 @@ class PlannedStep:
         self._function, self._preparer = function, Preparer(function, state, budget, spill, timeout_s)
         self._optimizers = [item for item in state if isinstance(item, Optimizer)]
         self._replicas = reducer.replicas_in(state)
+        if self._optimizers:  # it will train, so DDP's own buckets need not be there when the first call begins
+            self._drop_reducers()
         self._programs: list[Program] = []  # the latest first
         self._causes: collections.deque[str] = collections.deque(maxlen=_RECENT_CALLS)
         self._captures = 0
@@ -124,6 +126,7 @@ class PlannedStep:
 
     def _agreed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Call, list[torch.Tensor]]:
         peers = peers_of(self._replicas[0].process_group)
+        # After a refusal only some ranks may have dropped theirs, and plain DDP needs them all to be equally new.
         with peers.sharing_refusals(self._drop_reducers):
             program, call, tensors = self._bound(args, kwargs, peers)
             program.drop_reducers()
@@ -132,7 +135,6 @@ class PlannedStep:
         return program, call, tensors
 
     def _drop_reducers(self) -> None:
-        """Only some ranks may have got that far, and plain DDP needs all of its reducers to be equally new."""
         for ddp in self._replicas:
             reducer.drop(ddp)
 

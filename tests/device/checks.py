@@ -1,0 +1,230 @@
+"""What must hold on a GPU. It needs no pytest: `python -m tests.device.checks DEVICE` prints one line for each check.
+
+The checks take the device's name, so that they can themselves be tried on the CPU.
+"""
+
+import os
+import sys
+import traceback
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import distributed, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import lowtide
+from lowtide.capture.step import capture
+from lowtide.device.find import require_device
+from lowtide.measure.allocator import allocator_figures
+from lowtide.measure.profile import Settings, profile
+from tests.loops import Loop, assert_same, assert_trains_as_eager, batches, classifier, mlp, run, training
+
+CHECKS = {}
+MIB = 2**20
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+@contextmanager
+def deterministic():
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def on(device, model, data, optimizer=torch.optim.AdamW):
+    loop = classifier(model.to(device), optimizer, [tuple(part.to(device) for part in batch) for batch in data])
+    loop.extra = lambda: [generator.get_state() for generator in require_device(device).generators()]
+    return loop
+
+
+def scale(device):
+    """On a GPU, tensors must outweigh cuBLAS's workspace, and take long enough to copy for a missing fence to show."""
+    return 1 if device == "cpu" else 64
+
+
+def wide(device, optimizer=torch.optim.AdamW):
+    return on(device, mlp(256, 6, dropout=0.1), batches(3, 1024 * scale(device), 256), optimizer)
+
+
+def assert_refused(words, step, *args):
+    try:
+        step(*args)
+    except lowtide.CaptureError as error:
+        message = str(error)
+    else:
+        message = "it was not refused"
+    assert words in message, message
+
+
+@check
+def the_planned_order_gives_eagers_bits(device):
+    fused = partial(torch.optim.AdamW, fused=True)
+    for optimizer in (torch.optim.AdamW, fused, partial(torch.optim.SGD, lr=0.1, momentum=0.9)):
+        assert_trains_as_eager(partial(wide, device, optimizer))
+
+
+@check
+def recomputation_replays_dropout_and_updates_running_statistics_once(device):
+    def make(memory_format):
+        parts = [(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.Dropout(0.1)) for _ in range(8)]
+        model = nn.Sequential(*sum(parts, ()), nn.Flatten(), nn.Linear(16 * 32 * 32, 4)).to(memory_format=memory_format)
+        rows = 8 * scale(device)
+        return on(device, model, [(torch.randn(rows, 16, 32, 32), torch.randint(4, (rows,))) for _ in range(3)])
+
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        step = assert_trains_as_eager(partial(make, memory_format), budget="70%", timeout=3)
+        assert step.plan.recomputed_operators
+
+
+@check
+def attention_with_dropout_is_recomputed_with_and_without_autocast(device):
+    def make(autocast):
+        layers = [nn.TransformerEncoderLayer(128, 2, 256, dropout=0.1, batch_first=True) for _ in range(4)]
+        rows = 4 * scale(device)
+        loop = on(device, nn.Sequential(*layers), [(torch.randn(rows, 128, 128),) for _ in range(3)])
+        model, optimizer = loop.state
+        low = torch.autocast(device, torch.float16 if device == "cuda" else torch.bfloat16, enabled=autocast)
+        loop.step = training(optimizer, low(lambda x: (model(x) * x).mean()))
+        return loop
+
+    for autocast in (False, True):
+        assert assert_trains_as_eager(partial(make, autocast), budget="60%", timeout=3).plan.recomputed_operators
+
+
+@check
+def spills_give_eagers_bits(device):
+    def make():  # mostly weights and optimizer state, which cannot be recomputed
+        width = 256 if device == "cpu" else 2048
+        return on(device, mlp(width, 8, dropout=0.1), batches(3, 4 * width, width))
+
+    assert assert_trains_as_eager(make, budget="50%", spill=True, timeout=3).plan.spilled_bytes
+
+
+@check
+def the_peak_is_within_the_promise(device):
+    for options in ({}, {"budget": "60%"}, {"budget": "min", "spill": True}):
+        loop, meter = wide(device), require_device(device).peak_meter()
+        step = lowtide.optimize(loop.step, *loop.state, timeout=2, **options)
+        step(*loop.batches[0])
+        meter.forget_peak()
+        step(*loop.batches[1])
+        # The allocator does not split off less than 1 MiB; the CPU's meter also sees Python's own objects.
+        assert meter.peak_bytes <= 1.02 * step.plan.arena_peak_bytes + 16 * MIB, (options, meter.peak_bytes, step.plan)
+
+
+@check
+def host_inputs_checkpoints_and_items_work(device):
+    def make():
+        loop = on(device, mlp(dropout=0.2), [])
+        model, optimizer = loop.state
+
+        def loss_of(x, y):
+            logits = checkpoint(model, x.to(device, non_blocking=True), use_reentrant=False)
+            return functional.cross_entropy(logits, y.to(device)) * torch.tensor(0.5) + torch.rand(())
+
+        step = training(optimizer, loss_of)
+        return Loop(lambda x, y: step(x, y).item(), loop.state, batches(), extra=loop.extra)
+
+    assert_trains_as_eager(make)
+
+
+@check
+def a_grad_scaler_scales_inside_the_step_and_is_refused_by_name_if_it_steps_there(device):
+    def make(inside=False, optimizer=torch.optim.AdamW):
+        loop, scaler = on(device, mlp(), batches(4), optimizer), torch.amp.GradScaler(device, growth_interval=2)
+        model, optimizer = loop.state
+
+        def update(_):
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        def step(x, y):
+            with torch.autocast(device, torch.float16):
+                scaler.scale(functional.cross_entropy(model(x), y)).backward()
+            if inside:
+                update(0)
+
+        return Loop(step, loop.state, loop.batches, update, scaler.get_scale)
+
+    assert_trains_as_eager(make)
+    for optimizer in (torch.optim.AdamW, partial(torch.optim.AdamW, fused=True)):
+        loop = make(inside=True, optimizer=optimizer)
+        assert_refused("GradScaler", lowtide.optimize(loop.step, *loop.state), *loop.batches[0])
+
+
+@check
+def a_recurrent_layer_is_refused_under_cudnn_and_works_without(device):
+    def make():
+        loop = on(device, nn.LSTM(32, 4), batches(rows=8))
+        loop.step = training(loop.state[1], lambda x, y: functional.cross_entropy(loop.state[0](x)[0], y))
+        return loop
+
+    if device == "cuda":
+        loop = make()
+        assert_refused("cuDNN", lowtide.optimize(loop.step, *loop.state), *loop.batches[0])
+    with torch.backends.cudnn.flags(enabled=False):
+        assert_trains_as_eager(make)
+
+
+@check
+def a_profile_has_times_workspaces_and_both_bandwidths(device):
+    x = torch.ones(1024, 2048, device=device)
+    costs = profile(capture(lambda x: (x.softmax(1), x[:, ::2].softmax(1)), (), (x,), {}).graph, Settings(device))
+    whole, strided = costs.operators
+    assert (costs.basis, costs.device, costs.transfers.overlap) == ("measured", device, device == "cuda")
+    assert 0 <= strided.workspace_bytes - whole.workspace_bytes - x.nbytes // 2 <= MIB  # its hidden copy
+    assert 1e7 < min(costs.transfers.spill_bytes_per_s, costs.transfers.fetch_bytes_per_s) < 1e13
+    assert 1e-7 < whole.time_s < 1
+
+
+@check
+def the_allocators_figures_follow_its_counters(device):
+    figures = allocator_figures(lambda: [torch.empty(n * MIB, device=device) for n in (1, 2, 3)], device)
+    assert figures.allocation_count == 3
+    assert 24 * MIB <= figures.allocated_at_peak_bytes <= figures.peak_reserved_bytes
+    assert device == "cpu" or figures.peak_reserved_bytes == torch.cuda.memory_reserved()
+
+
+@check
+def one_rank_runs_its_collectives_on_the_devices_backend(device):
+    def make():
+        model = nn.Sequential(nn.BatchNorm1d(32), mlp()).to(device)
+        ids = [torch.cuda.current_device()] if device == "cuda" else None
+        return on(device, nn.parallel.DistributedDataParallel(model, ids, bucket_cap_mb=0.01), batches())
+
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")
+    backend = distributed.get_default_backend_for_device(device)
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        found, _ = run(make, lambda loop: lowtide.optimize(loop.step, *loop.state, timeout=1))
+        assert_same(found, run(make, lambda loop: loop.step)[0])
+    finally:
+        distributed.destroy_process_group()
+
+
+def main(device):
+    failures = 0
+    for name, function in CHECKS.items():
+        try:
+            with deterministic():
+                function(device)
+            print(f"PASS {name}", flush=True)
+        except Exception:  # noqa: BLE001  (each check reports for itself)
+            failures += 1
+            print(f"FAIL {name}\n{traceback.format_exc()}", flush=True)
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

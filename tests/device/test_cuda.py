@@ -1,0 +1,200 @@
+"""The GPU's checks, which skip without one, and all of the CUDA path that can be tried with none."""
+
+import ctypes
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import lowtide
+from lowtide.capture import private
+from lowtide.capture.step import capture
+from lowtide.core.costs import Transfers
+from lowtide.core.errors import CaptureError, InputError
+from lowtide.device import cuda, find
+from lowtide.device.cpu import Cpu
+from lowtide.measure.allocations import traced
+from lowtide.measure.operators import takes_any_data
+from lowtide.measure.profile import Settings
+from tests.device import checks
+from tests.loops import assert_same, assert_trains_as_eager, batches, classifier, mlp, snapshot
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", checks.CHECKS)
+def test_on_a_gpu(name):
+    with checks.deterministic():
+        checks.CHECKS[name]("cuda")
+
+
+@pytest.mark.parametrize("word", ["grad_scaler", "allocators_figures"])
+def test_on_the_cpu(word):
+    (function,) = (function for name, function in checks.CHECKS.items() if word in name)
+    function("cpu")
+
+
+@needs_no_gpu
+@pytest.mark.parametrize("ask", [find.require_device, Settings])
+def test_cuda_is_refused_before_any_work_where_there_is_none(ask):
+    with pytest.raises(InputError, match=r"nothing can run on 'cuda'.*estimate"):
+        ask("cuda")
+
+
+class LateStream(private.TorchDispatchMode):
+    """Stands for both streams. A copy happens as late as its fence allows, and until then its target holds NaNs."""
+
+    device = "cpu"
+
+    def __init__(self):
+        super().__init__()
+        self.queue, self.done, self.longest, self.waited = [], 0, 0, False
+
+    def wait_stream(self, _):
+        self.waited = True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func is torch.ops.aten.copy_.default and args[2] and self.waited
+        to, source = (tensor.untyped_storage() for tensor in args[:2])
+        ctypes.memset(to.data_ptr(), 255, to.nbytes())
+        self.queue.append((to, source, to.nbytes()))
+        self.longest, self.waited = max(self.longest, len(self.queue)), False
+        return args[0]
+
+    def record_event(self):
+        return self.done + len(self.queue)
+
+    def wait_event(self, event):
+        while self.done < event:
+            to, source, size_bytes = self.queue.pop(0)
+            assert to.nbytes() == source.nbytes() == size_bytes, "freed under a copy"
+            assert ctypes.string_at(to.data_ptr(), size_bytes) == b"\xff" * size_bytes, "written under a copy"
+            ctypes.memmove(to.data_ptr(), source.data_ptr(), size_bytes)
+            self.done += 1
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    """Makes the CPU a device like CUDA's: no arena, and the real pinned store on a stream that runs late."""
+    stream, empty = LateStream(), torch.empty
+
+    class Queued(Cpu):
+        asynchronous = True
+
+        def arena(self):
+            return None
+
+        def spill_store(self):
+            return cuda.PinnedStore(stream)
+
+    def pinned(*size, pin_memory=False, **options):  # outside PyTorch's allocator, as the host is for a GPU
+        return torch.frombuffer(bytearray(*size), dtype=torch.uint8) if pin_memory else empty(*size, **options)
+
+    monkeypatch.setattr(torch, "empty", pinned)
+    monkeypatch.setattr(torch.cuda, "stream", lambda chosen: chosen)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    monkeypatch.setattr(find, "_device", Queued)
+    monkeypatch.setattr("lowtide.measure.profile.measure_transfers", lambda _: Transfers(5e10, 5e10, overlap=True))
+    return stream
+
+
+def spilling():
+    return classifier(nn.Sequential(nn.BatchNorm1d(128), mlp(128, 3, 0.1)), torch.optim.Adam, batches(3, 256, 128))
+
+
+def test_no_buffer_is_read_written_or_freed_under_a_copy_and_none_is_held_past_its_fence(stream):
+    loops = []
+    step = assert_trains_as_eager(lambda: loops.append(spilling()) or loops[-1], budget="55%", spill=True)
+    assert step.plan.spilled_bytes and stream.longest > 1 and not stream.queue
+    assert "there is no arena" in str(step.plan)
+    model, optimizer = loops[-1].state
+    state = [*model.parameters(), *(t for each in optimizer.state.values() for t in each.values())]
+
+    def renew_and_step():
+        for tensor in state:  # so that the trace sees the state too
+            tensor.data = tensor.clone()
+        step(*loops[-1].batches[0])
+
+    _, made = traced(renew_and_step, Cpu(torch.device("cpu")))
+    peak_bytes = max(sum(a.size_bytes for a in made if a.born <= block.born < a.freed) for block in made)
+    assert 0.5 * step.plan.peak_bytes < peak_bytes <= step.plan.peak_bytes
+
+
+def test_a_fault_among_running_copies_leaves_the_state_whole(stream):
+    loop = spilling()
+    step = lowtide.optimize(loop.step, *loop.state, budget="55%", spill=True, timeout=1)
+    step(*loop.batches[0])
+    before = snapshot(loop)
+    with pytest.raises(IndexError):
+        step(loop.batches[1][0], loop.batches[1][1] + 100)
+    assert not stream.queue
+    assert_same(snapshot(loop), before)
+
+
+def test_a_recomputed_batch_norm_updates_copies_of_its_running_statistics(stream):
+    def make():
+        parts = [(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU()) for _ in range(4)]
+        return classifier(nn.Sequential(*sum(parts, ())).bfloat16(), data=[(x.bfloat16(), y) for x, y in batches()])
+
+    step = assert_trains_as_eager(make, budget="min")
+    assert any(f"\n  {at} " in str(step.plan).partition("Recomputed")[2] for at in (1, 4, 7))
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    """Makes tensors that take CUDA's branches in PyTorch. Autograd would want a driver, so there is no backward."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "init", lambda: None)
+        monkeypatch.setattr(torch.cuda, "default_generators", (torch.Generator(),) * 2)
+    with private.FakeTensorMode() as mode:
+        pass
+    return lambda *shape, index=0: private.FakeTensor(
+        mode, torch.empty(shape, device="meta"), torch.device("cuda", index)
+    )
+
+
+@pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="this PyTorch has no cuDNN")
+def test_cudas_own_kernels_are_recorded_with_their_hidden_effects(fake):
+    def function(x, weight, mean, variance, host):
+        y, *saved, reserve = torch.cudnn_batch_norm(x, weight, weight, mean, variance, True, 0.1, 1e-5)
+        back = torch.ops.aten.cudnn_batch_norm_backward(x, y, weight, mean, variance, *saved, 1e-5, reserve)[0]
+        return (functional.dropout(back) * host).softmax(-1).to("cpu", non_blocking=True)
+
+    recording = capture(function, (), (fake(4, 3, 10, 11), fake(3), fake(3), fake(3), torch.ones(())), {})
+    graph = recording.graph
+    norm, back, dropout, _, softmax, copy = graph.operators
+    assert (graph.device, graph.alignment_bytes, set(graph.sizes_bytes)) == ("cuda:0", 512, {0, 512, 1536, 5632})
+    assert (norm.call["first_run_only"], norm.once, back.once) == ([3, 4], False, False)
+    assert recording.draws.generators[recording.draws.source[2]] is torch.cuda.default_generators[0]
+    assert (dropout.target, softmax.overwrites) == ("aten.native_dropout.default", None)
+    assert not copy.call["kwargs"]["non_blocking"]
+    assert [graph.storages[graph.values[op.makes[0]]].spillable for op in (softmax, copy)] == [True, False]
+
+
+@needs_no_gpu
+def test_two_gpus_in_one_step_are_refused(fake):
+    with pytest.raises(CaptureError, match="both cuda:0 and cuda:1"):
+        capture(lambda x, y: None, (), (fake(1), fake(1, index=1)), {})
+
+
+def test_with_no_gpu_attention_is_assumed_to_keep_no_scores_and_cudnn_is_refused_as_on_one():
+    loop = classifier(nn.TransformerEncoderLayer(8, 1, 8), data=[(torch.ones(500, 8), torch.zeros(500, dtype=int))])
+    record = partial(capture, loop.step, loop.state, loop.batches[0], {})
+    assert max(record(device="cuda").graph.sizes_bytes) < 500 * 500 <= max(record().graph.sizes_bytes)
+    with pytest.raises(CaptureError, match="cuDNN's recurrent"):
+        capture(lstm := nn.LSTM(2, 2), (lstm,), (torch.ones(3, 2),), {}, device="cuda")
+    without = torch.backends.cudnn.flags(enabled=False)(functional.conv1d)
+    with pytest.raises(CaptureError, match="cuDNN's flags"):
+        capture(without, (), (torch.ones(1, 1, 3), torch.ones(1, 1, 3)), {}, device="cuda")
+
+
+def test_a_kernel_that_scratch_data_could_make_assert_is_not_run_on_a_gpu():
+    def function(x, mask, index):
+        return x.sin(), x.masked_fill(mask, 0), x[index], x.masked_scatter(mask, x[:1])
+
+    graph = capture(function, (), (torch.ones(4), torch.ones(4, dtype=bool), torch.zeros(2, dtype=int)), {}).graph
+    assert [takes_any_data(operator) for operator in graph.operators] == [True, True, True, False]
