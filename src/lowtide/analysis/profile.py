@@ -80,7 +80,7 @@ def profile(
         output: a folder for the CSV, JSON and .prof files.
         settings: of the models, such as `mode`, `batch_size`, `seq_len` and `options`.
     """
-    chosen, step = Filter.of(include, exclude), "eager" if python is True else python
+    chosen, step = Filter.of(include, exclude), "eager" if python is True else python or ""
     if costs not in COSTS:
         raise unknown("kind of costs", costs, COSTS)
     if step and step not in _STEPS:

@@ -26,7 +26,7 @@ def module_path(call: str) -> str:
 def module_rows(graph: Graph, costs: Costs, selected: Sequence[int]) -> tuple[list[Row], list[Row]]:
     """A row for each module, parents first and otherwise in order of first use; and one for each repeated call."""
     calls: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    updates = defaultdict(list)
+    updates: dict[str, list[int]] = defaultdict(list)
     for index, operator in enumerate(graph.operators):
         for call in _enclosing(operator.module):
             made = calls[module_path(call)]
@@ -38,8 +38,8 @@ def module_rows(graph: Graph, costs: Costs, selected: Sequence[int]) -> tuple[li
         found = list(calls[path].values())
         if row := sums.row(path, [*found, updates[path]]):
             by_module.append({"module": path or STEP, "calls": len(found), **row})
-        for number, call in enumerate(found if len(found) > 1 else (), 1):
-            if row := sums.row(path, [call]):
+        for number, members in enumerate(found if len(found) > 1 else (), 1):
+            if row := sums.row(path, [members]):
                 by_call.append({"module": path, "call": number, **row})
     return by_module, by_call
 

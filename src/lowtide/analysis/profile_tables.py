@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lowtide.analysis.profile_modules import module_path, module_rows
 from lowtide.analysis.profile_operators import CHAINS, Row, chain_rows, operator_type, time_s, type_rows
@@ -93,7 +94,7 @@ def write_tables(folder: Path, tables: Tables) -> None:
 
 
 def _compiled(patterns: Patterns) -> tuple[re.Pattern[str], ...]:
-    listed = [] if patterns is None else patterns if isinstance(patterns, list | tuple) else [patterns]
+    listed: Sequence[Any] = patterns if isinstance(patterns, list | tuple) else [patterns] * (patterns is not None)
     if not all(isinstance(pattern, str) for pattern in listed):
         raise InputError(f"the filter {patterns!r} must be a regular expression as a string, or a list of them")
     try:
