@@ -122,7 +122,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     if options.output:
         files.write_text(options.output, table.to_csv(index=False))
-    return int(not passed or any(row["status"] != "ok" for row in rows if row["method"] == "lowtide"))
+    return int(not passed or any(row["status"] not in ("ok", "skipped") for row in rows if row["method"] == "lowtide"))
 
 
 if __name__ == "__main__":

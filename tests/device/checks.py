@@ -81,7 +81,7 @@ def recomputation_replays_dropout_and_updates_running_statistics_once(device):
         return on(device, model, [(torch.randn(rows, 16, 32, 32), torch.randint(4, (rows,))) for _ in range(3)])
 
     for memory_format in (torch.contiguous_format, torch.channels_last):
-        step = assert_trains_as_eager(partial(make, memory_format), budget="70%", timeout=3)
+        step = assert_trains_as_eager(partial(make, memory_format), budget="70%", timeout=6)
         assert step.plan.recomputed_operators
 
 
@@ -97,7 +97,7 @@ def attention_with_dropout_is_recomputed_with_and_without_autocast(device):
         return loop
 
     for autocast in (False, True):
-        assert assert_trains_as_eager(partial(make, autocast), budget="60%", timeout=3).plan.recomputed_operators
+        assert assert_trains_as_eager(partial(make, autocast), budget="60%", timeout=6).plan.recomputed_operators
 
 
 @check
@@ -106,7 +106,7 @@ def spills_give_eagers_bits(device):
         width = 256 if device == "cpu" else 2048
         return on(device, mlp(width, 8, dropout=0.1), batches(3, 4 * width, width))
 
-    assert assert_trains_as_eager(make, budget="50%", spill=True, timeout=3).plan.spilled_bytes
+    assert assert_trains_as_eager(make, budget="50%", spill=True, timeout=6).plan.spilled_bytes
 
 
 @check

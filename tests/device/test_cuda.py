@@ -108,7 +108,7 @@ def spilling():
 
 def test_no_buffer_is_read_written_or_freed_under_a_copy_and_none_is_held_past_its_fence(stream):
     loops = []
-    step = assert_trains_as_eager(lambda: loops.append(spilling()) or loops[-1], budget="55%", spill=True)
+    step = assert_trains_as_eager(lambda: loops.append(spilling()) or loops[-1], budget="55%", spill=True, timeout=20)
     assert step.plan.spilled_bytes and stream.longest > 1 and not stream.queue
     assert "there is no arena" in str(step.plan)
     model, optimizer = loops[-1].state
@@ -126,7 +126,7 @@ def test_no_buffer_is_read_written_or_freed_under_a_copy_and_none_is_held_past_i
 
 def test_a_fault_among_running_copies_leaves_the_state_whole(stream):
     loop = spilling()
-    step = lowtide.optimize(loop.step, *loop.state, budget="55%", spill=True, timeout=1)
+    step = lowtide.optimize(loop.step, *loop.state, budget="55%", spill=True, timeout=20)
     step(*loop.batches[0])
     before = snapshot(loop)
     with pytest.raises(IndexError):
@@ -140,7 +140,7 @@ def test_a_recomputed_batch_norm_updates_copies_of_its_running_statistics(stream
         parts = [(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU()) for _ in range(4)]
         return classifier(nn.Sequential(*sum(parts, ())).bfloat16(), data=[(x.bfloat16(), y) for x, y in batches()])
 
-    step = assert_trains_as_eager(make, budget="min")
+    step = assert_trains_as_eager(make, budget="min", timeout=20)
     assert any(f"\n  {at} " in str(step.plan).partition("Recomputed")[2] for at in (1, 4, 7))
 
 

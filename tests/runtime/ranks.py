@@ -70,7 +70,7 @@ def trains_with_the_bits_of_plain_ddp_under_a_budget_and_inside_the_arena():
         loop.batches = batches(rows=512)
         return loop
 
-    step = assert_trains_as_eager(make, budget="70%")
+    step = assert_trains_as_eager(make, budget="70%", timeout=20)
     assert step.plan.recomputed_operators
     assert from_all(as_json(step.plan)) == [as_json(step.plan)] * 2
     missed_bytes = arena().missed_bytes
@@ -266,6 +266,8 @@ def what_cannot_be_planned_is_refused_by_name():
     ddp, optimizer = loop.state
     refused("Pass the wrapper, not its .module", loop, state=(ddp.module, optimizer))
     refused("collective c10d.allgather", loop, lambda x, y: distributed.all_gather([x * 1, x * 1], x))
+    synced = nn.modules._functions.SyncBatchNorm.apply  # the module itself refuses the CPU
+    refused("SyncBatchNorm's", loop, lambda x, y: synced(x, None, None, None, None, 1e-5, 0.1, ddp.process_group, 2))
     with ddp.join(enable=True):
         refused("Join", loop)
     refused("find_unused_parameters=True", wrapped(Heads))

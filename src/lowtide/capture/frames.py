@@ -24,6 +24,7 @@ _WAYS_OUT = {
     "torch.optim.swa_utils": "call update_parameters outside the step",
     "torch.nn.utils.rnn": "use padded sequences instead of packed ones",
     "torch.nn.modules.batchnorm": "give the batch norm a momentum",
+    "torch.nn.modules._functions": "use plain batch norm, as SyncBatchNorm's shapes depend on values",
     "torch.nn.modules.transformer": "pass is_causal with a mask, and enable_nested_tensor=False",
     "torch.amp.grad_scaler": "with a GradScaler, call scaler.step and scaler.update outside the step",
 }

@@ -43,7 +43,7 @@ class Alone:
 
 
 def peers_of(group: Any) -> Alone:
-    if group.size() == 1:
+    if group.size() == 1 or not distributed.is_initialized():
         return Alone()
     if group not in _KNOWN:
         _KNOWN[group] = Peers(reducer.store_of(group), group.rank(), distributed.get_process_group_ranks(group))
@@ -65,7 +65,11 @@ class Peers(Alone):
 
     def once(self, key: str, work: Callable[[], Any], pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> Any:
         """The first rank to ask does the work, and the others take its result, or its `BudgetError`. No meeting."""
-        if self._store.add(f"claim/{key}", 1) > 1:
+        try:
+            first = self._store.add(f"claim/{key}", 1) == 1
+        except distributed.DistError:  # the store's host has ended, and this call may need no other rank
+            return work()
+        if not first:
             answer = self._get(f"answer/{key}") if self._await(f"answer/{key}", self._timeout_s) else {}
             if "refusal" in answer:
                 raise BudgetError(*answer["refusal"])
