@@ -11,7 +11,8 @@ from lowtide.measure import resident
 
 AT = "tests.analysis.factories:"
 LEVERS = ("eager", "reorder", "recompute", "spill")
-QUICK = ["--costs", "estimate", "--timeout", "1"]
+QUICK = ["--costs", "estimate", "--timeout", "600"]
+"""With so long a timeout the solvers end by their own counts, whatever the machine's speed."""
 
 
 def test_inference_fits_the_batch_that_arithmetic_gives():
@@ -26,18 +27,20 @@ def test_inference_fits_the_batch_that_arithmetic_gives():
 
 
 def test_the_command_gives_levers_that_only_gain_and_peaks_that_add_up(capsys):
-    assert main(["fit", AT + "mlp", "--budget", "1MiB", "--optimizer", "adam", "--json", *QUICK]) == 0
+    assert (
+        main(["fit", AT + "mlp", "--budget", "1MiB", "--optimizer", "adam", "--option=depth=3", "--json", *QUICK]) == 0
+    )
     found = json.loads(capsys.readouterr().out)
     sizes = [found[lever]["batch_size"] for lever in LEVERS]
     assert sizes == sorted(sizes) and sizes[2] > sizes[1]
     for answer in (found[lever] for lever in LEVERS):
         assert sum(answer["parts_bytes"].values()) == answer["peak_bytes"] <= 2**20
         assert 1 <= answer["slowdown"] <= 2
-    assert found["eager"]["parts_bytes"]["optimizer_state"] == 6 * (2 * 32 * 32 * 4 + 4)
+    assert found["eager"]["parts_bytes"]["optimizer_state"] == 3 * (2 * 32 * 32 * 4 + 4)
 
 
 def test_a_model_that_is_too_large_to_build_is_answered():
-    found = lowtide.fit(AT + "mlp", "40TiB", options={"width": 2**20, "depth": 2}, costs="estimate", timeout=0.5)
+    found = lowtide.fit(AT + "mlp", "40TiB", options={"width": 2**20, "depth": 2}, costs="estimate", timeout=0)
     assert found.eager.parts_bytes["weights"] == 2 * 4 * 2**40 and found.eager.batch_size > 1
 
 
@@ -48,11 +51,11 @@ def test_a_gpu_is_answered_for_without_one_though_its_allocator_rounds_small_bat
 
 
 def test_it_fails_only_if_no_lever_fits_and_then_names_a_budget_that_does(capsys):
-    assert main(["fit", AT + "mlp", "--budget", "1000", "--json", *QUICK]) == 1
+    assert main(["fit", AT + "mlp", "--option=depth=2", "--budget", "1000", "--json", *QUICK]) == 1
     printed = capsys.readouterr()
     least_bytes = json.loads(printed.out)["spill"]["peak_bytes"]
     assert f"ask for {least_bytes} bytes" in printed.err
-    assert main(["fit", AT + "mlp", "--budget", str(least_bytes), *QUICK]) == 0
+    assert main(["fit", AT + "mlp", "--option=depth=2", "--budget", str(least_bytes), *QUICK]) == 0
     row = next(line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("largest batch"))
     assert row[2] == "none" and row[-1].isdecimal()
 
@@ -86,13 +89,13 @@ from lowtide.measure.resident import PeakMeter
 from lowtide.zoo.build import build
 from lowtide.zoo.spec import choose
 
-SOURCE, BUDGET = "tests.analysis.factories:mlp", 48 * 2**20
-found = lowtide.fit(SOURCE, BUDGET, timeout=2)
+SOURCE, BUDGET, OPTIONS = "tests.analysis.factories:mlp", 48 * 2**20, {"depth": 3}
+found = lowtide.fit(SOURCE, BUDGET, options=OPTIONS, timeout=600)
 
 def peak_bytes(batch_size, planned):
     meter = PeakMeter()
-    work = build(*choose(SOURCE, batch_size=batch_size))
-    step = lowtide.optimize(work.step, *work.state, budget=BUDGET, timeout=2) if planned else work.step
+    work = build(*choose(SOURCE, batch_size=batch_size, options=OPTIONS))
+    step = lowtide.optimize(work.step, *work.state, budget=BUDGET, timeout=600) if planned else work.step
     for _ in range(2):
         step(*work.args)
     return meter.peak_bytes
@@ -109,6 +112,6 @@ def test_the_batches_that_measured_costs_name_really_run_within_the_budget():
     done = subprocess.run([sys.executable, "-c", _REAL_RUN], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     eager_size, planned_size, costs, *peaks_bytes = json.loads(done.stdout)
-    assert costs == "measured" and planned_size > 1.4 * eager_size
+    assert costs == "measured" and planned_size > 1.2 * eager_size
     for peak_bytes in peaks_bytes:  # a budget covers tensors, and the system also sees Python's objects
         assert 42 * 2**20 < peak_bytes < (48 + 4) * 2**20

@@ -28,11 +28,11 @@ def one_value(size_of):
     return capture
 
 
-def answers(capture, budget_bytes, max_slowdown=2.0, least=1, timeout_s=1.0):
+def answers(capture, budget_bytes, max_slowdown=2.0, least=1):
     """The attempts, and each batch that was captured."""
     captured = []
     batches = Batches(lambda size: captured.append(size) or capture(size), least)
-    return Fitter(batches, budget_bytes, max_slowdown, timeout_s, placing=True).answers(), captured
+    return Fitter(batches, budget_bytes, max_slowdown, timeout_s=600, placing=True).answers(), captured
 
 
 def test_each_lever_names_a_checked_plan_for_a_real_capture_after_few_captures():
@@ -61,7 +61,7 @@ def test_a_tighter_slowdown_is_kept_and_costs_batch():
     st.integers(7, 300),
 )
 def test_the_batch_is_the_one_that_counting_finds_however_sizes_grow(growth, units):
-    found, _ = answers(one_value(lambda size: 64 * growth(size)), 64 * units, timeout_s=0.1)
+    found, _ = answers(one_value(lambda size: 64 * growth(size)), 64 * units)
     expected = next(size for size in count(1) if growth(size) > units) - 1
     assert found["eager"].batch.size == found["reorder"].batch.size == found["spill"].batch.size == expected
 
@@ -76,7 +76,7 @@ def test_an_operator_that_outgrows_measuring_keeps_a_workspace():
         operators = replace(small, measured=True), replace(large, measured=batch_size < 10)
         return graph, replace(costs, operators=operators)
 
-    found, _ = answers(capture, 100 * (64 + 192), timeout_s=0.1)
+    found, _ = answers(capture, 100 * (64 + 192))
     assert [attempt.batch.size for attempt in found.values()] == [100] * 4
 
 
