@@ -117,7 +117,8 @@ def accumulating(plain_calls, **options):
     def train(plain):
         loop = wrapped(normed, count=8, **options)
         ddp, optimizer = loop.state
-        eager = lambda x, y: functional.cross_entropy(ddp(x), y).backward()  # noqa: E731
+        forward = ddp.forward  # bound before any capture, as wrappers do
+        eager = lambda x, y: functional.cross_entropy(forward(x), y).backward()  # noqa: E731
         step = lowtide.optimize(eager, ddp, timeout=1)
         for at, batch in enumerate(loop.batches):
             with nullcontext() if at % 2 else ddp.no_sync():

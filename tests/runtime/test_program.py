@@ -167,7 +167,7 @@ def in_fresh_process(source, **environment):
 def test_the_system_sees_the_promise_from_the_first_call_and_no_growth():
     done = in_fresh_process("""
         import torch, lowtide
-        from lowtide.measure.resident import PeakMeter, resident_bytes
+        from lowtide.device.resident import PeakMeter, resident_bytes
         from tests.loops import batches, classifier, mlp
 
         def planned(width, rows):

@@ -20,6 +20,8 @@ SETTINGS = (
     *("find_unused_parameters", "static_graph", "process_group", "_join_config", "buffer_hook"),
 )
 """The attributes that decide what a call communicates, and that may change."""
+BEFORE_FORWARD, AFTER_FORWARD = "_pre_forward", "_post_forward"
+"""The methods that do all of DDP's own work in a forward. Unlike `forward`, nobody holds on to them."""
 FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20
 
 
@@ -94,7 +96,7 @@ def _rebuild(ddp: Any, parameters: list[torch.Tensor]) -> None:
     names = {id(parameter): name for name, parameter in ddp.module.named_parameters()}
     frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
     try:
-        with torch.inference_mode(False), torch.no_grad():
+        with private.unrecorded(), torch.inference_mode(False), torch.no_grad():
             labels = {at: names.get(id(parameter), "") for at, parameter in enumerate(parameters)}
             ddp._ddp_init_helper(parameters, [False] * len(parameters), labels, ddp.static_graph)
     finally:

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lowtide.capture import private, reducer
 from lowtide.capture.collectives import Collectives, same_ranks
-from lowtide.capture.methods import replaced
+from lowtide.capture.methods import StandIn, replaced
 from lowtide.capture.recorder import Recorder
 from lowtide.core.graph import ALIGNMENTS_BYTES, Phase, Role
 
@@ -40,7 +40,8 @@ class Replicas:
     @contextmanager
     def standing_in(self) -> Iterator[None]:
         stand_ins = [
-            (DistributedDataParallel, "forward", self._forward(DistributedDataParallel.forward)),
+            self._in_place_of(reducer.BEFORE_FORWARD, self._before_forward),
+            self._in_place_of(reducer.AFTER_FORWARD, self._after_forward),
             *self.collectives.stand_ins(),
         ]
         if self._wrappers or self._plain:
@@ -52,26 +53,31 @@ class Replicas:
                 self._expect(module, _Options(list(module.parameters()), self._ranks))
             yield
 
-    def _forward(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        def forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _in_place_of(self, name: str, recorded: Callable[..., Any]) -> StandIn:
+        real = getattr(DistributedDataParallel, name)
+
+        def method(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self._recorder not in private.active_modes():
                 return real(ddp, *args, **kwargs)
             with self._recorder.aside():
-                self._require_plannable(ddp)
-                self._broadcast(reducer.synced_buffers(ddp), ddp.process_group)
-                if ddp.device_ids:
-                    device = torch.device(ddp.device_type, ddp.device_ids[0])
-                    args, kwargs = private.tree_map_only(torch.Tensor, lambda t: t.to(device), (args, kwargs))
-            output = ddp.module(*args, **kwargs)
-            if torch.is_grad_enabled() and ddp not in self._called:
-                self._called.append(ddp)
-            ddp.require_forward_param_sync = torch.is_grad_enabled() and ddp.require_backward_grad_sync
-            if ddp.require_forward_param_sync:
-                with self._recorder.aside():
-                    self._expect(ddp, _Options.of(ddp))
-            return output
+                return recorded(ddp, args, kwargs)
 
-        return forward
+        return DistributedDataParallel, name, method
+
+    def _before_forward(self, ddp: Any, *inputs: Any) -> Any:
+        self._require_plannable(ddp)
+        self._broadcast(reducer.synced_buffers(ddp), ddp.process_group)
+        if not ddp.device_ids:
+            return inputs
+        return private.tree_map_only(torch.Tensor, lambda t: t.to(f"{ddp.device_type}:{ddp.device_ids[0]}"), inputs)
+
+    def _after_forward(self, ddp: Any, args: tuple[Any], _: object) -> Any:
+        if torch.is_grad_enabled() and ddp not in self._called:
+            self._called.append(ddp)
+        ddp.require_forward_param_sync = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+        if ddp.require_forward_param_sync:
+            self._expect(ddp, _Options.of(ddp))
+        return args[0]
 
     def _require_plannable(self, ddp: Any) -> None:
         if ddp not in self._wrappers:
@@ -271,4 +277,4 @@ def _bucket(tensors: Tensors, aligned: bool) -> tuple[torch.Tensor, list[torch.T
     flat = (torch.zeros if padded else torch.empty)(starts[-1], dtype=first.dtype, device=first.device)
     with private.unrecorded():
         strides = [torch.empty_like(torch.empty_strided(t.shape, t.stride(), device="meta")).stride() for t in tensors]
-    return flat, [flat.as_strided(t.shape, *place) for t, *place in zip(tensors, strides, starts, strict=False)]
+    return flat, [flat.as_strided(t.shape, stride, at) for t, stride, at in zip(tensors, strides, starts, strict=False)]

@@ -169,7 +169,7 @@ class Peers(Alone):
         return True
 
     def _set(self, key: str, content: Any) -> None:
-        self._store.set(key, zlib.compress(json.dumps(content).encode()))
+        self._store.set(key, zlib.compress(json.dumps(content).encode()))  # type: ignore[arg-type]
 
     def _get(self, key: str) -> Any:
         return json.loads(zlib.decompress(self._store.get(key)))

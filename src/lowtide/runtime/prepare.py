@@ -128,8 +128,9 @@ class Preparer:
         if native := device.arena():
             native.release()
         limit_bytes = max(2 * (self._budget.size_bytes or math.inf), device.memory_bytes() / 8)
-        limits = {"max_operator_s": math.inf, "max_operator_bytes": limit_bytes}
-        settings = Settings(graph.device, None, repeats=2, transfers=self._spill, **limits)
+        settings = Settings(
+            graph.device, repeats=2, max_operator_s=math.inf, max_operator_bytes=limit_bytes, transfers=self._spill
+        )
         weights = {
             graph.values[found.value]: found.tensor
             for found in recording.outside

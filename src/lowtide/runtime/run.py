@@ -89,7 +89,8 @@ class Run:
         work, alias = self._in_flight.pop(index)
         if work is not None:
             work.wait()
-        alias.set_()  # the backend's thread lets go of it a moment later, when the plan may need those bytes
+        # The backend's thread lets go of it a moment later, when the plan may already need those bytes.
+        alias.set_()  # type: ignore[call-overload]
 
     def drop_gradient(self, storage: int) -> None:
         for leaf in self._gradient_owners[storage]:

@@ -34,7 +34,6 @@ _SHARDED = {
     "DataParallel": "DataParallel",
     "FullyShardedDataParallel": "FSDP (FullyShardedDataParallel)",
     "FSDPModule": "FSDP (fully_shard)",
-    "ReplicateModule": "replicate()",
     "DTensor": "tensor parallelism (DTensor)",
 }
 
@@ -181,5 +180,5 @@ class PlannedStep:
                 f"lowtide keeps planning this step again, because {recent.most_common(1)[0][0]} varies. Pad inputs "
                 "to a few fixed shapes, pass a changing number as a tensor, and keep counters and schedulers outside "
                 "the step.",
-                stacklevel=3,
+                stacklevel=5 if self._replicas else 4,
             )
