@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Everything in the subpackages m
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lowtide.core.errors import BudgetError, CaptureError
+from lowtide.core.errors import BudgetError, CaptureError, InputError
 
 if TYPE_CHECKING:
     from lowtide.analysis.compare import compare
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lowtide.analysis.profile import profile
     from lowtide.runtime.step import optimize
 
-__all__ = ["BudgetError", "CaptureError", "compare", "fit", "optimize", "profile"]
+__all__ = ["BudgetError", "CaptureError", "InputError", "compare", "fit", "optimize", "profile"]
 __version__ = "0.1.0"
 
 _HOMES = {

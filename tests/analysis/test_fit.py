@@ -7,7 +7,7 @@ import pytest
 
 import lowtide
 from lowtide.cli.main import main
-from lowtide.measure import resident
+from lowtide.device import resident
 
 AT = "tests.analysis.factories:"
 LEVERS = ("eager", "reorder", "recompute", "spill")
@@ -85,7 +85,7 @@ def test_bad_input_gets_one_message(flags, words, capsys):
 
 _REAL_RUN = """
 import json, lowtide
-from lowtide.measure.resident import PeakMeter
+from lowtide.device.resident import PeakMeter
 from lowtide.zoo.build import build
 from lowtide.zoo.spec import choose
 
@@ -115,3 +115,9 @@ def test_the_batches_that_measured_costs_name_really_run_within_the_budget():
     assert costs == "measured" and planned_size > 1.2 * eager_size
     for peak_bytes in peaks_bytes:  # a budget covers tensors, and the system also sees Python's objects
         assert 42 * 2**20 < peak_bytes < (48 + 4) * 2**20
+
+
+def test_a_search_that_is_cut_short_says_so():
+    hurried, patient = (lowtide.fit(AT + "mlp", "256KiB", costs="estimate", timeout=timeout) for timeout in (0, 600))
+    assert (hurried.recompute.timed_out, patient.recompute.timed_out) == (True, False)
+    assert "longer --timeout" in str(hurried)

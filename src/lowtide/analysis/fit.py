@@ -57,7 +57,7 @@ def fit(
     capturing = _Capturing(spec, case, costs == "measure", threads)
     batches = Batches(capturing.at, spec.batch_size(case))
     fitter = Fitter(batches, budget_bytes, max_slowdown, timeout, _has_arena(case))
-    return summarise(f"{spec.name}, {case.mode}", budget_bytes, max_slowdown, fitter.answers())
+    return summarise(spec.name, case, fitter)
 
 
 class _Capturing:

@@ -1,12 +1,13 @@
 """What `lowtide.fit` returns, and its table."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from lowtide.analysis.fit_search import Attempt
+from lowtide.analysis.fit_search import Attempt, Fitter
 from lowtide.analysis.profile_text import aligned, format_time
 from lowtide.core.budget import format_bytes
 from lowtide.report.timeline import KINDS, eager_timeline, plan_timeline
+from lowtide.zoo.spec import Case
 
 _GAPS = "gaps"
 _NOTES = {
@@ -26,6 +27,8 @@ class Answer:
     parts_bytes: dict[str, int]
     """They add up to `peak_bytes`."""
     costs: str
+    timed_out: bool
+    """The search was cut short, so a larger batch may fit."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +36,7 @@ class Fit:
     """Each lever includes those before it. All figures are simulated."""
 
     model: str
+    case: dict[str, Any]
     budget_bytes: int
     max_slowdown: float
     eager: Answer
@@ -56,16 +60,21 @@ class Fit:
         notes = [f"Each lever includes those to its left, and may take up to {self.max_slowdown:g} times eager's time."]
         notes += ["Under none are the figures of the smallest batch."] * (self.eager.batch_size is None)
         notes += [_NOTES[basis] for basis in bases if basis in _NOTES]
-        title = f"{self.model}, within {format_bytes(self.budget_bytes)}; simulated, costs {' or '.join(bases)}"
+        if late := [name for name, answer in answers.items() if answer.timed_out]:
+            notes.append(f"Time ran out for {' and '.join(late)}: a longer --timeout may find a larger batch.")
+        what = f"{self.model}, {self.case['mode']}, within {format_bytes(self.budget_bytes)}"
+        title = f"{what}; simulated, costs {' or '.join(bases)}"
         return "\n".join([title, *aligned(rows), *notes])
 
 
-def summarise(model: str, budget_bytes: int, max_slowdown: float, attempts: Mapping[str, Attempt]) -> Fit:
-    answers = {name: _answer(attempt, budget_bytes) for name, attempt in attempts.items()}
-    return Fit(model, budget_bytes, max_slowdown, **answers)
+def summarise(model: str, case: Case, fitter: Fitter) -> Fit:
+    attempts = fitter.answers()
+    answers = {name: _answer(each, fitter.budget_bytes, name in fitter.hurried) for name, each in attempts.items()}
+    settings = {name: value for name, value in asdict(case).items() if name != "batch_size"}
+    return Fit(model, settings, fitter.budget_bytes, fitter.max_slowdown, **answers)
 
 
-def _answer(attempt: Attempt, budget_bytes: int) -> Answer:
+def _answer(attempt: Attempt, budget_bytes: int, timed_out: bool) -> Answer:
     graph, costs, plan = attempt.batch.graph, attempt.batch.costs, attempt.plan
     live_bytes = (plan_timeline(graph, costs, plan) if plan else eager_timeline(graph, costs)).live_bytes
     at_peak = live_bytes[:, live_bytes.sum(axis=0).argmax()].tolist()
@@ -73,7 +82,7 @@ def _answer(attempt: Attempt, budget_bytes: int) -> Answer:
     parts[_GAPS] = plan.promise_bytes - plan.peak_bytes if plan else 0
     batch_size = attempt.batch.size if attempt.peak_bytes <= budget_bytes else None
     time_s = attempt.slowdown * costs.total_s
-    return Answer(batch_size, attempt.slowdown, time_s, attempt.peak_bytes, parts, costs.basis)
+    return Answer(batch_size, attempt.slowdown, time_s, attempt.peak_bytes, parts, costs.basis, timed_out)
 
 
 def _words(part: str) -> str:

@@ -6,7 +6,7 @@ so it never names a smaller batch.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
@@ -61,6 +61,8 @@ class Fitter:
     timeout_s: float
     """For all the solves together. Capturing and measuring are outside it."""
     placing: bool
+    hurried: set[str] = field(default_factory=set)
+    """The levers whose search ran out of time."""
 
     def answers(self) -> dict[str, Attempt]:
         """Where a lever fits no batch, its attempt is the lowest found at the smallest one."""
@@ -140,6 +142,8 @@ class Fitter:
             if start is None or start.time_s > cap_s:
                 start = reorder(batch.graph, batch.costs, limits.share(0.25))
             start = search.descend(start, limits, cap_s, effort=0.5)
+            if limits.expired:
+                self.hurried.add("spill" if levers.spill else "recompute")
             # Any layout within the budget would do, but its needless gaps would hide how far these steps reach.
             placed = self._placed(batch, start, allowance(0.15), start.peak_bytes * (1 + _GAP_ROOM))
             if (time_s := placed.slowdown * batch.costs.total_s) <= most_s:

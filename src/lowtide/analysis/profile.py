@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -93,9 +94,12 @@ def profile(
     how = measuring.Settings(device, threads, warm_up, repeats, transfers=False)
 
     graphs = {name: load(spec, case) for name, spec in specs.items()}  # all first, so that a refusal comes early
-    graphs = {name: graph for name, graph in graphs.items() if chosen.operators(graph)}
+    empty = [name for name, graph in graphs.items() if not chosen.operators(graph)]
+    graphs = {name: graph for name, graph in graphs.items() if name not in empty}
     if not graphs:
         raise InputError("no operator passes the filters; they look at types (addmm) and module paths (layer1.0.conv1)")
+    if empty:
+        warnings.warn(f"lowtide leaves out {', '.join(empty)}, where no operator passes the filters", stacklevel=2)
     for graph in graphs.values() if step else ():
         _require_runnable(graph, case, step)
     known: dict[str, Any] = {}

@@ -55,9 +55,8 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    budgets = [None if budget.lower() == "none" else budget for budget in options.budget or ()]
     compiling = options.backend, options.dynamic, options.activation_memory_budget
-    methods = choose_methods(options.methods, budgets, options.spill, options.timeout, *compiling)
+    methods = choose_methods(options.methods, options.budget, options.spill, options.timeout, *compiling)
     settings = Settings(options.steps, options.threads, options.method_timeout, options.snapshots)
     spec, case = choose(options.source, **model_settings(options))
     comparison = compare_case(spec, case, methods, settings, _announce if sys.stderr.isatty() else None)

@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import sys
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
 from lowtide.cli.arguments import count, seconds
-from lowtide.cli.sources import MODEL_HELP, add_model_flags, model_settings
+from lowtide.cli.sources import MODEL_HELP, add_model_flags, model_settings, output_aside
 from lowtide.core.budget import format_bytes
 from lowtide.core.errors import BudgetError
 
@@ -24,7 +22,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
     parser.add_argument("--costs", choices=("measure", "estimate"), help="default: measure; estimate runs no kernel")
     parser.add_argument("--threads", type=count, metavar="N", help="for measuring (default: PyTorch's own)")
-    add_model_flags(parser)
+    add_model_flags(parser, batch_help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
 
@@ -32,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     from lowtide.analysis.fit import fit
 
     given = {name: getattr(options, name) for name in _OPTIONS if getattr(options, name) is not None}
-    with redirect_stdout(sys.stderr):  # a model's own code may print
+    with output_aside():
         found = fit(options.source, options.budget, **given, **model_settings(options))
     print(json.dumps(asdict(found)) if options.json else found)
     if found.spill.batch_size is None:

@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from lowtide.cli.arguments import count
-from lowtide.cli.sources import MODEL_HELP, add_model_flags, model_settings
+from lowtide.cli.sources import MODEL_HELP, add_model_flags, model_settings, output_aside
 
 _FILTERS = {
     "include": "count only operators whose type or module path matches; may be repeated",
@@ -46,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
     from lowtide.analysis.profile import profile
 
     given = {name: getattr(options, name) for name in _OPTIONS if getattr(options, name) is not None}
-    with redirect_stdout(sys.stderr):  # a model's own code may print
+    with output_aside():
         found = profile(*options.sources, **given, **model_settings(options))
     files = f"The whole tables are in {options.output}" if options.output else "-o FOLDER writes the whole tables"
     print(json.dumps(vars(found)) if options.json else f"{found}\n\n{files}")

@@ -1,8 +1,10 @@
 """Turns a SOURCE on the command line into a graph: a model that is captured, or a graph file."""
 
 import argparse
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,10 @@ class Source:
     case: dict[str, Any] | None
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, batch_help: str = "default: 1") -> None:
     group = parser.add_argument_group("for a model")
     group.add_argument("--mode", choices=MODES, help="default: train")
-    group.add_argument("--batch-size", type=count, metavar="N", help="default: 1")
+    group.add_argument("--batch-size", type=count, metavar="N", help=batch_help)
     group.add_argument("--seq-len", type=count, metavar="N", help="default: the model's own")
     group.add_argument("--optimizer", choices=tuple(OPTIMIZERS), type=str.lower, help="default: sgd")
     group.add_argument("--dtype", choices=DTYPES, help="default: float32")
@@ -70,7 +72,22 @@ def load_source(options: argparse.Namespace, defaults: dict[str, Any] | None = N
     spec, case = choose(options.source, **recorded | given)
     from lowtide.zoo.load import load
 
-    return Source(load(spec, case), None, asdict(case))
+    with output_aside():
+        return Source(load(spec, case), None, asdict(case))
+
+
+@contextmanager
+def output_aside() -> Iterator[None]:
+    """What a model's own code prints, or a program that it starts, goes with the errors and stays out of `--json`."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def progress(what: str) -> Callable[[int, int], None] | None:

@@ -38,6 +38,11 @@ def blaming(doing: str) -> Iterator[None]:
         yield
     except (LowtideError, MemoryError, torch.OutOfMemoryError):
         raise
+    except SystemExit as error:
+        raise InputError(
+            f"cannot {doing}: its code exits with {error.code!r}. Put a script's own work, such as parsing arguments, "
+            'under `if __name__ == "__main__":`'
+        ) from error
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise InputError(f"cannot {doing}: {type(error).__name__}: {cause}") from error
@@ -64,7 +69,8 @@ def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
     autocast = {"dtype": getattr(torch, case.autocast or "bfloat16"), "enabled": case.autocast is not None}
 
     def infer(*args: Any, **kwargs: Any) -> Any:
-        kwargs.pop("labels", None)
+        if spec.transformers:
+            kwargs.pop("labels", None)
         with torch.no_grad(), torch.autocast(device.type, **autocast):
             return _predictions(model(*args, **kwargs))
 
@@ -93,14 +99,17 @@ def _predictions(output: Any) -> list[torch.Tensor]:
 
 
 def _loss(output: Any) -> torch.Tensor:
-    """The model's own loss, or else cross entropy over each head's second dimension, against class zero."""
-    if getattr(output, "loss", None) is not None:
-        return output.loss
+    """The model's own loss; or cross entropy over each head's second dimension, or its mean if that has one class."""
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if own is not None:
+        return own.mean() if own.dim() else own
+    if not (heads := _predictions(output)):
+        raise InputError("the model returns no floating-point tensor to train on; return its logits or its loss")
     losses = [
         functional.cross_entropy(head, head.new_zeros((len(head), *head.shape[2:]), dtype=torch.long))
-        if head.dim() > 1
+        if head.dim() > 1 and head.shape[1] > 1
         else head.mean()
-        for head in _predictions(output)
+        for head in heads
     ]
     return sum(losses[1:], losses[0])
 
@@ -140,4 +149,10 @@ def _factory(spec: ModelSpec, batch_size: int, seq_len: int | None) -> Made:
     model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, nn.Module) or not isinstance(inputs, torch.Tensor | tuple | list | Mapping | None):
         raise InputError(f"the factory {spec.factory!r} must return a module, or a module and its inputs")
+    sizes = {size for leaf in private.tree_leaves(inputs) if torch.is_tensor(leaf) for size in leaf.shape}
+    if inputs is not None and "batch_size" not in accepted and batch_size not in (1, *sizes):
+        raise InputError(
+            f"the inputs of {spec.factory!r} are not a batch of {batch_size}. "
+            "Give the factory a `batch_size` parameter, and size its inputs by it"
+        )
     return model, (inputs,) if torch.is_tensor(inputs) else dict(inputs) if isinstance(inputs, Mapping) else inputs

@@ -132,6 +132,10 @@ def choose(source: str | PathLike[str], **settings: Any) -> tuple[ModelSpec, Cas
     valid = {each.name for each in fields(Case)}
     for key in settings.keys() - valid:
         raise unknown("setting", key, [*valid, *_MODEL_SETTINGS])
+    if isinstance(settings.get("optimizer"), str):
+        settings["optimizer"] = settings["optimizer"].lower()
+    if isinstance(settings.get("autocast"), bool):
+        settings["autocast"] = AUTOCASTS[0] if settings["autocast"] else None
     case = Case(**settings)
     return find_spec(source, **of_model), case
 
@@ -141,7 +145,9 @@ def find_spec(
 ) -> ModelSpec:
     """`source` is a config folder, a known name, `package.module:factory`, a torchvision name or a Hugging Face id."""
     if not isinstance(source, str | PathLike) or not str(source).strip():
-        raise InputError(f"the source is {source!r}; it must be a model's name, a folder or package.module:factory")
+        raise InputError(
+            f"the source is {source!r}; it must be text: a model's name, a folder or package.module:factory"
+        )
     if not isinstance(options or {}, Mapping) or not isinstance(trust_remote_code, bool):
         raise InputError("`options` must be a mapping, and `trust_remote_code` true or false")
     spec = _named(str(source))

@@ -62,6 +62,7 @@ def _compile(backend: str, dynamic: bool, share: float | None) -> Method:
 
 
 def _lowtide(budget: Any, spill: bool, timeout_s: float) -> Method:
+    budget = None if str(budget).lower() == "none" else budget
     if budget != PEERS_MEMORY:
         parse_budget(budget)
     budget = None if budget is None else str(budget)
