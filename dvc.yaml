@@ -92,7 +92,16 @@ stages:
           persist: true # turns off the run cache, so that a run's last lines always count the failures
 
 plots:
-  - Time added against memory saved:
+  - Median time added at each target:
+      template: linear
+      x: saving
+      y:
+        results/plots/remat_median.csv: overhead
+        results/plots/spill_median.csv: overhead
+        results/plots/joint_median.csv: overhead
+      x_label: share of the reordered peak to save
+      y_label: added time over the step's (predicted)
+  - Each case's time added against memory saved:
       template: scatter
       x: saving
       y:

@@ -102,6 +102,7 @@ def _models(key: str, value: Any) -> None:
         spec_of(name)
 
 
+_HEADER = re.compile(rb"#\s*@package\s+models\b")
 _TEXT = _rule(lambda value: isinstance(value, str), "a name")
 _SWITCH = _rule(lambda value: isinstance(value, bool), "true or false")
 _POSITIVE = _number(lambda value: value > 0, "a number above 0")
@@ -169,10 +170,14 @@ def validate() -> None:
     if settings.get("conf_digest") != conf_digest():
         raise InputError(
             "conf/ has changed since params.yaml was composed from it, and `dvc repro` reads only params.yaml. "
-            "Run `dvc exp run`, which composes it, or `python -m stages.compose` and then `dvc repro`"
+            "Run `dvc exp run`, which composes it, or `python -m stages.compose` and then `dvc repro`. "
+            "A queued experiment sees only files that git tracks, so `git add` any new one first"
         )
     if "model" in settings:
-        raise InputError("a file in conf/model/ lacks its first line, which must be `# @package models`")
+        plain = [path.name for path in (CONF / "model").glob("*.yaml") if not _HEADER.match(path.read_bytes())]
+        raise InputError(
+            f"in conf/model/, {', '.join(plain) or 'a file'} must start with `# @package models`, in UTF-8 with no BOM"
+        )
     _SETTINGS("", settings)
     files = model_files(settings["models"])
     if (settings["model_files"], settings["compared"]) != (files, compared(files, settings["compare"]["models"])):

@@ -47,6 +47,9 @@ def test_the_summary_leaves_a_missed_target_out_of_its_mean():
 def test_plots_show_the_saving_that_was_reached():
     points = read(plots([row(chain_case())], SAVINGS)["remat"])
     assert [(point["saving"], point["overhead"]) for point in points] == [("0.125", "0.2"), ("0.3", "0.9")]
+    assert read(plots([row(chain_case())], SAVINGS)["remat_median"]) == [
+        {"saving": "0.1", "overhead": "0.2", "cases": "1"}
+    ]
 
 
 def test_the_allocators_figures_fill_models_cuda_columns():

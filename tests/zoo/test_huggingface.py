@@ -91,6 +91,7 @@ def test_remote_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
         ({"model_type": "llama", **TEXT}, {"num_attention_heads": 5}, "cannot build"),
         ({"model_type": "llama", "attn_implementation": "someone/kernel", **TEXT}, {}, "may fetch code"),
         ({"model_type": "lama"}, {}, "model_type 'lama'"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLm"], **TEXT}, {}, "no class 'BertForMaskedLm'"),
         ({}, {}, "model_type None"),
     ],
 )

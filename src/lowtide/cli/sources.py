@@ -12,6 +12,7 @@ from typing import Any
 from lowtide.cli.arguments import assignment, count
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError
+from lowtide.core.files import read_bytes
 from lowtide.core.graph import Graph
 from lowtide.zoo.spec import AUTOCASTS, DEVICES, DTYPES, MODES, OPTIMIZERS, Case, choose
 
@@ -61,7 +62,7 @@ def load_source(options: argparse.Namespace, defaults: dict[str, Any] | None = N
     """`defaults` are the settings that a plan records. A file cannot ask for trust, nor pass options to code."""
     given = model_settings(options)
     path = Path(options.source)
-    if path.is_file() or path.suffix.lower() == ".json":
+    if (path.is_file() or path.suffix.lower() == ".json") and not _is_model_config(path):
         from lowtide.core.nodelink import read_problem
 
         if given:
@@ -74,6 +75,10 @@ def load_source(options: argparse.Namespace, defaults: dict[str, Any] | None = N
 
     with output_aside():
         return Source(load(spec, case), None, asdict(case))
+
+
+def _is_model_config(path: Path) -> bool:
+    return path.name == "config.json" and path.is_file() and b'"model_type"' in read_bytes(path)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 const PROBLEMS = { order: "Order", address: "Addresses", ...DATA.levers };
 const basisOfPicture = (item, picture) => basisOf([item], picture.spills > 0);
-const targetOf = (point) => `${DATA.levers[point.lever]}, ${point.clipped ? `${percent(point.reached, 0)} (its limit)` : `${percent(point.saving, 0)} less`}`;
+const targetOf = (point) => `${DATA.levers[point.lever]}, ${point.clipped ? `${percent(point.reached, 0)} (lowest found)` : `${percent(point.saving, 0)} less`}`;
 
 function aboutCase(item) {
   const { row } = item;
@@ -114,6 +114,7 @@ function runsCard(item) {
     return wide(note("No plan of this case was run beside eager", reasons ? `: ${reasons}` : "."));
   }
   return wide(card("Run beside eager", "measured", note(reasons),
+    note("A measured peak also holds Python's objects and the libraries' buffers: some MiB, which no plan counts."),
     table(["Plan", "Result", "Measured peak", "Promised (simulated)", "Measured time", "Predicted (simulated)"], runs.map(line))));
 }
 

@@ -31,7 +31,8 @@ function typical(items, way) {
   const saved = found.map((each) => each.saved);
   const middle = median(saved);
   const overhead = median(found.filter((each) => each.saved >= middle).map((each) => each.overhead));
-  return found.length ? { saved: middle, overhead, least: Math.min(...saved), most: Math.max(...saved) } : null;
+  const dearest = Math.max(...found.map((each) => each.overhead));
+  return found.length ? { saved: middle, overhead, dearest, least: Math.min(...saved), most: Math.max(...saved) } : null;
 }
 
 // The weakest basis among these cases. A figure that involves spills also rests on the transfer rates.

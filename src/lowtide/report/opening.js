@@ -55,7 +55,8 @@ function leverCards() {
       html("p", { class: "figure" }, change(found.saved)),
       bar([Math.min(1, 1 - found.saved), `var(--${way})`, "The peak, as a share of eager's"]),
       html("p", { class: "price" }, `for ${price(found.overhead)}`),
-      note(LEADING.length > 1 ? `Cases save ${percent(found.least, 0)} to ${percent(found.most, 0)}.`
+      note(LEADING.length > 1 ? `Cases save ${percent(found.least, 0)} to ${percent(found.most, 0)}` +
+        (found.dearest > 0 ? `, for at most ${price(found.dearest)}.` : ".")
         : `The peak is ${bytes(outcome(LEADING[0], way).size)}.`));
   });
   return [

@@ -5,7 +5,7 @@ An empty cell was not computed.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from lowtide.core.plan import Solve
@@ -137,8 +137,8 @@ def failure(each: Row) -> str | None:
 def summary(rows: Sequence[Row], savings: Sequence[float]) -> dict[str, Any]:
     """Few enough numbers to compare experiments by. A lever's overhead is a mean over the cases that met the target."""
 
-    def cells(column: str, among: Sequence[Row] = rows) -> list[float]:
-        return [each[column] for each in among if each.get(column) is not None]
+    def cells(column: str) -> list[float]:
+        return [each[column] for each in rows if each.get(column) is not None]
 
     def mean(values: list[float]) -> float | None:
         return fmean(values) if values else None
@@ -163,10 +163,15 @@ def summary(rows: Sequence[Row], savings: Sequence[float]) -> dict[str, Any]:
         if deepest:
             found[lever] = {"mean_deepest_saving": fmean(deepest)}
         for saving, head in heads.items():
-            if met := [each for each in rows if each.get(f"{head}.clipped") is False]:
-                figures = {"cases": len(met), "overhead": mean(cells(f"{head}.overhead", met))}
+            if met := _overheads(rows, head):
+                figures = {"cases": len(met), "overhead": fmean(met)}
                 found[lever][f"saving_{100 * saving:g}".replace(".", "_")] = figures
     return found
+
+
+def _overheads(rows: Sequence[Row], head: str) -> list[float]:
+    """Of the cases that met this target."""
+    return [each[f"{head}.overhead"] for each in rows if each.get(f"{head}.clipped") is False]
 
 
 def _reached(each: Row, heads: Iterable[str]) -> list[float]:
@@ -188,4 +193,7 @@ def plots(rows: Sequence[Row], savings: Sequence[float]) -> dict[str, str]:
             if f"{head}.reached" in each
         ]
         frames[lever] = pd.DataFrame(points, columns=["case", "saving", "overhead"])
+        typical = [(saving, met) for saving in sorted(savings) if (met := _overheads(rows, prefix(lever, saving)))]
+        medians = [(saving, median(met), len(met)) for saving, met in typical]
+        frames[f"{lever}_median"] = pd.DataFrame(medians, columns=["saving", "overhead", "cases"])
     return {name: frame.to_csv(index=False, lineterminator="\n") for name, frame in frames.items()}

@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _CompileTimer(event.Listener):
-    """Adds up the time spent compiling, which no solver's deadline should pay for."""
+    """Adds up the time spent compiling kernels or loading them, which no solver's deadline should pay for."""
 
     def __init__(self) -> None:
         self.depth = 0
@@ -44,7 +44,7 @@ event.register("numba:compile", _TIMER)
 
 
 def clock_s() -> float:
-    """Monotonic seconds, less the time spent compiling kernels."""
+    """Monotonic seconds, less the time spent compiling kernels or loading them from the cache."""
     return (_TIMER.started_s if _TIMER.depth else time.monotonic()) - _TIMER.total_s
 
 
@@ -85,6 +85,14 @@ class _CacheImpl(caching.CompileResultCacheImpl):
 
 class _Cache(caching.FunctionCache):
     _impl_class = _CacheImpl
+
+    def load_overload(self, *args: Any) -> Any:
+        """The first load in a process sets up numba's whole runtime, which would use up a short timeout."""
+        _TIMER.on_start(None)
+        try:
+            return super().load_overload(*args)
+        finally:
+            _TIMER.on_end(None)
 
 
 def kernel(function: F) -> F:

@@ -8,7 +8,7 @@ from lowtide.solve.compiled import clock_s
 @dataclass(frozen=True)
 class Limits:
     deadline_s: float
-    """On `clock_s`, which stands still while a kernel is compiled for the first time."""
+    """On `clock_s`, which stands still while a kernel is compiled or loaded."""
     solver: str | None = None
     """The Pyomo solver for the ILPs; None leaves them out."""
     order_gap: float = 0.005

@@ -95,6 +95,11 @@ def _model(spec: ModelSpec, config: Any, dtype: torch.dtype) -> Any:
             head = heads[0]
         elif isinstance(named, type) and issubclass(named, library.PreTrainedModel):
             return named._from_config(config, dtype=dtype)
+        elif config.architectures:
+            raise InputError(
+                f"transformers has no class {config.architectures[0]!r}, which {spec.name} names under "
+                f"`architectures`. Correct that, or choose a `head` in a model's file. It may be its own code. {_TRUST}"
+            )
         elif type(config) in library.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
             head = "seq2seq_lm"
         else:

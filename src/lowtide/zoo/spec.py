@@ -1,6 +1,7 @@
 """What to build and how to run it, as checked data. A known model needs no torch, so a mistake is refused at once."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
@@ -12,6 +13,7 @@ from typing import Any
 import yaml
 
 from lowtide.core.errors import InputError, unknown
+from lowtide.core.files import naming, read_bytes
 
 MODES = ("train", "eval")
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -122,8 +124,25 @@ def known_specs() -> dict[str, ModelSpec]:
     """The models that come with lowtide: those in the wheel, or those in conf/model/ beside the source."""
     packaged = Path(__file__).with_name("configs")
     folder = packaged if packaged.is_dir() else Path(__file__).parents[3] / "conf" / "model"
-    entries = (entry for path in sorted(folder.glob("*.yaml")) for entry in yaml.safe_load(path.read_bytes()).items())
-    return {name: parse_spec(name, given) for name, given in entries}
+    return {spec.name: spec for path in sorted(folder.glob("*.yaml")) for spec in _specs_in(path)}
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-5 as a number, as YAML 1.2 and the pipeline do."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def _specs_in(path: Path) -> list[ModelSpec]:
+    with naming(path):
+        try:
+            entries = yaml.load(read_bytes(path), _Loader) or {}
+        except yaml.YAMLError as error:
+            raise InputError(f"this is not valid YAML: {' '.join(str(error).split())}") from None
+        if not isinstance(entries, Mapping):
+            raise InputError("this must be a model's name, with its keys under it")
+        return [parse_spec(str(name), given) for name, given in entries.items()]
 
 
 def choose(source: str | PathLike[str], **settings: Any) -> tuple[ModelSpec, Case]:
@@ -157,7 +176,7 @@ def find_spec(
 
 def _named(source: str) -> ModelSpec:
     names = {name: spec for spec in known_specs().values() for name in (spec.name, *spec.aliases)}
-    path = Path(source)
+    path = Path(source).parent if Path(source).name == "config.json" else Path(source)
     if source in names:
         return names[source]
     if (path / "config.json").is_file():
@@ -166,6 +185,8 @@ def _named(source: str) -> ModelSpec:
         return ModelSpec(source, factory=source)
     if path.is_file():
         raise InputError(f"{source} is a file; name a model, a folder with a config.json, or package.module:factory")
+    if source.startswith((".", "/", "~")) and not path.is_dir():
+        raise InputError(f"there is no folder {path}")
     if "/" not in source:
         if find_module("torchvision") and source in import_module("torchvision.models").list_models():
             return ModelSpec(source, torchvision=source)

@@ -38,12 +38,11 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
     schedule = schedule_of(problem, np.arange(count))
     first_bytes = peak_bytes(problem, schedule)
     bound_bytes = _search(problem, schedule, limits)
-    method = "search" if peak_bytes(problem, schedule) < first_bytes else "eager"
     brief = replace(limits, deadline_s=min(limits.deadline_s, clock_s() + _ILP_S))
-    if limits.solver and _open(problem, schedule, bound_bytes, limits) and _polish(problem, schedule, brief):
-        method = f"ilp:{limits.solver}"
+    polished = limits.solver and _open(problem, schedule, bound_bytes, limits) and _polish(problem, schedule, brief)
     tidy(problem, schedule, peak_bytes(problem, schedule))
     found_bytes = peak_bytes(problem, schedule)
+    method = f"ilp:{limits.solver}" if polished else "search" if found_bytes < first_bytes else "eager"
     steps = run_steps(costs, schedule.order.tolist())
     solve = Solve("order", method, found_bytes, bound_bytes, "every order", clock_s() - started_s)
     time_s = costs.total_s
