@@ -69,7 +69,8 @@ def measure(model: str, settings: dict[str, Any], method: Method, reference: Pat
         return Row(method.kind, method.label, "skipped", "the time limit was reached")
     reference.mkdir(exist_ok=True)
     how = Settings(steps=10 if settings["device"] == "cuda" else 1, method_timeout_s=left_s)
-    return run_job(Job(*choose(model, **settings), method, how, str(reference), method.label == "eager", None))[0]
+    row, _ = run_job(Job(*choose(model, **settings), method, how, str(reference), method.label == "eager", None))
+    return replace(row, status="skipped", cause="the time limit was reached") if row.status == "timed out" else row
 
 
 def tabulate(rows: list[dict[str, Any]]) -> pd.DataFrame:

@@ -122,6 +122,25 @@ def the_peak_is_within_the_promise(device):
 
 
 @check
+def clipping_gives_eagers_bits(device):
+    def make():
+        loop = wide(device)
+        model, optimizer = loop.state
+
+        def step(x, y):
+            functional.cross_entropy(model(x), y).backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+            optimizer.zero_grad()
+            return norm
+
+        loop.step = step
+        return loop
+
+    assert_trains_as_eager(make)
+
+
+@check
 def host_inputs_checkpoints_and_items_work(device):
     def make():
         loop = on(device, mlp(dropout=0.2), [])

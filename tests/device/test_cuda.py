@@ -198,3 +198,17 @@ def test_a_kernel_that_scratch_data_could_make_assert_is_not_run_on_a_gpu():
 
     graph = capture(function, (), (torch.ones(4), torch.ones(4, dtype=bool), torch.zeros(2, dtype=int)), {}).graph
     assert [takes_any_data(operator) for operator in graph.operators] == [True, True, True, False]
+
+
+def test_clipping_on_a_gpu_is_recorded_with_eagers_foreach_kernels():
+    def step(x):
+        model(x).sum().backward()
+        return nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    graph = capture(step, (model := nn.Linear(4, 4),), (torch.ones(2, 4),), {}, device="cuda").graph
+    assert {"aten._foreach_norm.Scalar", "aten._foreach_mul_.Tensor"} <= {each.target for each in graph.operators}
+
+
+def test_a_wait_for_another_stream_is_refused(fake):
+    with pytest.raises(CaptureError, match="wait_stream cannot be replayed"):
+        capture(lambda x: (x + 1, torch.cuda.Stream.wait_stream(None, None)), (), (fake(1),), {})

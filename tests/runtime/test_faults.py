@@ -126,3 +126,16 @@ def test_other_threads_allocate_as_usual_during_a_step():
     stop.set()
     thread.join()
     assert not any(start <= address < start + step.plan.arena_peak_bytes for address in addresses)
+
+
+def test_a_profile_that_ran_out_of_memory_warns_and_is_not_kept(monkeypatch):
+    def starve(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    model, x = torch.nn.Conv2d(4, 4, 3).eval(), torch.ones(2, 4, 13, 11)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="ran out of memory"):
+        patch.setattr("lowtide.measure.profile.measure_kernel", starve)
+        lowtide.optimize(model, timeout=1)(x)
+    healthy = lowtide.optimize(model, timeout=1)
+    healthy(x)
+    assert healthy.plan.costs == "measured"

@@ -106,3 +106,9 @@ def test_a_folder_without_a_readable_config_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": ')
     with pytest.raises(InputError, match="JSON"):
         load(find_spec(tmp_path), Case())
+
+
+def test_a_mask_that_masks_nothing_is_dropped_at_any_batch():
+    spec = find_spec("llama", TEXT | {"num_key_value_heads": 1})
+    small, large = (load(spec, Case("eval", batch_size)) for batch_size in (2, 512))
+    assert [each.target for each in large.operators] == [each.target for each in small.operators]

@@ -16,6 +16,8 @@ from lowtide.capture.calls import View, arguments, decode, find_operator, flat_r
 from lowtide.core.graph import Operator, Role
 
 MAX_BYTES = 16 * 2**20
+_INPUT_COPIES = 32
+"""A mask is worked out from a few tensors of the tokens' size, so the limit grows with the inputs."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,12 @@ class Constants:
     def recipe(self, view: View, from_inputs: bool) -> Recipe | None:
         storages, homes = self._builder.storages, self._builder.values
         wanted, needed, size_bytes = {view.value}, [], 0
+        inputs_bytes = sum(storage.size_bytes for storage in storages if storage.role is Role.INPUT)
+        limit_bytes = MAX_BYTES + _INPUT_COPIES * inputs_bytes
         for operator in reversed(self._builder.operators):
             if wanted.intersection(operator.results):
                 size_bytes += sum(storages[homes[value]].size_bytes for value in operator.makes)
-                if operator.random or operator.once or size_bytes > MAX_BYTES:
+                if operator.random or operator.once or size_bytes > limit_bytes:
                     return None
                 wanted = wanted.difference(operator.results).union(operator.reads)
                 needed.append(operator)

@@ -5,6 +5,7 @@ that change its memory most are assumed: fused dropout, and memory-efficient att
 """
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,14 +18,18 @@ from lowtide.capture.methods import StandIn, replaced
 from lowtide.capture.recorder import Recorder
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_WAITS = (torch.cuda.Stream, "wait_stream"), (torch.cuda.Stream, "wait_event"), (torch.cuda.Event, "wait")
 
 
 def guarding_gpu(recorder: Recorder) -> AbstractContextManager[None]:
-    stand_ins: list[StandIn] = [
-        (owner, name, _recurrent(recorder, getattr(owner, name)))
-        for owner in (private.RNN_OWNERS if recorder.builder.device.type == "cuda" else ())
-        for name in _RECURRENT
-    ]
+    stand_ins: list[StandIn] = []
+    if recorder.builder.device.type == "cuda":
+        stand_ins += [
+            (o, name, _recurrent(recorder, getattr(o, name))) for o in private.RNN_OWNERS for name in _RECURRENT
+        ]
+        stand_ins += [(owner, name, _waiting(recorder, getattr(owner, name))) for owner, name in _WAITS]
+        # A GPU's foreach norm adds up in another order than its plain one, so a recording must choose as eager does.
+        stand_ins.append((*private.FOREACH_TYPES, [*getattr(*private.FOREACH_TYPES), private.FakeTensor]))
     if recorder.builder.is_assumed:
         for name, assumed in (("scaled_dot_product_attention", _attention), ("dropout", _dropout)):
             stand_ins.append((functional, name, assumed(recorder, getattr(functional, name))))
@@ -44,6 +49,18 @@ def _recurrent(recorder: Recorder, real: Callable[..., Any]) -> Callable[..., An
         return real(sequence, *args, **kwargs)
 
     return run
+
+
+def _waiting(recorder: Recorder, real: Callable[..., Any]) -> Callable[..., Any]:
+    """A wait is no operator, so no later call would make it. PyTorch's own are for streams that a plan does not use."""
+
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if recorder in private.active_modes() and not caller.startswith(("torch.", "lowtide.")):
+            recorder.refuse(f"a CUDA stream's {real.__name__} cannot be replayed. Wait before you call the step")
+        return real(*args, **kwargs)
+
+    return wait
 
 
 def _dropout(recorder: Recorder, real: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

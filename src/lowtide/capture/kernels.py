@@ -16,6 +16,11 @@ Call = tuple[OpOverload, tuple[Any, ...], dict[str, Any]]
 RUNNING_STATISTICS = (3, 4)
 """Positions of the running mean and variance among a batch norm's arguments, forward and backward."""
 _BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
+_FUSED_ATTENTION = {
+    "aten._transformer_encoder_layer_fwd.default": (3, 5, 14, 16),
+    "aten._native_multi_head_attention.default": (5, 7),
+}
+"""The positions of each one's weight matrices."""
 _GRAD_MODE_READERS = {aten.mkldnn_rnn_layer.default}
 _EMPTY = {aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default}
 _FILLED = {aten.zeros_like.default: 0, aten.new_zeros.default: 0, aten.ones_like.default: 1, aten.new_ones.default: 1}
@@ -90,7 +95,10 @@ def draws_wide_mask(operator: OpOverload, args: Sequence[Any]) -> bool:
 
 
 def run_fake(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The fake kernel for grouped products, which mixtures of experts use, takes only the types that a GPU does."""
+    """The operator on fake tensors, with the faults of two fake kernels put right."""
+    if operator is aten.native_layer_norm_backward.default:  # the real one's results are always contiguous
+        return tuple(each if each is None else each.contiguous() for each in operator(*args, **kwargs))
+    # The one for grouped products, which mixtures of experts use, takes only the types that a GPU does.
     if str(operator) != "aten._grouped_mm.default" or args[0].dtype is torch.bfloat16:
         return operator(*args, **kwargs)
     left, right = args[:2]
@@ -135,10 +143,15 @@ def without_template(operator: OpOverload, result: Any) -> Call | None:
 
 def flops(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
     """Floating-point operations of matrix products, convolutions and attention; other kernels count as none."""
-    if "flash_attention_for_cpu" in str(operator):
-        backward = "backward" in str(operator)
+    target = str(operator)
+    backward = "backward" in target
+    if target.startswith("aten._scaled_dot_product"):  # PyTorch's formulas lack the CPU, and in 2.11 grouped heads
         query, key = args[backward], args[backward + 1]
         return (10 if backward else 4) * math.prod(query.shape) * key.shape[-2]
+    if target.startswith(("aten.mkldnn_rnn_layer", *_FUSED_ATTENTION)):  # each row of the input meets each weight
+        rows, weights = math.prod(args[0].shape[:-1]), _FUSED_ATTENTION.get(target, (1, 2))
+        attention = 4 * args[0].numel() * args[0].shape[-2] if target in _FUSED_ATTENTION else 0
+        return (4 if backward else 2) * rows * sum(args[at].numel() for at in weights) + attention
     formula = flop_registry.get(operator.overloadpacket)
     count = int(formula(*args, **kwargs, out_val=result)) if formula else 0
     if operator is aten.convolution_backward.default and not args[-1][0]:

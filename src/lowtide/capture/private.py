@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils._foreach_utils
 from torch._C._dynamo.guards import TensorGuards
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
@@ -37,6 +38,8 @@ GLOBAL_MODULE_HOOKS = tuple(
 )
 BACKWARD = "_engine_run_backward"
 """The function of `torch.autograd` that every backward goes through."""
+FOREACH_TYPES = torch.utils._foreach_utils, "_foreach_supported_types"
+"""The list of exact tensor types for which gradient clipping takes its foreach kernels."""
 RNN_OWNERS = torch, torch._VF
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter

@@ -142,6 +142,7 @@ class Recorder(private.TorchDispatchMode):
         for tensor in tensors:
             require_plain(tensor)
         if returned and not kernels.written_names(func) and all(map(self.builder.knows, tensors)):
+            self.whereabouts()  # so that a view's backward is charged to this module
             return result  # a view, or a question about shapes
         return self._add(*(kernels.without_template(func, result) or (func, args, kwargs)), result)
 

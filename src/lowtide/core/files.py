@@ -21,21 +21,29 @@ MAX_FILE_BYTES = 2**30
 
 def cache_folder(purpose: str) -> Path:
     """Where compiled code and plans are kept between processes. Deleting it costs only time."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lowtide")
-    return Path(os.environ.get("LOWTIDE_CACHE") or usual, purpose)
+    if chosen := os.environ.get("LOWTIDE_CACHE"):
+        return Path(chosen, purpose)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lowtide", purpose)
+    except RuntimeError:  # no home, as in some containers; nothing can be written under the null device
+        return Path(os.devnull, purpose)
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Replace the file in one move, so that a killed process leaves the old one or the new one."""
     target = path.resolve()
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
-            path.write_text(text, encoding="utf-8")
+            path.write_bytes(content)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_text(text, encoding="utf-8", newline="")
+            partial.write_bytes(content)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

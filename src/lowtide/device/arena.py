@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from lowtide.core.extras import compiler_command
 from lowtide.core.files import cache_folder
 
 SYSTEM = -1
@@ -86,7 +87,7 @@ def arena() -> Arena | None:
     except OSError as cause:
         warnings.warn(
             f"lowtide has no arena ({cause}), so it uses PyTorch's allocator and a budget covers live bytes only. "
-            "The arena needs a C++ compiler: `apt-get install g++`, or set CXX.",
+            f"The arena needs a C++ compiler: run `{compiler_command()}`, or set CXX.",
             stacklevel=2,
         )
         return None

@@ -63,6 +63,8 @@ class Live:
 
     weights: Weights = None
     updates: Mapping[int, Update] = field(default_factory=dict)
+    starved: list[str] = field(default_factory=list)
+    """Gains each kernel that found no memory beside them."""
 
 
 def profile(
@@ -174,7 +176,9 @@ def _measure(graph: Graph, index: int, device: Device, settings: Settings, live:
         return None
     try:
         return measure_kernel(graph, operator, device, settings.warm_up, settings.repeats, live.weights)
-    except (RuntimeError, IndexError, ValueError):  # it wants special data, such as a positive definite matrix
+    except (RuntimeError, IndexError, ValueError) as error:  # it may want special data, such as a definite matrix
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            live.starved.append(operator.target)
         return None
 
 

@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from itertools import takewhile
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from lowtide.core.budget import format_bytes
 from lowtide.core.errors import InputError
-from lowtide.core.files import write_text
+from lowtide.core.files import write_bytes, write_text
 from lowtide.core.graph import Graph, Operator, Phase
 
 TEXT_SUFFIXES = (".dot", ".gv")
@@ -49,18 +48,7 @@ def write_drawing(path: Path, graph: Graph) -> None:
     if done.returncode:
         cause = " ".join(done.stderr.decode(errors="replace").split())[:200]
         raise InputError(f"Graphviz failed with status {done.returncode} ({cause}); {way_out}")
-    _write_bytes(path, done.stdout)
-
-
-def _write_bytes(path: Path, content: bytes) -> None:
-    target = path.resolve()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=target.parent, prefix=".") as folder:
-            Path(folder, "partial").write_bytes(content)
-            Path(folder, "partial").replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    write_bytes(path, done.stdout)
 
 
 def dot(graph: Graph) -> str:

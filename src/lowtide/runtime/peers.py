@@ -60,6 +60,7 @@ class Peers(Alone):
         self._first_round = self._round = self._store.add(f"rounds/{position}", 0)
         self._farewell = f"left/{self._first_round}"
         self._last_refusal = ""
+        self._out_of_step = False
         self._all_refused: bool | None = None
         """Whether every rank knows of the present error; None if it has not been brought to a meeting."""
 
@@ -112,12 +113,15 @@ class Peers(Alone):
         try:
             yield
         except Exception as error:
-            if self._all_refused is None:
+            if self._all_refused is None and not self._out_of_step:
                 text = str(error) if isinstance(error, LowtideError) else f"{type(error).__name__}: {error}"
                 self._last_refusal = f" after this refusal: {text}"
                 note = {"refusal": text, "minimum_bytes": getattr(error, "minimum_bytes", None)}
                 with suppress(distributed.DistError):
                     self._all_refused = bool(self._exchange(note, PATIENCE_S))
+                if not self._all_refused:  # nobody can tell which of the others' calls will meet this note
+                    self._out_of_step = True
+                    self.leave()
             if self._all_refused:
                 on_all_ranks()
             raise
@@ -125,9 +129,15 @@ class Peers(Alone):
     def leave(self) -> None:
         if self._round > self._first_round:
             with suppress(RuntimeError):
-                self._set(self._farewell, f"rank {self._ranks[self._position]} has ended{self._last_refusal}")
+                self._set(self._farewell, f"rank {self._ranks[self._position]} has stopped{self._last_refusal}")
 
     def _meet(self, note: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
+        if self._out_of_step:
+            self._all_refused = False
+            raise RuntimeError(
+                f"the ranks are out of step, since the others did not come{self._last_refusal} "
+                "Restart them. To evaluate on one rank alone, plan the model's `.module`."
+            )
         notes = self._exchange(note, self._timeout_s)
         if notes is None:
             self._all_refused = False

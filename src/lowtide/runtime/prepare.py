@@ -1,6 +1,7 @@
 """From a call that no plan covers to a plan: capture, profile and solve. No state changes on the way."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -141,9 +142,15 @@ class Preparer:
         away = {at: home for at, home in homes.items() if self._spill and graph.storages[at].spillable}
         with spilled(away, device):
             staying = {at: tensor for at, tensor in weights.items() if at not in away}
-            costs = profile(graph, settings, known, Live(staying, recording.updates))
+            costs = profile(graph, settings, known, live := Live(staying, recording.updates))
+        if live.starved:
+            warnings.warn(
+                f"lowtide ran out of memory while it measured {live.starved[0]}, so the plan leaves out its workspace "
+                "and may exceed the budget. Free some memory, and plan again.",
+                stacklevel=1,
+            )
         skipped = (op for op, cost in zip(graph.operators, costs.operators, strict=True) if not cost.measured)
-        return costs, all(operand_bytes(graph, operator) <= limit_bytes for operator in skipped)
+        return costs, not live.starved and all(operand_bytes(graph, operator) <= limit_bytes for operator in skipped)
 
 
 def _has_arena(graph: Graph) -> bool:
