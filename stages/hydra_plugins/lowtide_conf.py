@@ -55,8 +55,9 @@ def model_file(spec: Any) -> str:
     module = str(given.get("factory", "")).partition(":")[0]
     candidates = [ROOT / str(given["transformers"]) / "config.json"] if "transformers" in given else []
     if module and all(part.isidentifier() for part in module.split(".")):
-        for folder in (ROOT, ROOT / "src", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))):
-            stem = Path(folder, *module.split(".")).absolute()
+        elsewhere = [Path(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        for folder in (ROOT, ROOT / "src", *elsewhere):
+            stem = folder.joinpath(*module.split(".")).absolute()
             candidates += [stem / "__init__.py", stem.with_suffix(".py")]
     found = next((path for path in candidates if path.is_file()), ROOT / NO_FILE)
     return (found.relative_to(ROOT) if found.is_relative_to(ROOT) else found).as_posix()

@@ -93,7 +93,7 @@ def _model(spec: ModelSpec, config: Any, dtype: torch.dtype) -> Any:
         named = getattr(library, next(iter(config.architectures or ()), ""), None)
         if heads := [name for name, auto in _AUTO_CLASSES.items() if auto in own]:
             head = heads[0]
-        elif isinstance(named, type) and issubclass(named, library.PreTrainedModel):
+        elif named is not None and hasattr(named, "_from_config"):
             return named._from_config(config, dtype=dtype)
         elif config.architectures:
             raise InputError(
@@ -129,7 +129,8 @@ def _features(spec: ModelSpec, config: Any, name: str, batch_size: int, seq_len:
         return torch.randn(spec.shapes(batch_size, seq_len)[0])
     if name == "pixel_values":
         side = getattr(config, "image_size", None) or 224
-        return torch.randn(batch_size, getattr(config, "num_channels", 3), *([side] * 2 if type(side) is int else side))
+        height, width = (side, side) if isinstance(side, int) else side
+        return torch.randn(batch_size, getattr(config, "num_channels", 3), height, width)
     if name == "input_features" and hasattr(config, "max_source_positions"):  # two frames make one position
         return torch.randn(batch_size, config.num_mel_bins, 2 * config.max_source_positions)
     raise InputError(f"{spec.name} takes `{name}`; give its shape under `inputs` in a model's file, or use a factory")

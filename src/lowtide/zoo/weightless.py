@@ -32,7 +32,7 @@ def on_meta(make: Callable[[], Made]) -> Made:
         twin = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
         return moved.setdefault(id(parameter), (parameter, twin))[1]
 
-    with register_module_parameter_registration_hook(move):
+    with register_module_parameter_registration_hook(move):  # type: ignore[arg-type]
         return make()
 
 
