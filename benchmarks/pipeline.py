@@ -38,7 +38,7 @@ def traded(row: pd.Series, lever: str) -> str:
 
 
 def print_table() -> None:
-    rows = pd.read_csv("results/results.csv").set_index(["model", "mode", "batch_size"])
+    rows = pd.read_csv("results/results.csv").set_index(["model", "mode", "batch_size"]).sort_index()
     print("| Model | Eager GiB | Reordering saves, % | Recomputing | Spilling | Inference GiB | Reordering saves, % |")
     print("|---|---|---|---|---|---|---|")
     for model in rows.index.unique("model"):
