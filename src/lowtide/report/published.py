@@ -21,7 +21,7 @@ _AT_LEAST = {("transformer", 1)}
 _ALIASES = {"resnet": "resnet18", "vgg": "vgg11"}
 _TEXT = "MODeL's text models were fed a two-word sentence at the time"
 _DOUBTS = {"mobilenet": "MODeL's MobileNet figure exceeds its own total saving"} | dict.fromkeys(
-    ("bert", "transformer", "xlmr"), _TEXT
+    ("bert", "xlmr"), _TEXT
 )
 _SETTINGS = {"optimizer": "sgd", "dtype": "float32", "autocast": None, "ranks": 1, "options": None}
 """MODeL's. A row that lacks one of these columns was made with the default, which is the same."""
