@@ -95,7 +95,9 @@ def draws_wide_mask(operator: OpOverload, args: Sequence[Any]) -> bool:
 
 
 def run_fake(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The operator on fake tensors, with the faults of two fake kernels put right."""
+    """The operator on fake tensors, with the faults of some fake kernels put right."""
+    if operator is aten._transformer_encoder_layer_fwd.default:  # PyTorch 2.11 has none
+        return args[0].new_empty(args[0].shape)
     if operator is aten.native_layer_norm_backward.default:  # the real one's results are always contiguous
         return tuple(each if each is None else each.contiguous() for each in operator(*args, **kwargs))
     # The one for grouped products, which mixtures of experts use, takes only the types that a GPU does.
