@@ -1,7 +1,7 @@
 """What each stage depends on besides artifacts: its settings, and the code that it can import.
 
 Both are written to one small file for each stage, under artifacts/inputs/, and DVC reruns a stage when its file
-changes. Listed in dvc.yaml for each of over 200 stages, they made DVC's own bookkeeping take longer than the solvers.
+changes. DVC parses params.yaml again for each stage that lists a setting, which is too slow for 200 stages.
 """
 
 import ast
