@@ -106,7 +106,10 @@ def spills_give_eagers_bits(device):
         width = 256 if device == "cpu" else 2048
         return on(device, mlp(width, 8, dropout=0.1), batches(3, 4 * width, width))
 
-    assert assert_trains_as_eager(make, budget="50%", spill=True, timeout=6).plan.spilled_bytes
+    # Beside the state and the input there is no room for one operator's operand and result, so state must move.
+    loop = make()
+    budget = 3 * sum(parameter.nbytes for parameter in loop.state[0].parameters()) + 2.75 * loop.batches[0][0].nbytes
+    assert assert_trains_as_eager(make, budget=budget, spill=True, timeout=6).plan.spilled_bytes
 
 
 @check
