@@ -31,6 +31,15 @@ def test_files_of_version_1_open_whole():
     assert len(plan.steps) == len(json.loads((STORED / "plan.json").read_text())["steps"]) > len(graph.operators)
 
 
+def test_files_of_version_1_for_one_rank_on_a_gpu_open_whole():
+    folder = STORED / "gpu_rank"
+    graph = files.read_graph(folder / "graph.json")
+    check(graph, files.read_plan(folder / "plan.json", graph), files.read_costs(folder / "profile.json", graph))
+    assert (graph.device, graph.alignment_bytes) == ("cuda", 512)
+    assert any(storage.eager_keeps for storage in graph.storages)
+    assert "distributed.all_reduce" in {operator.target for operator in graph.operators}
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
