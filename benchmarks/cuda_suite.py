@@ -23,9 +23,9 @@ import torch  # noqa: E402
 
 from lowtide.analysis.compare import Method, Row, Settings, choose_methods  # noqa: E402
 from lowtide.analysis.compare.process import Job, run_job  # noqa: E402
-from lowtide.core import files  # noqa: E402
 from lowtide.core.errors import LowtideError  # noqa: E402
 from lowtide.device.find import require_device  # noqa: E402
+from lowtide.formats import files  # noqa: E402
 from lowtide.zoo.spec import choose  # noqa: E402
 
 SIZES: dict[str, dict[str, dict[str, Any]]] = {

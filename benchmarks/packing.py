@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lowtide.core.buffers import Buffer, read_buffers
+from lowtide.formats.buffers import Buffer, read_buffers
 from lowtide.solve.limits import Limits
 from lowtide.solve.pack.table import pack_buffers
 

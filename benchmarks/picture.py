@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lowtide.core.budget import format_bytes
-from lowtide.core.files import write_text
+from lowtide.formats.files import write_text
 from lowtide.report.page import data_of
 
 Case = dict[str, Any]

@@ -17,11 +17,11 @@ from pathlib import Path
 from lowtide.core.budget import Budget, format_bytes
 from lowtide.core.costs import Cost, Costs
 from lowtide.core.errors import BudgetError
-from lowtide.core.files import read_costs, read_graph
 from lowtide.core.graph import Graph, Operator, Role, Storage
-from lowtide.core.nodelink import read_problem
 from lowtide.core.plan import Plan
 from lowtide.core.simulate import eager_plan
+from lowtide.formats.files import read_costs, read_graph
+from lowtide.formats.nodelink import read_problem
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
 from lowtide.solve.remat import Levers, Search

@@ -21,12 +21,12 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
-from lowtide.core import files
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, LowtideError, unknown
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
-from lowtide.core.records import from_json, to_json
+from lowtide.formats import files
+from lowtide.formats.records import from_json, to_json
 
 PARAMS = Path("params.yaml")
 ARTIFACTS = Path("artifacts")

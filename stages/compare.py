@@ -2,7 +2,7 @@
 
 from lowtide.analysis.compare import Method, Settings, as_csv, as_json, choose_methods, compare_case
 from lowtide.core.errors import InputError
-from lowtide.core.files import write_document, write_text
+from lowtide.formats.files import write_document, write_text
 from stages.cases import case_of, spec_of
 from stages.common import RESULTS, missing_for_running, model_argument, params, refusing, whole
 

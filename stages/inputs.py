@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from functools import cache, reduce
 from pathlib import Path
 
-from lowtide.core.files import write_text
+from lowtide.formats.files import write_text
 from stages.common import ARTIFACTS, params
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -1,7 +1,7 @@
 """Captures each case of one model as a graph, on fake tensors."""
 
 from lowtide.core.extras import install_command
-from lowtide.core.files import write_graph
+from lowtide.formats.files import write_graph
 from stages.cases import case_of, spec_of
 from stages.common import Done, Record, Refusal, cores, model_argument, params, refusing, require_device, run_stage
 

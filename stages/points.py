@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lowtide.core.costs import Costs
-from lowtide.core.records import from_json
+from lowtide.formats.records import from_json
 from lowtide.report.case import Tradeoff
 from stages.common import Record, params, reading
 

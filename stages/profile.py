@@ -4,7 +4,7 @@ from typing import Any
 
 from lowtide.core.budget import parse_bytes
 from lowtide.core.costs import estimate
-from lowtide.core.files import write_costs
+from lowtide.formats.files import write_costs
 from stages.common import (
     Done,
     Record,

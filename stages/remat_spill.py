@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from lowtide.core.files import write_plan
-from lowtide.core.records import to_json
+from lowtide.formats.files import write_plan
+from lowtide.formats.records import to_json
 from lowtide.report.points import tradeoff
 from lowtide.solve.sweep import sweep
 from stages.common import Done, Record, continue_from, cores, params, refusing

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from lowtide.core.budget import format_bytes
-from lowtide.core.files import write_plan
 from lowtide.core.simulate import eager_plan
+from lowtide.formats.files import write_plan
 from lowtide.solve.order import reorder
 from stages.common import Done, Record, continue_from, cores, params, refusing
 from stages.solving import limits

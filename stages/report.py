@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from lowtide.core.files import write_text
-from lowtide.core.records import from_json
+from lowtide.formats.files import write_text
+from lowtide.formats.records import from_json
 from lowtide.report.case import TITLES, CaseResult, Run, headline_points
 from lowtide.report.draw import write_drawing
 from lowtide.report.page import page

@@ -1,7 +1,7 @@
 """Runs plans beside eager, one case at a time. A case that this machine cannot run is marked, and is no failure."""
 
 from lowtide.core.budget import parse_bytes
-from lowtide.core.records import to_json
+from lowtide.formats.records import to_json
 from lowtide.report.case import Run
 from stages.cases import case_of, spec_of
 from stages.common import (

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from lowtide.cli.main import main
-from lowtide.core.files import write_graph
+from lowtide.formats.files import write_graph
 from tests.graphs import training_chain
 
 

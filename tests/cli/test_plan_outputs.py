@@ -6,7 +6,7 @@ from lowtide.cli import plan
 from lowtide.cli.main import main
 from lowtide.cli.sources import Source
 from lowtide.core.costs import ROOFLINES
-from lowtide.core.files import write_graph
+from lowtide.formats.files import write_graph
 from lowtide.report.page import data_of
 from tests.graphs import training_chain
 

@@ -82,7 +82,7 @@ def trains_with_the_bits_of_plain_ddp_under_a_budget_and_inside_the_arena():
 def ranks_with_other_threads_and_stored_plans_agree_on_one_plan():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         if RANK:
-            patch.setattr("lowtide.core.files.cache_folder", lambda _: Path(folder))
+            patch.setattr("lowtide.formats.files.cache_folder", lambda _: Path(folder))
         torch.set_num_threads(1 + RANK)
         try:
             step = assert_trains_as_eager(lambda: wrapped(normed))

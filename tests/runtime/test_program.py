@@ -127,7 +127,7 @@ def test_a_share_does_not_refuse_a_short_last_batch():
 
 
 def test_a_stored_plan_is_reused_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("lowtide.core.files.cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr("lowtide.formats.files.cache_folder", lambda _: tmp_path)
     first = assert_trains_as_eager(classifier, budget="80%")
     with monkeypatch.context() as patch:
         patch.delattr(prepare, "profile")

@@ -21,9 +21,9 @@ from lowtide.analysis.profile_text import as_text
 from lowtide.core.budget import format_bytes, parse_budget
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.errors import InputError, unknown
-from lowtide.core.files import write_text
 from lowtide.core.graph import Graph
 from lowtide.core.simulate import eager_plan
+from lowtide.formats.files import write_text
 from lowtide.measure import profile as measuring
 from lowtide.zoo.build import blaming, build
 from lowtide.zoo.load import load

@@ -15,8 +15,8 @@ from lowtide.analysis.profile_modules import module_path, module_rows
 from lowtide.analysis.profile_operators import CHAINS, Row, chain_rows, operator_type, time_s, type_rows
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError
-from lowtide.core.files import write_text
 from lowtide.core.graph import Graph
+from lowtide.formats.files import write_text
 
 Patterns = str | Sequence[str] | None
 Tables = dict[str, list[Row]]

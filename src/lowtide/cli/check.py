@@ -7,7 +7,7 @@ from typing import Any
 from lowtide.cli.sources import SOURCE_HELP, add_model_flags, load_source
 from lowtide.core.budget import format_bytes, parse_budget
 from lowtide.core.check import check
-from lowtide.core.files import read_costs, read_document, read_plan
+from lowtide.formats.files import read_costs, read_document, read_plan
 
 
 def register(commands: Any) -> None:

@@ -20,9 +20,9 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from lowtide.core.budget import parse_bytes
-    from lowtide.core.buffers import read_buffers, write_buffers
     from lowtide.core.errors import BudgetError
-    from lowtide.core.files import naming
+    from lowtide.formats.buffers import read_buffers, write_buffers
+    from lowtide.formats.files import naming
 
     capacity = None if options.capacity is None else parse_bytes(options.capacity, "capacity")
     table = read_buffers(options.input)

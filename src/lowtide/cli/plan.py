@@ -13,7 +13,7 @@ from lowtide.core.budget import parse_budget
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.describe import as_json, describe
 from lowtide.core.errors import InputError
-from lowtide.core.files import read_costs, write_costs, write_graph, write_plan, write_text
+from lowtide.formats.files import read_costs, write_costs, write_graph, write_plan, write_text
 from lowtide.report.draw import check_drawable, write_drawing
 
 _CURVES_SHARE = 0.25

@@ -12,8 +12,8 @@ from typing import Any
 from lowtide.cli.arguments import assignment, count
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError
-from lowtide.core.files import read_bytes
 from lowtide.core.graph import Graph
+from lowtide.formats.files import read_bytes
 from lowtide.zoo.spec import AUTOCASTS, DEVICES, DTYPES, MODES, OPTIMIZERS, Case, choose
 
 MODEL_HELP = "a model's name, a Hugging Face id or config folder, or package.module:factory"
@@ -63,7 +63,7 @@ def load_source(options: argparse.Namespace, defaults: dict[str, Any] | None = N
     given = model_settings(options)
     path = Path(options.source)
     if (path.is_file() or path.suffix.lower() == ".json") and not _is_model_config(path):
-        from lowtide.core.nodelink import read_problem
+        from lowtide.formats.nodelink import read_problem
 
         if given:
             flag = next(iter(given)).replace("_", "-").replace("options", "option")

@@ -1,1 +1,1 @@
-"""Graphs, costs, plans, their files and the checker. Nothing here imports torch."""
+"""Graphs, costs, plans, the scorer and the checker. Nothing here imports torch."""

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from lowtide.core.extras import compiler_command
-from lowtide.core.files import cache_folder
+from lowtide.formats.files import cache_folder
 
 SYSTEM = -1
 """As an offset in a script: serve this request outside the arena."""

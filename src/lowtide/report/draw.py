@@ -9,8 +9,8 @@ from pathlib import Path
 
 from lowtide.core.budget import format_bytes
 from lowtide.core.errors import InputError
-from lowtide.core.files import write_bytes, write_text
 from lowtide.core.graph import Graph, Operator, Phase
+from lowtide.formats.files import write_bytes, write_text
 
 TEXT_SUFFIXES = (".dot", ".gv")
 IMAGE_SUFFIXES = (".svg", ".png", ".pdf")

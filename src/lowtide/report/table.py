@@ -9,7 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from lowtide.core.plan import Solve
-from lowtide.core.records import to_json
+from lowtide.formats.records import to_json
 from lowtide.report.case import LEVERS, CaseResult, Run, last_solve
 
 Row = dict[str, Any]

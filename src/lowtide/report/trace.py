@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lowtide.core.costs import Costs
-from lowtide.core.files import write_text
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Action, Plan
+from lowtide.formats.files import write_text
 from lowtide.report.timeline import KINDS, RECOMPUTED, Timeline, plan_timeline
 
 TRACKS = ("operators", "recomputations", "transfers")

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Action, Plan, Solve
-from lowtide.core.records import to_json
+from lowtide.formats.records import to_json
 from lowtide.report.case import CaseResult, headline_points
 from lowtide.report.owners import alive_at_peaks, owner
 from lowtide.report.timeline import RECOMPUTED, Timeline, eager_timeline, plan_timeline

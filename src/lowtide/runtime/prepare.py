@@ -15,9 +15,9 @@ from lowtide.core.costs import Costs
 from lowtide.core.errors import BudgetError, CaptureError
 from lowtide.core.graph import Graph, Role
 from lowtide.core.plan import Plan
-from lowtide.core.records import from_json, to_json
 from lowtide.core.simulate import eager_plan
 from lowtide.device.find import require_device
+from lowtide.formats.records import from_json, to_json
 from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, Settings, profile
 from lowtide.runtime.peers import Alone

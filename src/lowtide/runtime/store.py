@@ -14,13 +14,13 @@ from typing import Any
 from lowtide.capture import private
 from lowtide.capture.calls import View, decode, encode, kernel_key
 from lowtide.capture.recorder import Corrections
-from lowtide.core import files
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
 from lowtide.core.errors import LowtideError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.device.find import require_device
+from lowtide.formats import files
 
 MAX_FILES = 300
 

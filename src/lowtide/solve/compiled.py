@@ -16,7 +16,7 @@ import numba
 from numba.core import caching, event
 from numba.extending import register_jitable
 
-from lowtide.core.files import cache_folder
+from lowtide.formats.files import cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
 

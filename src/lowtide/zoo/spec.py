@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from lowtide.core.errors import InputError, unknown
-from lowtide.core.files import naming, read_bytes
+from lowtide.formats.files import naming, read_bytes
 
 MODES = ("train", "eval")
 DTYPES = ("float32", "bfloat16", "float16", "float64")

@@ -17,13 +17,13 @@ import torch
 
 from lowtide.capture import private
 from lowtide.capture.step import capture
-from lowtide.core import files
 from lowtide.core.budget import format_bytes
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.device import resident
 from lowtide.device.find import require_device
+from lowtide.formats import files
 from lowtide.measure.allocator import allocator_figures
 from lowtide.report.case import Run
 from lowtide.runtime.program import Program

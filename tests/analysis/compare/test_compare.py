@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from lowtide.analysis.compare import Method, Settings, as_csv, as_json, choose_methods, compare, compare_case
-from lowtide.core.buffers import read_buffers
 from lowtide.core.errors import InputError
 from lowtide.device.resident import is_supported
+from lowtide.formats.buffers import read_buffers
 from lowtide.zoo.spec import Case, ModelSpec
 from tests.analysis.compare import models
 

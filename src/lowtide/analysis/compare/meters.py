@@ -15,9 +15,9 @@ import torch
 
 from lowtide.analysis.compare import private
 from lowtide.analysis.compare.equality import final_state, tensors_in
-from lowtide.core import files
 from lowtide.device import resident
 from lowtide.device.interface import Device
+from lowtide.formats import files
 from lowtide.measure.allocations import FOREVER, traced
 from lowtide.zoo.build import Workload
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowtide.analysis.compare.records import Method, Row, Settings
-from lowtide.core import files
 from lowtide.core.errors import InputError
+from lowtide.formats import files
 from lowtide.zoo.spec import Case, ModelSpec
 
 _BUILT_ONCE = ("kernels", "allocator")

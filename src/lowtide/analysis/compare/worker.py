@@ -23,10 +23,10 @@ from lowtide.analysis.compare.meters import Meter, meter_for
 from lowtide.analysis.compare.methods import rehearse, wrap
 from lowtide.analysis.compare.process import Job
 from lowtide.analysis.compare.records import OK
-from lowtide.core import files
 from lowtide.core.errors import InputError, LowtideError
 from lowtide.core.extras import compiler_command
 from lowtide.device.find import require_device
+from lowtide.formats import files
 from lowtide.zoo.build import Workload, build
 
 _NO_MEMORY = ("can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc")

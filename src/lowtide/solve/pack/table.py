@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowtide.core.buffers import Buffer
 from lowtide.core.errors import InputError
+from lowtide.formats.buffers import Buffer
 from lowtide.solve.limits import Limits
 from lowtide.solve.pack.first_fit import first_fit
 from lowtide.solve.pack.packer import Layout, fit, pack

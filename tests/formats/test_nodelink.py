@@ -4,9 +4,9 @@ import json
 import pytest
 
 from lowtide.core.errors import InputError
-from lowtide.core.files import write_graph
-from lowtide.core.nodelink import read_problem
 from lowtide.core.simulate import eager_plan
+from lowtide.formats.files import write_graph
+from lowtide.formats.nodelink import read_problem
 from tests.graphs import training_chain
 
 CHECKMATE = {

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from lowtide.core.errors import InputError
-from lowtide.core.files import naming, read_bytes, write_text
+from lowtide.formats.files import naming, read_bytes, write_text
 
 MAX_BUFFERS = 2_000_000
 MAX_NUMBER = 2**60

@@ -4,13 +4,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 
-from lowtide.core import files
 from lowtide.core.check import check
 from lowtide.core.errors import InputError
 from lowtide.core.simulate import eager_plan
+from lowtide.formats import files
 from tests.graphs import problems, training_chain
 
-STORED = Path(__file__).with_name("version_1")
+STORED = Path(__file__).parents[1] / "core" / "version_1"
 
 
 @given(problem=problems())

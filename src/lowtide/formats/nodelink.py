@@ -13,9 +13,9 @@ from typing import Any
 
 from lowtide.core.costs import Cost, Costs
 from lowtide.core.errors import InputError
-from lowtide.core.files import document_body, naming, read_json
 from lowtide.core.graph import Graph, Operator, Storage
-from lowtide.core.records import from_json
+from lowtide.formats.files import document_body, naming, read_json
+from lowtide.formats.records import from_json
 
 MAX_NODES = 2_000_000
 MAX_LINKS = 20_000_000

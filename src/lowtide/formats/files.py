@@ -13,7 +13,7 @@ from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, PlanError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Action, Plan, Step
-from lowtide.core.records import from_json, to_json
+from lowtide.formats.records import from_json, to_json
 
 VERSION = 1
 MAX_FILE_BYTES = 2**30

@@ -2,9 +2,9 @@ import csv
 
 import pytest
 
-from lowtide.core import buffers
-from lowtide.core.buffers import Buffer, Table, read_buffers, write_buffers
 from lowtide.core.errors import InputError
+from lowtide.formats import buffers
+from lowtide.formats.buffers import Buffer, Table, read_buffers, write_buffers
 
 HEADER = "id,lower,upper,size\n"
 CLEAN = HEADER + "a,0,3,1048576\nb,2,5,4\n"

@@ -1,0 +1,1 @@
+"""Reads and writes graphs, profiles, plans and buffer tables. Nothing here imports torch."""
