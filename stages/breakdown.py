@@ -1,6 +1,6 @@
 """Writes the tables of `lowtide profile` from the stored graphs and profiles, in a folder for each mode."""
 
-from lowtide.analysis.profile_tables import Filter, make_tables, write_tables
+from lowtide.analysis.profile.tables import Filter, make_tables, write_tables
 from stages.common import RESULTS, params, read_records, refusing
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lowtide.analysis.profile_tables import Filter
+from lowtide.analysis.profile.tables import Filter
 from lowtide.core.budget import parse_bytes
 from lowtide.core.errors import InputError, unknown
 from lowtide.report.case import LEVERS

@@ -6,8 +6,8 @@ import sys
 import pytest
 from hypothesis import given
 
-from lowtide.analysis.profile_operators import CHAINS
-from lowtide.analysis.profile_tables import COLUMNS, MEAN, Filter, make_tables, write_tables
+from lowtide.analysis.profile.operators import CHAINS
+from lowtide.analysis.profile.tables import COLUMNS, MEAN, Filter, make_tables, write_tables
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Phase
 from tests.graphs import Builder, problems
@@ -107,5 +107,5 @@ def test_the_files_hold_the_tables(tmp_path):
 
 
 def test_the_tables_need_no_torch():
-    program = "import sys, lowtide.analysis.profile_tables; assert not {'torch', 'pandas'} & sys.modules.keys()"
+    program = "import sys, lowtide.analysis.profile.tables; assert not {'torch', 'pandas'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", program], check=True)

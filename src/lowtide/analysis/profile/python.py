@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from lowtide.analysis.profile_operators import Row
+from lowtide.analysis.profile.operators import Row
 from lowtide.core.errors import InputError
 
 _PYTHON, _OPERATOR = "python_function", "cpu_op"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from lowtide.analysis.profile_operators import Row, operator_type, share, time_s
+from lowtide.analysis.profile.operators import Row, operator_type, share, time_s
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph, Phase
 from lowtide.core.simulate import eager_blocks

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lowtide.analysis.fit_search import Attempt, Fitter
-from lowtide.analysis.profile_text import aligned, format_time
+from lowtide.analysis.fit.search import Attempt, Fitter
+from lowtide.analysis.profile.text import aligned, format_time
 from lowtide.core.budget import format_bytes
 from lowtide.report.timeline import KINDS, eager_timeline, plan_timeline
 from lowtide.zoo.spec import Case

@@ -5,9 +5,9 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from lowtide.analysis.fit_batches import Batches
-from lowtide.analysis.fit_result import Fit, summarise
-from lowtide.analysis.fit_search import Fitter
+from lowtide.analysis.fit.batches import Batches
+from lowtide.analysis.fit.result import Fit, summarise
+from lowtide.analysis.fit.search import Fitter
 from lowtide.core.budget import format_bytes, parse_bytes
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.errors import InputError, unknown

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lowtide.analysis.fit_batches import Batches
-from lowtide.analysis.fit_search import Fitter
+from lowtide.analysis.fit.batches import Batches
+from lowtide.analysis.fit.search import Fitter
 from lowtide.core.check import check
 from lowtide.core.errors import InputError
 from tests.graphs import Builder, training_chain

@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import lowtide
-from lowtide.analysis.profile_python import call_tree
+from lowtide.analysis.profile.python import call_tree
 from lowtide.cli.main import main
 from tests.analysis import factories
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowtide.analysis.profile_modules import module_path, module_rows
-from lowtide.analysis.profile_operators import CHAINS, Row, chain_rows, operator_type, time_s, type_rows
+from lowtide.analysis.profile.modules import module_path, module_rows
+from lowtide.analysis.profile.operators import CHAINS, Row, chain_rows, operator_type, time_s, type_rows
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph

@@ -1,4 +1,7 @@
-"""`lowtide.profile`: where the time and memory of each model's step go."""
+"""`lowtide.profile`: where the time and memory of each model's step go.
+
+Only the functions import torch, so that `tables` and `text` can be imported without it.
+"""
 
 import json
 import os
@@ -10,24 +13,21 @@ from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from lowtide.analysis.profile_operators import Row
-from lowtide.analysis.profile_python import python_time, write_prof
-from lowtide.analysis.profile_tables import Filter, Patterns, make_tables, write_tables
-from lowtide.analysis.profile_text import as_text
+from lowtide.analysis.profile.operators import Row
+from lowtide.analysis.profile.tables import Filter, Patterns, make_tables, write_tables
+from lowtide.analysis.profile.text import as_text
 from lowtide.core.budget import format_bytes, parse_budget
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.errors import InputError, unknown
 from lowtide.core.graph import Graph
 from lowtide.core.simulate import eager_plan
 from lowtide.formats.files import write_text
-from lowtide.measure import profile as measuring
-from lowtide.zoo.build import blaming, build
-from lowtide.zoo.load import load
 from lowtide.zoo.spec import Case, ModelSpec, choose, known_specs
+
+if TYPE_CHECKING:
+    from lowtide.measure.profile import Settings
 
 Source = str | PathLike[str]
 
@@ -81,6 +81,9 @@ def profile(
         output: a folder for the CSV, JSON and .prof files.
         settings: of the models, such as `mode`, `batch_size`, `seq_len` and `options`.
     """
+    from lowtide.measure import profile as measuring
+    from lowtide.zoo.load import load
+
     chosen, step = Filter.of(include, exclude), "eager" if python is True else python or ""
     if costs not in COSTS:
         raise unknown("kind of costs", costs, COSTS)
@@ -147,8 +150,13 @@ def _require_runnable(graph: Graph, case: Case, step: str) -> None:
 
 
 def _interpreter(
-    spec: ModelSpec, case: Case, kind: str, budget: float | str | None, how: measuring.Settings, folder: Path | None
+    spec: ModelSpec, case: Case, kind: str, budget: float | str | None, how: "Settings", folder: Path | None
 ) -> Row:
+    import torch
+
+    from lowtide.analysis.profile.python import python_time, write_prof
+    from lowtide.zoo.build import blaming, build
+
     work = build(spec, case)
     function: Callable[..., Any] = work.step
     if kind == "planned":
@@ -167,6 +175,8 @@ def _interpreter(
 
 @contextmanager
 def _threads(count: int | None) -> Iterator[None]:
+    import torch
+
     before = torch.get_num_threads()
     if count is None:
         yield

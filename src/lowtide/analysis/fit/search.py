@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
-from lowtide.analysis.fit_batches import Batch, Batches
+from lowtide.analysis.fit.batches import Batch, Batches
 from lowtide.core.check import check
 from lowtide.core.plan import Plan
 from lowtide.solve import address

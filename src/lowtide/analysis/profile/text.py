@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from lowtide.analysis.profile_modules import STEP
-from lowtide.analysis.profile_operators import Row
-from lowtide.analysis.profile_tables import MEAN, Tables
+from lowtide.analysis.profile.modules import STEP
+from lowtide.analysis.profile.operators import Row
+from lowtide.analysis.profile.tables import MEAN, Tables
 from lowtide.core.budget import format_bytes
 
 _ROWS = 10
