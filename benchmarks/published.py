@@ -10,7 +10,7 @@ import pandas as pd
 from lowtide.core.costs import estimate
 from lowtide.core.graph import Graph, Phase
 from lowtide.core.plan import Plan
-from lowtide.core.simulate import eager_plan, run_steps, with_steps
+from lowtide.core.simulate import eager_plan, run_instructions, with_instructions
 from lowtide.report.published import published
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
@@ -40,8 +40,8 @@ def early_updates(graph: Graph) -> float:
             places.append((at, at))
             last_use |= dict.fromkeys((*operator.reads, *operator.results), at)
     costs = estimate(graph)
-    steps = run_steps(costs, [at for _, at in sorted(places)])
-    return saving(with_steps(graph, costs, eager_plan(graph, costs), steps))
+    instructions = run_instructions(costs, [at for _, at in sorted(places)])
+    return saving(with_instructions(graph, costs, eager_plan(graph, costs), instructions))
 
 
 def cells(row: dict) -> list[float | None]:

@@ -38,12 +38,12 @@ def test_a_stored_graph_is_planned_and_checked_without_torch(folder):
     assert "Recomputed" in done.stdout
 
 
-def test_check_names_the_faulty_step(folder, capsys):
+def test_check_names_the_faulty_instruction(folder, capsys):
     main(["plan", "chain.json", "-o", "plan.json"])
     plan = json.loads((folder / "plan.json").read_text())
     (folder / "plan.json").write_text(json.dumps(plan | {"steps": plan["steps"][1:]}))
     assert main(["check", "chain.json", "plan.json"]) == 1
-    assert "step 0: operator 'op1' needs value" in capsys.readouterr().err
+    assert "instruction 0: operator 'op1' needs value" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given
 from lowtide.core.check import check
 from lowtide.core.errors import PlanError
 from lowtide.core.graph import Role
-from lowtide.core.plan import Action, Plan, Step
+from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.core.simulate import eager_plan
 from tests.graphs import Builder, problems
 
@@ -26,28 +26,28 @@ def example():
 
 GRAPH, COSTS = example()
 PLACED = (
-    Step(Action.RUN, 0, 64, offsets=(0,), workspace_offset=128),
-    Step(Action.RUN, 1, offsets=(0,)),
-    Step(Action.RUN, 2, offsets=(128,)),
-    Step(Action.RUN, 3, offsets=(None,)),
-    Step(Action.RUN, 4),
+    Instruction(Action.RUN, 0, 64, offsets=(0,), workspace_offset=128),
+    Instruction(Action.RUN, 1, offsets=(0,)),
+    Instruction(Action.RUN, 2, offsets=(128,)),
+    Instruction(Action.RUN, 3, offsets=(None,)),
+    Instruction(Action.RUN, 4),
 )
 # While operator 3 runs: 64 + 64 of state and input, 128 + 64 read, and 64 for the loss.
 VALID = Plan(GRAPH.digest, PLACED, 384, 384, 5.0, 5.0, arena_peak_bytes=384)
 
 
 def unplaced(text):
-    """Steps such as "0 s2 f2 1": run, spill and fetch; "s2+1" overlaps one step."""
-    steps = []
+    """Instructions such as "0 s2 f2 1": run, spill and fetch; "s2+1" overlaps one instruction."""
+    instructions = []
     for word in text.split():
         action = {"s": Action.SPILL, "f": Action.FETCH}.get(word[0], Action.RUN)
         index, _, overlap = word.lstrip("sf").partition("+")
-        steps.append(Step(action, int(index), 64 * (word == "0"), int(overlap or 0)))
-    return replace(VALID, steps=tuple(steps), arena_peak_bytes=None)
+        instructions.append(Instruction(action, int(index), 64 * (word == "0"), int(overlap or 0)))
+    return replace(VALID, instructions=tuple(instructions), arena_peak_bytes=None)
 
 
 def edited(moment, **changes):
-    return replace(VALID, steps=(*PLACED[:moment], replace(PLACED[moment], **changes), *PLACED[moment + 1 :]))
+    return replace(VALID, instructions=(*PLACED[:moment], replace(PLACED[moment], **changes), *PLACED[moment + 1 :]))
 
 
 def test_valid_plans_pass_with_the_peaks_that_arithmetic_gives():
@@ -75,8 +75,8 @@ def test_valid_plans_pass_with_the_peaks_that_arithmetic_gives():
         (unplaced("0 1 2 3 s0+1 4"), "while it is being spilled"),
         (unplaced("0 s2+1 f2 1 2 3 4"), "fetched while it is being spilled"),
         (unplaced("0 s2+1 1 2 3 4"), "as its spill ends"),
-        (unplaced("0 1 2 3 4 s6+1"), "steps that do not exist"),
-        (replace(VALID, peak_bytes=383), "its steps reach 384"),
+        (unplaced("0 1 2 3 4 s6+1"), "instructions that do not exist"),
+        (replace(VALID, peak_bytes=383), "its instructions reach 384"),
         (replace(VALID, arena_peak_bytes=320), "its addresses need 384"),
         (replace(VALID, order_bound_bytes=385), "above its own peak"),
         (edited(0, workspace_bytes=0), "needs 64"),
@@ -101,9 +101,9 @@ def test_arena_pages_count_until_they_are_released():
     builder.run([], [640])
     (result,) = builder.run([], [640])
     graph, _ = builder.finish([result])
-    first, second = Step(Action.RUN, 0, offsets=(0,)), Step(Action.RUN, 1, offsets=(None,))
+    first, second = Instruction(Action.RUN, 0, offsets=(0,)), Instruction(Action.RUN, 1, offsets=(None,))
     kept = Plan(graph.digest, (first, second), 640, 640, 2.0, 2.0, arena_peak_bytes=640)
-    check(graph, replace(kept, steps=(first, replace(second, release_to=0))))
+    check(graph, replace(kept, instructions=(first, replace(second, release_to=0))))
     with pytest.raises(PlanError, match="need 1,280"):
         check(graph, kept)
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from lowtide.core.costs import Transfers
-from lowtide.core.plan import Action, Step
-from lowtide.core.simulate import added_s, eager_plan, run_steps
+from lowtide.core.plan import Action, Instruction
+from lowtide.core.simulate import added_s, eager_plan, run_instructions
 from tests.graphs import Builder, training_chain
 
 
@@ -29,6 +29,6 @@ def test_overlapped_transfers_cost_only_what_compute_cannot_hide(overlap, expect
     builder.run(time_s=3.0)
     builder.run([a])
     graph, costs = builder.finish(transfers=Transfers(50.0, 25.0, overlap=overlap))
-    first, second, third, last = run_steps(costs, range(4))
-    spill = replace(Step(Action.SPILL, a), overlap=int(overlap))
-    assert sum(added_s(graph, costs, [first, spill, second, Step(Action.FETCH, a), third, last])) == expected_s
+    first, second, third, last = run_instructions(costs, range(4))
+    spill = replace(Instruction(Action.SPILL, a), overlap=int(overlap))
+    assert sum(added_s(graph, costs, [first, spill, second, Instruction(Action.FETCH, a), third, last])) == expected_s

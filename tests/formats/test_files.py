@@ -28,7 +28,7 @@ def test_files_of_version_1_open_whole():
     graph = files.read_graph(STORED / "graph.json")
     costs, plan = files.read_costs(STORED / "profile.json", graph), files.read_plan(STORED / "plan.json", graph)
     check(graph, plan, costs)
-    assert len(plan.steps) == len(json.loads((STORED / "plan.json").read_text())["steps"]) > len(graph.operators)
+    assert len(plan.instructions) == len(json.loads((STORED / "plan.json").read_text())["steps"]) > len(graph.operators)
 
 
 def test_files_of_version_1_for_one_rank_on_a_gpu_open_whole():

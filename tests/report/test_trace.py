@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 
 from lowtide.core.costs import Transfers
-from lowtide.core.plan import Action, Step
-from lowtide.core.simulate import eager_plan, with_steps
+from lowtide.core.plan import Action, Instruction
+from lowtide.core.simulate import eager_plan, with_instructions
 from lowtide.report.trace import trace
 from tests.graphs import Builder, problems
 
@@ -27,22 +27,22 @@ def slices(found):
         (True, [(0, 1), (1, 2), (5, 6)], [(3, 4)], [(1, 3), (3, 5)]),
     ],
 )
-def test_each_kind_of_step_has_its_track_and_its_time(overlap, operators, recomputations, transfers):
+def test_each_kind_of_instruction_has_its_track_and_its_time(overlap, operators, recomputations, transfers):
     builder = Builder()
     (spilled,) = builder.run(sizes=[128])
     (recomputed,) = builder.run(sizes=[64])
     builder.run([spilled, recomputed])
     graph, costs = builder.finish(transfers=Transfers(64.0, 64.0, overlap=overlap))
-    first, second, last = (Step(Action.RUN, index) for index in range(3))
-    steps = [
+    first, second, last = (Instruction(Action.RUN, index) for index in range(3))
+    instructions = [
         first,
-        Step(Action.SPILL, spilled, overlap=int(overlap)),
+        Instruction(Action.SPILL, spilled, overlap=int(overlap)),
         second,
-        Step(Action.FETCH, spilled),
+        Instruction(Action.FETCH, spilled),
         second,
         last,
     ]
-    found = trace(graph, costs, with_steps(graph, costs, eager_plan(graph, costs), steps))
+    found = trace(graph, costs, with_instructions(graph, costs, eager_plan(graph, costs), instructions))
     assert slices(found) == {"operators": operators, "recomputations": recomputations, "transfers": transfers}
 
 

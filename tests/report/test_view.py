@@ -86,7 +86,7 @@ def test_a_large_arena_is_drawn_small_and_as_full_as_it_is():
     assert len(json.dumps(found)) < 15_000
 
 
-def test_a_step_that_takes_no_time_is_drawn_step_by_step():
+def test_a_step_that_takes_no_time_is_drawn_instruction_by_instruction():
     graph, costs = training_chain(2)
     free = replace(costs, operators=tuple(replace(cost, time_s=0.0) for cost in costs.operators))
     timed, untimed = (view(in_eager_order(graph, each))["pictures"][0] for each in (costs, free))

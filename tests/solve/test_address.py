@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from lowtide.core.check import check
 from lowtide.core.costs import Transfers
 from lowtide.core.graph import Role
-from lowtide.core.plan import Action, Step
-from lowtide.core.simulate import eager_plan, run_steps, with_steps
+from lowtide.core.plan import Action, Instruction
+from lowtide.core.simulate import eager_plan, run_instructions, with_instructions
 from lowtide.solve.address import place
 from lowtide.solve.limits import Limits
 from tests.graphs import Builder, problems, training_chain
@@ -23,7 +23,11 @@ def placed(graph, costs, plan=None, budget_bytes=None, solver=None):
 
 
 def releases(plan):
-    return {moment: step.release_to for moment, step in enumerate(plan.steps) if step.release_to is not None}
+    return {
+        moment: instruction.release_to
+        for moment, instruction in enumerate(plan.instructions)
+        if instruction.release_to is not None
+    }
 
 
 def large_result():
@@ -73,8 +77,10 @@ def test_spilled_state_and_the_arena_take_turns_with_one_release():
     state = [builder.value(8 * KIB, Role.OPTIMIZER_STATE) for _ in range(8)]
     builder.run(builder.run(sizes=[64 * KIB]))
     graph, costs = builder.finish(state)
-    spills, fetches = ([Step(action, value) for value in state] for action in (Action.SPILL, Action.FETCH))
-    plan = with_steps(graph, costs, eager_plan(graph, costs), [*spills, *run_steps(costs, [0, 1]), *fetches])
+    spills, fetches = ([Instruction(action, value) for value in state] for action in (Action.SPILL, Action.FETCH))
+    plan = with_instructions(
+        graph, costs, eager_plan(graph, costs), [*spills, *run_instructions(costs, [0, 1]), *fetches]
+    )
     plan = placed(graph, costs, plan)
     assert (plan.arena_peak_bytes, releases(plan)) == (64 * KIB, {10: 0})
 

@@ -25,7 +25,7 @@ def plan_for(problem, budget, timeout_s=30, **options):
 @given(problems())
 def test_no_budget_adds_no_work(problem):
     plan = plan_for(problem, Budget())
-    assert sorted(step.index for step in plan.steps) == list(range(len(problem[0].operators)))
+    assert sorted(instruction.index for instruction in plan.instructions) == list(range(len(problem[0].operators)))
     assert plan.peak_bytes <= plan.eager_peak_bytes
     assert plan.arena_peak_bytes is not None
 
@@ -42,7 +42,7 @@ def test_a_budget_is_met_or_the_minimum_that_is_offered_is(problem, percent, spi
         budget_bytes = error.minimum_bytes
         plan = plan_for(problem, budget_bytes, spill=spill, place=place)
     check(graph, plan, costs, budget_bytes)
-    assert spill or all(step.action is Action.RUN for step in plan.steps)
+    assert spill or all(instruction.action is Action.RUN for instruction in plan.instructions)
     assert place or plan.arena_peak_bytes is None
 
 
@@ -106,10 +106,10 @@ def test_a_refusal_says_when_the_state_itself_is_too_large():
 
 def test_the_same_seed_gives_the_same_plan():
     first, second = (plan_for(training_chain(20), Budget(share=Fraction(1, 2)), spill=True) for _ in range(2))
-    assert first.steps == second.steps
+    assert first.instructions == second.instructions
 
 
 def test_a_graph_with_no_operators_has_an_empty_plan():
     builder = Builder()
     problem = builder.finish([builder.value(64, Role.INPUT)])
-    assert plan_for(problem, Budget(lowest=True), spill=True).steps == ()
+    assert plan_for(problem, Budget(lowest=True), spill=True).instructions == ()

@@ -38,12 +38,16 @@ def test_points_are_valid_monotone_and_joint_is_never_worse(problem):
             assert alone.clipped or (not joint.clipped and joint.plan.time_s <= alone.plan.time_s)
 
 
-def test_each_lever_keeps_to_its_own_steps():
+def test_each_lever_keeps_to_its_own_instructions():
     graph, costs = training_chain(10)
     _, found = swept(graph, costs, [0.25])
     (remat,), (spill,) = found["remat"], found["spill"]
-    assert {step.action for step in remat.plan.steps} == {Action.RUN}
-    assert sum(step.action is Action.RUN for step in spill.plan.steps) == len(graph.operators) < len(spill.plan.steps)
+    assert {instruction.action for instruction in remat.plan.instructions} == {Action.RUN}
+    assert (
+        sum(instruction.action is Action.RUN for instruction in spill.plan.instructions)
+        == len(graph.operators)
+        < len(spill.plan.instructions)
+    )
 
 
 def test_with_no_time_the_reordered_plan_is_the_clipped_point():

@@ -28,4 +28,5 @@ def run(options: argparse.Namespace) -> None:
     costs = read_costs(options.profile, graph) if options.profile else None
     check(graph, plan, costs, budget.resolve(plan.eager_peak_bytes))
     size = format_bytes(plan.promise_bytes)
-    print(f"{options.plan} is valid: {len(plan.steps):,} steps, within {size} ({plan.promise_bytes:,} bytes)")
+    count = len(plan.instructions)
+    print(f"{options.plan} is valid: {count:,} instructions, within {size} ({plan.promise_bytes:,} bytes)")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from lowtide.core.costs import Costs
 from lowtide.core.errors import PlanError
 from lowtide.core.graph import Graph
-from lowtide.core.plan import Action, Plan, Step
+from lowtide.core.plan import Action, Instruction, Plan
 
 
 @dataclass(eq=False)
@@ -38,19 +38,21 @@ def check(graph: Graph, plan: Plan, costs: Costs | None = None, budget_bytes: in
     copies = _Replay(graph, plan, costs).copies
     peak_bytes, arena_peak_bytes = _account(graph, plan, copies)
     if plan.peak_bytes != peak_bytes:
-        raise PlanError(f"the plan claims a peak of {plan.peak_bytes:,} bytes, but its steps reach {peak_bytes:,}")
+        raise PlanError(
+            f"the plan claims a peak of {plan.peak_bytes:,} bytes, but its instructions reach {peak_bytes:,}"
+        )
     if plan.arena_peak_bytes not in (None, arena_peak_bytes):
         raise PlanError(
             f"the plan promises {plan.arena_peak_bytes:,} bytes, but its addresses need {arena_peak_bytes:,}"
         )
-    if len(plan.steps) == len(graph.operators) and plan.order_bound_bytes > peak_bytes:
+    if len(plan.instructions) == len(graph.operators) and plan.order_bound_bytes > peak_bytes:
         raise PlanError(f"the plan's order bound of {plan.order_bound_bytes:,} bytes is above its own peak")
     if budget_bytes is not None and plan.promise_bytes > budget_bytes:
         raise PlanError(f"the plan needs {plan.promise_bytes:,} bytes, over the budget of {budget_bytes:,}")
 
 
 class _Replay:
-    """Walks the steps, and collects every copy of every value with its last use."""
+    """Walks the instructions, and collects every copy of every value with its last use."""
 
     def __init__(self, graph: Graph, plan: Plan, costs: Costs | None) -> None:
         self.graph, self.plan, self.costs = graph, plan, costs
@@ -65,12 +67,12 @@ class _Replay:
             if value not in made:
                 self.make(value, None)
         self.state = {graph.values[value] for value in self.resident}
-        for self.now, step in enumerate(plan.steps):
-            known = graph.operators if step.action is Action.RUN else graph.values
-            if not 0 <= step.index < len(known):
-                raise self.fault(f"cannot {step.action} {step.index}, which is not in the graph")
-            {Action.RUN: self.run, Action.SPILL: self.spill, Action.FETCH: self.fetch}[step.action](step)
-        self.now = len(plan.steps)
+        for self.now, instruction in enumerate(plan.instructions):
+            known = graph.operators if instruction.action is Action.RUN else graph.values
+            if not 0 <= instruction.index < len(known):
+                raise self.fault(f"cannot {instruction.action} {instruction.index}, which is not in the graph")
+            {Action.RUN: self.run, Action.SPILL: self.spill, Action.FETCH: self.fetch}[instruction.action](instruction)
+        self.now = len(plan.instructions)
         for index, operator in enumerate(graph.operators):
             if index not in self.ran:
                 raise PlanError(f"operator {operator.name!r} never runs")
@@ -80,7 +82,7 @@ class _Replay:
             self.resident[value].last_use = self.now
 
     def fault(self, what: str) -> PlanError:
-        return PlanError(f"step {self.now}: {what}")
+        return PlanError(f"instruction {self.now}: {what}")
 
     def make(self, value: int, offset: int | None) -> _Copy:
         size_bytes = self.graph.storages[self.graph.values[value]].size_bytes
@@ -95,23 +97,25 @@ class _Replay:
         copy.last_use = max(copy.last_use, until)
         return copy
 
-    def offsets(self, step: Step, count: int) -> tuple[int | None, ...]:
+    def offsets(self, instruction: Instruction, count: int) -> tuple[int | None, ...]:
         if self.plan.arena_peak_bytes is None:
             return (None,) * count
-        if len(step.offsets) != count:
-            raise self.fault(f"it has {len(step.offsets)} offsets for {count} new values")
-        return step.offsets
+        if len(instruction.offsets) != count:
+            raise self.fault(f"it has {len(instruction.offsets)} offsets for {count} new values")
+        return instruction.offsets
 
-    def run(self, step: Step) -> None:
-        operator = self.graph.operators[step.index]
+    def run(self, instruction: Instruction) -> None:
+        operator = self.graph.operators[instruction.index]
         user = f"operator {operator.name!r}"
-        if step.index not in self.ran:
-            self.first_run(step.index, user)
+        if instruction.index not in self.ran:
+            self.first_run(instruction.index, user)
         elif operator.once:
             raise self.fault(f"{user} has a side effect, and runs twice")
-        needed_bytes = self.costs.operators[step.index].workspace_bytes if self.costs else 0
-        if step.workspace_bytes < needed_bytes:
-            raise self.fault(f"{user} gets a workspace of {step.workspace_bytes:,} bytes, and needs {needed_bytes:,}")
+        needed_bytes = self.costs.operators[instruction.index].workspace_bytes if self.costs else 0
+        if instruction.workspace_bytes < needed_bytes:
+            raise self.fault(
+                f"{user} gets a workspace of {instruction.workspace_bytes:,} bytes, and needs {needed_bytes:,}"
+            )
         read = {value: self.use(value, user, self.now) for value in operator.reads}
         for old, new in operator.writes:
             if read[old].in_flight_until >= self.now:
@@ -120,15 +124,17 @@ class _Replay:
             if self.graph.values[old] in self.state:
                 self.spilled.discard(old)
             self.make(new, read[old].offset).source = read[old]
-        for value, offset in zip(operator.makes, self.offsets(step, len(operator.makes)), strict=True):
+        for value, offset in zip(operator.makes, self.offsets(instruction, len(operator.makes)), strict=True):
             self.make(value, offset).donor = None if operator.overwrites is None else read[operator.overwrites]
         if operator.overwrites is not None and read[operator.overwrites].in_flight_until == self.now:
             raise self.fault(f"{user} may overwrite value {operator.overwrites} as its spill ends")
-        if step.workspace_bytes:
-            if self.plan.arena_peak_bytes is not None and step.workspace_offset is None:
+        if instruction.workspace_bytes:
+            if self.plan.arena_peak_bytes is not None and instruction.workspace_offset is None:
                 raise self.fault(f"the workspace of {user} has no offset")
             label = f"the workspace of {user}"
-            self.copies.append(_Copy(label, step.workspace_bytes, self.now, self.now, step.workspace_offset))
+            self.copies.append(
+                _Copy(label, instruction.workspace_bytes, self.now, self.now, instruction.workspace_offset)
+            )
 
     def first_run(self, index: int, user: str) -> None:
         operator = self.graph.operators[index]
@@ -139,33 +145,35 @@ class _Replay:
                 raise self.fault(f"{user} must come after operator {self.graph.operators[earlier].name!r}")
         self.ran.add(index)
 
-    def spill(self, step: Step) -> None:
-        if not self.graph.storages[self.graph.values[step.index]].spillable:
-            raise self.fault(f"value {step.index} cannot be spilled")
-        if not 0 <= step.overlap < len(self.plan.steps) - self.now:
-            raise self.fault("the spill overlaps steps that do not exist")
-        copy = self.use(step.index, "the spill", self.now + step.overlap)
-        copy.in_flight_until = max(copy.in_flight_until, self.now + step.overlap)
-        self.spilled.add(step.index)
+    def spill(self, instruction: Instruction) -> None:
+        if not self.graph.storages[self.graph.values[instruction.index]].spillable:
+            raise self.fault(f"value {instruction.index} cannot be spilled")
+        if not 0 <= instruction.overlap < len(self.plan.instructions) - self.now:
+            raise self.fault("the spill overlaps instructions that do not exist")
+        copy = self.use(instruction.index, "the spill", self.now + instruction.overlap)
+        copy.in_flight_until = max(copy.in_flight_until, self.now + instruction.overlap)
+        self.spilled.add(instruction.index)
 
-    def fetch(self, step: Step) -> None:
-        if step.index not in self.spilled:
-            raise self.fault(f"value {step.index} is fetched, but it was not spilled or has since been updated")
-        if step.index in self.resident and self.resident[step.index].in_flight_until >= self.now:
-            raise self.fault(f"value {step.index} is fetched while it is being spilled")
-        self.make(step.index, *self.offsets(step, 1))
+    def fetch(self, instruction: Instruction) -> None:
+        if instruction.index not in self.spilled:
+            raise self.fault(f"value {instruction.index} is fetched, but it was not spilled or has since been updated")
+        if instruction.index in self.resident and self.resident[instruction.index].in_flight_until >= self.now:
+            raise self.fault(f"value {instruction.index} is fetched while it is being spilled")
+        self.make(instruction.index, *self.offsets(instruction, 1))
 
 
 def _account(graph: Graph, plan: Plan, copies: list[_Copy]) -> tuple[int, int]:
     """The peak of live bytes, and of the resident arena plus all that is outside it."""
-    end = len(plan.steps)
+    end = len(plan.instructions)
     replaced = {copy.parent for copy in copies}
     born, dying = defaultdict(list), defaultdict(list)
     for copy in copies:
         if copy.parent is None:
             born[copy.born].append(copy)
         elif copy.offset != copy.parent.offset:
-            raise PlanError(f"step {copy.born}: {copy.label} overwrites {copy.parent.label}, but has another offset")
+            raise PlanError(
+                f"instruction {copy.born}: {copy.label} overwrites {copy.parent.label}, but has another offset"
+            )
         if copy not in replaced:
             dying[copy.last_use].append(copy)
         if copy.offset is not None and copy.last_use == end:
@@ -177,10 +185,10 @@ def _account(graph: Graph, plan: Plan, copies: list[_Copy]) -> tuple[int, int]:
     ceiling = None  # the lowest release so far: only pages below it can remain from the previous call
     moments = []
     for now in range(-1, end + 1):
-        release_to = plan.steps[now].release_to if 0 <= now < end else None
+        release_to = plan.instructions[now].release_to if 0 <= now < end else None
         if release_to is not None:
             if release_to < (ranges[-1][1] if ranges else 0):
-                raise PlanError(f"step {now}: it releases arena pages that are in use")
+                raise PlanError(f"instruction {now}: it releases arena pages that are in use")
             top, ceiling = min(top, release_to), release_to if ceiling is None else min(ceiling, release_to)
         for copy in born[now]:
             live_bytes += copy.size_bytes
@@ -206,11 +214,11 @@ def _account(graph: Graph, plan: Plan, copies: list[_Copy]) -> tuple[int, int]:
 def _occupy(ranges: list[tuple[int, int]], labels: dict[int, str], copy: _Copy, offset: int, alignment: int) -> None:
     if offset < 0 or offset % alignment:
         raise PlanError(
-            f"step {copy.born}: {copy.label} is at {offset}, which is negative or not aligned to {alignment}"
+            f"instruction {copy.born}: {copy.label} is at {offset}, which is negative or not aligned to {alignment}"
         )
     place = bisect_left(ranges, (offset, 0))
     for start, stop in ranges[max(0, place - 1) : place + 1]:
         if start < offset + copy.size_bytes and offset < stop:
-            raise PlanError(f"step {copy.born}: {copy.label} overlaps {labels[start]} in the arena")
+            raise PlanError(f"instruction {copy.born}: {copy.label} overlaps {labels[start]} in the arena")
     insort(ranges, (offset, offset + copy.size_bytes))
     labels[offset] = copy.label

@@ -48,15 +48,17 @@ def describe(graph: Graph, costs: Costs, plan: Plan) -> Summary:
     abstract = graph.alignment_bytes is None
     reruns, rerun_s, spilled = Counter[str](), dict[str, float](), Counter[str]()
     ran = set()
-    for step in plan.steps:
-        if step.action is Action.SPILL:
-            spilled[graph.storages[graph.values[step.index]].name] += graph.sizes_bytes[step.index]
-        elif step.action is Action.RUN:
-            module = str(graph.operators[step.index].name) if abstract else graph.operators[step.index].module
-            if step.index in ran:
+    for instruction in plan.instructions:
+        if instruction.action is Action.SPILL:
+            spilled[graph.storages[graph.values[instruction.index]].name] += graph.sizes_bytes[instruction.index]
+        elif instruction.action is Action.RUN:
+            module = (
+                str(graph.operators[instruction.index].name) if abstract else graph.operators[instruction.index].module
+            )
+            if instruction.index in ran:
                 reruns[module] += 1
-                rerun_s[module] = rerun_s.get(module, 0.0) + costs.operators[step.index].rerun_s
-            ran.add(step.index)
+                rerun_s[module] = rerun_s.get(module, 0.0) + costs.operators[instruction.index].rerun_s
+            ran.add(instruction.index)
 
     basis = "given by the graph" if abstract else costs.basis
     lines = [f"Plan for {graph.name or 'the step'}: {len(graph.operators):,} operators; simulated, costs {basis}"]
@@ -98,16 +100,16 @@ def _figures(plan: Plan, abstract: bool) -> list[tuple[str, str, str]]:
 
 
 def _peak(graph: Graph, plan: Plan) -> list[tuple[str, str, str]]:
-    found = blocks(graph, plan.steps)
-    moment = live_bytes(found, len(plan.steps)).index(plan.peak_bytes) - 1
+    found = blocks(graph, plan.instructions)
+    moment = live_bytes(found, len(plan.instructions)).index(plan.peak_bytes) - 1
     parts = Counter[str]()
     for block in found:
         if block.first <= moment <= block.last and block.size_bytes:
             held = [value for since, value in block.values if since <= moment]
             parts[_PARTS[graph.storages[graph.values[held[-1]]].role] if held else "workspace"] += block.size_bytes
     rows = [(name, format_bytes(size), f"{size / plan.peak_bytes:.1%}") for name, size in parts.most_common()]
-    if 0 <= moment < len(plan.steps) and plan.steps[moment].action is Action.RUN:
-        operator = graph.operators[plan.steps[moment].index]
+    if 0 <= moment < len(plan.instructions) and plan.instructions[moment].action is Action.RUN:
+        operator = graph.operators[plan.instructions[moment].index]
         rows.append(("running", "", ", ".join(filter(None, (operator.target, operator.module, operator.phase)))))
     return rows
 

@@ -65,7 +65,7 @@ class Operator:
     writes: tuple[tuple[int, int], ...] = ()
     """In-place writes, as (destroyed value, next value of the same storage)."""
     overwrites: int | None = None
-    """A read value whose bytes the only result takes over, whenever this step is that copy's last use."""
+    """A read value whose bytes the only result takes over, whenever this instruction is that copy's last use."""
     once: bool = False
     """It must never be recomputed."""
     random: bool = False

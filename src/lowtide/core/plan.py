@@ -1,7 +1,7 @@
-"""A plan: run, spill and fetch steps. Frees are not steps; they follow from last use.
+"""A plan: run, spill and fetch instructions. Frees are not instructions; they follow from last use.
 
 Running an operator or fetching a value makes a new copy, and a reader takes the latest copy. A copy lives from the
-step that makes it through the last step that uses it. docs/formats.md has the full rules.
+instruction that makes it through the last instruction that uses it. docs/formats.md has the full rules.
 """
 
 from dataclasses import dataclass
@@ -15,18 +15,18 @@ class Action(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class Instruction:
     action: Action
     index: int
     """An operator to run, or a value to spill or fetch."""
     workspace_bytes: int = 0
     overlap: int = 0
-    """A spill runs beside this many following steps, and its value stays resident through them."""
+    """A spill runs beside this many following instructions, and its value stays resident through them."""
     offsets: tuple[int | None, ...] = ()
     """Once placed: the arena offset of each value in `makes`, or of the fetched value. None is outside the arena."""
     workspace_offset: int | None = None
     release_to: int | None = None
-    """Before this step, the arena's pages above this offset go back to the system."""
+    """Before this instruction, the arena's pages above this offset go back to the system."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Solve:
 @dataclass(frozen=True)
 class Plan:
     graph_digest: str
-    steps: tuple[Step, ...]
+    instructions: tuple[Instruction, ...]
     eager_peak_bytes: int
     peak_bytes: int
     eager_time_s: float

@@ -1,6 +1,6 @@
-"""Lifetimes, memory and time of a valid list of steps: the one scorer that solvers, reports and the runtime share.
+"""Lifetimes, memory and time of valid instructions: the one scorer that solvers, reports and the runtime share.
 
-Moments are numbered by step. Moment -1 is just before the first step, and `len(steps)` just after the last.
+Moments are numbered by instruction. Moment -1 is just before the first, and `len(instructions)` just after the last.
 The checker repeats this arithmetic on its own, and must not import it.
 """
 
@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
-from lowtide.core.plan import Action, Plan, Step
+from lowtide.core.plan import Action, Instruction, Plan
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +24,11 @@ class Block:
     values: tuple[tuple[int, int], ...]
     """(moment, value) for each value that it holds in turn; empty for a workspace."""
     slot: int = 0
-    """Its position in the `offsets` of step `first`."""
+    """Its position in the `offsets` of instruction `first`."""
 
 
-def blocks(graph: Graph, steps: Sequence[Step]) -> list[Block]:
-    """Every allocation, in order of birth. In-place writes and overwrites continue a block. O(steps + reads)."""
+def blocks(graph: Graph, instructions: Sequence[Instruction]) -> list[Block]:
+    """Every allocation, in order of birth. In-place writes and overwrites continue a block. O(instructions + reads)."""
     copies = [Block(-1, -1, graph.sizes_bytes[value], ((-1, value),)) for value in graph.initial]
     latest = {value: copy for copy, value in enumerate(graph.initial)}
     last = [-1] * len(copies)
@@ -43,24 +43,24 @@ def blocks(graph: Graph, steps: Sequence[Step]) -> list[Block]:
     def use(value: int, moment: int) -> None:
         last[latest[value]] = max(last[latest[value]], moment)
 
-    for moment, step in enumerate(steps):
-        if step.action is Action.SPILL:
-            use(step.index, moment + step.overlap)
-        elif step.action is Action.FETCH:
-            make(moment, step.index, 0)
+    for moment, instruction in enumerate(instructions):
+        if instruction.action is Action.SPILL:
+            use(instruction.index, moment + instruction.overlap)
+        elif instruction.action is Action.FETCH:
+            make(moment, instruction.index, 0)
         else:
-            operator = graph.operators[step.index]
+            operator = graph.operators[instruction.index]
             for value in operator.reads:
                 use(value, moment)
             heirs += [(latest[old], make(moment, new, 0), True) for old, new in operator.writes]
             made = [make(moment, value, slot) for slot, value in enumerate(operator.makes)]
             if operator.overwrites is not None:
                 heirs.append((latest[operator.overwrites], made[0], False))
-            if step.workspace_bytes:
-                copies.append(Block(moment, moment, step.workspace_bytes, ()))
+            if instruction.workspace_bytes:
+                copies.append(Block(moment, moment, instruction.workspace_bytes, ()))
                 last.append(moment)
     for value in graph.outputs:
-        use(value, len(steps))
+        use(value, len(instructions))
 
     root = list(range(len(copies)))
     chains = {copy: [copy] for copy in root}
@@ -91,20 +91,20 @@ def eager_blocks(graph: Graph, costs: Costs) -> list[Block]:
     return found
 
 
-def live_bytes(found: Iterable[Block], step_count: int) -> list[int]:
-    """Live bytes at moments -1 through `step_count`: moment m is at position m + 1."""
-    change = [0] * (step_count + 3)
+def live_bytes(found: Iterable[Block], instruction_count: int) -> list[int]:
+    """Live bytes at moments -1 through `instruction_count`: moment m is at position m + 1."""
+    change = [0] * (instruction_count + 3)
     for block in found:
         change[block.first + 1] += block.size_bytes
         change[block.last + 2] -= block.size_bytes
     return list(accumulate(change[:-1]))
 
 
-def added_s(graph: Graph, costs: Costs, steps: Sequence[Step]) -> list[float]:
-    """The time that each step adds to one run of every operator: recomputing, or waiting for a transfer.
+def added_s(graph: Graph, costs: Costs, instructions: Sequence[Instruction]) -> list[float]:
+    """The time that each instruction adds to one run of every operator: recomputing, or waiting for a transfer.
 
-    With overlap, transfers queue on one copy engine. A reader waits for its fetch, and the last step that a spill
-    overlaps waits for that spill. Without it, each transfer blocks.
+    With overlap, transfers queue on one copy engine. A reader waits for its fetch, and the last instruction that a
+    spill overlaps waits for that spill. Without it, each transfer blocks.
     """
     transfers = costs.transfers
     clock_s = engine_s = 0.0
@@ -112,43 +112,43 @@ def added_s(graph: Graph, costs: Costs, steps: Sequence[Step]) -> list[float]:
     arrivals_s: dict[int, float] = {}
     fences_s = {}
     added = []
-    for moment, step in enumerate(steps):
+    for moment, instruction in enumerate(instructions):
         start_s, needed_s = clock_s, 0.0
-        if step.action is Action.RUN:
-            cost = costs.operators[step.index]
-            time_s = cost.rerun_s if step.index in ran else cost.time_s
-            reads = graph.operators[step.index].reads
+        if instruction.action is Action.RUN:
+            cost = costs.operators[instruction.index]
+            time_s = cost.rerun_s if instruction.index in ran else cost.time_s
+            reads = graph.operators[instruction.index].reads
             clock_s = max([clock_s, *(arrivals_s.pop(value) for value in reads if value in arrivals_s)])
             waited_s = clock_s - start_s
             clock_s += time_s
-            needed_s = waited_s + (time_s if step.index in ran else 0.0)
-            ran.add(step.index)
+            needed_s = waited_s + (time_s if instruction.index in ran else 0.0)
+            ran.add(instruction.index)
         else:
-            size_bytes = graph.sizes_bytes[step.index]
-            spilling = step.action is Action.SPILL
+            size_bytes = graph.sizes_bytes[instruction.index]
+            spilling = instruction.action is Action.SPILL
             engine_s = max(engine_s, clock_s) + (transfers.spill_s if spilling else transfers.fetch_s)(size_bytes)
             if not transfers.overlap:
                 fences_s[moment] = engine_s
             elif spilling:
-                fences_s[moment + step.overlap] = engine_s
+                fences_s[moment + instruction.overlap] = engine_s
             else:
-                arrivals_s[step.index] = engine_s
-        fence_s = engine_s if moment == len(steps) - 1 else fences_s.pop(moment, 0.0)
+                arrivals_s[instruction.index] = engine_s
+        fence_s = engine_s if moment == len(instructions) - 1 else fences_s.pop(moment, 0.0)
         added.append(needed_s + max(0.0, fence_s - clock_s))
         clock_s = max(clock_s, fence_s)
     return added
 
 
-def run_steps(costs: Costs, order: Iterable[int]) -> tuple[Step, ...]:
-    """The steps that run these operators in turn."""
-    return tuple(Step(Action.RUN, int(index), costs.operators[index].workspace_bytes) for index in order)
+def run_instructions(costs: Costs, order: Iterable[int]) -> tuple[Instruction, ...]:
+    """The instructions that run these operators in turn."""
+    return tuple(Instruction(Action.RUN, int(index), costs.operators[index].workspace_bytes) for index in order)
 
 
-def with_steps(graph: Graph, costs: Costs, plan: Plan, steps: Sequence[Step]) -> Plan:
-    """The plan with other, unplaced steps, and with their peak and time."""
-    peak_bytes = max(live_bytes(blocks(graph, steps), len(steps)))
-    time_s = costs.total_s + math.fsum(added_s(graph, costs, steps))
-    return replace(plan, steps=tuple(steps), peak_bytes=peak_bytes, time_s=time_s, arena_peak_bytes=None)
+def with_instructions(graph: Graph, costs: Costs, plan: Plan, instructions: Sequence[Instruction]) -> Plan:
+    """The plan with other, unplaced instructions, and with their peak and time."""
+    peak_bytes = max(live_bytes(blocks(graph, instructions), len(instructions)))
+    time_s = costs.total_s + math.fsum(added_s(graph, costs, instructions))
+    return replace(plan, instructions=tuple(instructions), peak_bytes=peak_bytes, time_s=time_s, arena_peak_bytes=None)
 
 
 def eager_plan(graph: Graph, costs: Costs) -> Plan:
@@ -156,4 +156,4 @@ def eager_plan(graph: Graph, costs: Costs) -> Plan:
     count = len(graph.operators)
     eager_peak_bytes = max(live_bytes(eager_blocks(graph, costs), count))
     empty = Plan(graph.digest, (), eager_peak_bytes, 0, costs.total_s, 0.0)
-    return with_steps(graph, costs, empty, run_steps(costs, range(count)))
+    return with_instructions(graph, costs, empty, run_instructions(costs, range(count)))

@@ -12,7 +12,7 @@ from lowtide.core.check import check
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, PlanError
 from lowtide.core.graph import Graph
-from lowtide.core.plan import Action, Plan, Step
+from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.formats.records import from_json, to_json
 
 VERSION = 1
@@ -131,14 +131,14 @@ def read_costs(path: Path, graph: Graph) -> Costs:
 def write_plan(path: Path, graph: Graph, costs: Costs, plan: Plan, source: dict[str, Any] | None = None) -> None:
     """Check the plan and store it. `source` records the settings that its graph was captured with."""
     check(graph, plan, costs)
-    steps = []
-    for step in plan.steps:
-        details = to_json(step)
+    instructions = []
+    for instruction in plan.instructions:
+        details = to_json(instruction)
         action, index = details.pop("action"), details.pop("index")
-        steps.append({action: graph.operators[index].name if action is Action.RUN else index, **details})
-    figures = to_json(replace(plan, steps=()))
-    del figures["steps"]
-    write_document(path, "plan", figures | ({"source": source} if source else {}) | {"steps": steps})
+        instructions.append({action: graph.operators[index].name if action is Action.RUN else index, **details})
+    figures = to_json(replace(plan, instructions=()))
+    del figures["instructions"]
+    write_document(path, "plan", figures | ({"source": source} if source else {}) | {"steps": instructions})
 
 
 def read_plan(path: Path, graph: Graph) -> Plan:
@@ -148,24 +148,27 @@ def read_plan(path: Path, graph: Graph) -> Plan:
     if body.get("graph_digest", graph.digest) != graph.digest:
         raise PlanError(f"{path} was made for another graph; plan this one again")
     with naming(path):
-        plan = from_json(Plan, body | {"steps": []})
-        if not isinstance(body.get("steps"), list):
+        stored = body.pop("steps", None)  # the file's key for `Plan.instructions`
+        if "instructions" in body:
+            raise InputError("the content has the unknown key 'instructions'")
+        plan = from_json(Plan, body | {"instructions": []})
+        if not isinstance(stored, list):
             raise InputError('there is no list of "steps"')
         operators = {operator.name: index for index, operator in enumerate(graph.operators)}
-        return replace(plan, steps=tuple(_step(data, at, operators) for at, data in enumerate(body["steps"])))
+        return replace(plan, instructions=tuple(_instruction(data, at, operators) for at, data in enumerate(stored)))
 
 
-_STEP_DETAILS = {field.name for field in fields(Step)} - {"action", "index"}
+_INSTRUCTION_DETAILS = {field.name for field in fields(Instruction)} - {"action", "index"}
 
 
-def _step(data: Any, moment: int, operators: dict[str | int, int]) -> Step:
+def _instruction(data: Any, moment: int, operators: dict[str | int, int]) -> Instruction:
     actions = [action for action in Action if isinstance(data, dict) and action in data]
     if len(actions) != 1 or not isinstance(data[actions[0]], str | int):
         raise InputError(f'steps[{moment}] must name one operator to "run", or one value to "spill" or "fetch"')
     action, index = actions[0], data[actions[0]]
     if action is Action.RUN:
         if index not in operators:
-            raise PlanError(f"step {moment}: cannot run {index!r}, which is not in the graph")
+            raise PlanError(f"instruction {moment}: cannot run {index!r}, which is not in the graph")
         index = operators[index]
-    details = {key: value for key, value in data.items() if key in _STEP_DETAILS}
-    return from_json(Step, {"action": action.value, "index": index, **details}, f"steps[{moment}]")
+    details = {key: value for key, value in data.items() if key in _INSTRUCTION_DETAILS}
+    return from_json(Instruction, {"action": action.value, "index": index, **details}, f"steps[{moment}]")

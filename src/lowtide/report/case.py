@@ -15,7 +15,7 @@ HEADLINE_SAVING = 0.5
 
 @dataclass(frozen=True)
 class Tradeoff:
-    """One point of a sweep, without its steps. Savings are shares of the reordered peak."""
+    """One point of a sweep, without its instructions. Savings are shares of the reordered peak."""
 
     lever: str
     saving: float

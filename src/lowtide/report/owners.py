@@ -20,7 +20,7 @@ Table = list[tuple[str, list[int]]]
 def owner(graph: Graph, timeline: Timeline, piece: Piece) -> str:
     """The module that made it, or that holds it as state. A graph with no modules has only its nodes' names."""
     if piece.value is None:
-        operator = graph.operators[timeline.steps[piece.first].index]
+        operator = graph.operators[timeline.instructions[piece.first].index]
     elif (home := graph.values[piece.value]) in graph.held_storages:
         storage = graph.storages[home]  # named as module.weight, or module.weight.exp_avg
         return storage.name.rsplit(".", 2 if storage.role is Role.OPTIMIZER_STATE else 1)[0] or _NO_MODULE

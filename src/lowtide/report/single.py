@@ -25,7 +25,7 @@ _PASSES_A_POINT = 15
 def single_page(graph: Graph, costs: Costs, asked: Plan, settings: Row, limits: Limits) -> str:
     """`settings` are cells of the case's row: `model`, and whichever of `mode`, `batch_size`, `budget`... are known."""
     ordered = placed = asked
-    if last_solve(asked, *LEVERS) or len(asked.steps) > len(graph.operators):
+    if last_solve(asked, *LEVERS) or len(asked.instructions) > len(graph.operators):
         ordered = reorder(graph, costs, limits.share(0.15))
         placed = place(graph, costs, ordered, limits.share(0.1))
     started_s = process_time()

@@ -1,4 +1,4 @@
-"""A step against the clock: when each of its steps runs, and what holds memory meanwhile.
+"""A step against the clock: when each of its instructions runs, and what holds memory meanwhile.
 
 Moments are numbered as in `core.simulate`, and moment m is at position m + 1 of every array over moments.
 """
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph, Role
-from lowtide.core.plan import Action, Plan, Step
-from lowtide.core.simulate import Block, added_s, blocks, eager_blocks, run_steps
+from lowtide.core.plan import Action, Instruction, Plan
+from lowtide.core.simulate import Block, added_s, blocks, eager_blocks, run_instructions
 
 KINDS = ("weights", "optimizer state", "inputs", "activations", "gradients", "workspace")
 _KIND_OF = {
@@ -41,11 +41,11 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    steps: Sequence[Step]
+    instructions: Sequence[Instruction]
     activities: list[str]
-    """What each step does: its operator's phase, `RECOMPUTED` or `TRANSFER`."""
+    """What each instruction does: its operator's phase, `RECOMPUTED` or `TRANSFER`."""
     edges_s: NDArray[np.float64]
-    """When each step starts, and then when the last one ends."""
+    """When each instruction starts, and then when the last one ends."""
     pieces: list[Piece]
     live_bytes: NDArray[np.int64]
     """By kind and moment."""
@@ -56,31 +56,31 @@ class Timeline:
 
 
 def eager_timeline(graph: Graph, costs: Costs) -> Timeline:
-    return _timeline(graph, costs, run_steps(costs, range(len(graph.operators))), eager_blocks(graph, costs))
+    return _timeline(graph, costs, run_instructions(costs, range(len(graph.operators))), eager_blocks(graph, costs))
 
 
 def plan_timeline(graph: Graph, costs: Costs, plan: Plan) -> Timeline:
-    return _timeline(graph, costs, plan.steps, blocks(graph, plan.steps))
+    return _timeline(graph, costs, plan.instructions, blocks(graph, plan.instructions))
 
 
-def _timeline(graph: Graph, costs: Costs, steps: Sequence[Step], found: list[Block]) -> Timeline:
-    times_s, activities, ran = added_s(graph, costs, steps), [], set()
-    for moment, step in enumerate(steps):
-        if step.action is not Action.RUN:
+def _timeline(graph: Graph, costs: Costs, instructions: Sequence[Instruction], found: list[Block]) -> Timeline:
+    times_s, activities, ran = added_s(graph, costs, instructions), [], set()
+    for moment, instruction in enumerate(instructions):
+        if instruction.action is not Action.RUN:
             activities.append(TRANSFER)
-        elif step.index in ran:
+        elif instruction.index in ran:
             activities.append(RECOMPUTED)
         else:
-            activities.append(graph.operators[step.index].phase.value)
-            times_s[moment] += costs.operators[step.index].time_s
-            ran.add(step.index)
+            activities.append(graph.operators[instruction.index].phase.value)
+            times_s[moment] += costs.operators[instruction.index].time_s
+            ran.add(instruction.index)
     pieces = _pieces(graph, found)
     spans = [(piece.kind, piece.first, piece.last, piece.block.size_bytes) for piece in pieces]
     kinds, firsts, lasts, sizes_bytes = np.array(spans, np.int64).reshape(-1, 4).T
-    change = np.zeros((len(KINDS), len(steps) + 3), np.int64)
+    change = np.zeros((len(KINDS), len(instructions) + 3), np.int64)
     np.add.at(change, (kinds, firsts + 1), sizes_bytes)
     np.subtract.at(change, (kinds, lasts + 2), sizes_bytes)
-    return Timeline(steps, activities, np.cumsum([0.0, *times_s]), pieces, change.cumsum(axis=1)[:, :-1])
+    return Timeline(instructions, activities, np.cumsum([0.0, *times_s]), pieces, change.cumsum(axis=1)[:, :-1])
 
 
 def _pieces(graph: Graph, found: list[Block]) -> list[Piece]:

@@ -47,27 +47,34 @@ def _about(what: str, thread: int, **args: Any) -> Event:
 
 
 def _slices(graph: Graph, costs: Costs, timeline: Timeline) -> Iterator[tuple[str, float, float, Event]]:
-    """(track, start, time, event) for each step. Transfers queue on one engine, and a reader waits for its fetch."""
+    """(track, start, time, event) for each instruction.
+
+    Transfers queue on one engine, and a reader waits for its fetch.
+    """
     engine_s, arrivals_s = 0.0, dict[int, float]()
-    for moment, (step, activity) in enumerate(zip(timeline.steps, timeline.activities, strict=True)):
+    for moment, (instruction, activity) in enumerate(zip(timeline.instructions, timeline.activities, strict=True)):
         start_s = float(timeline.edges_s[moment])
         args: dict[str, Any] = {"step": moment}
-        if step.action is Action.RUN:
-            operator, cost = graph.operators[step.index], costs.operators[step.index]
+        if instruction.action is Action.RUN:
+            operator, cost = graph.operators[instruction.index], costs.operators[instruction.index]
             start_s = max([start_s, *(arrivals_s.pop(value, 0.0) for value in operator.reads)])
             track, time_s = ("recomputations", cost.rerun_s) if activity == RECOMPUTED else ("operators", cost.time_s)
             name = operator.target or str(operator.name)
-            args |= {"operator": operator.name, "module": operator.module, "workspace_bytes": step.workspace_bytes}
+            args |= {
+                "operator": operator.name,
+                "module": operator.module,
+                "workspace_bytes": instruction.workspace_bytes,
+            }
             args["result_bytes"] = sum(graph.sizes_bytes[value] for value in operator.makes)
         else:
-            storage, spilling = graph.storages[graph.values[step.index]], step.action is Action.SPILL
+            storage, spilling = graph.storages[graph.values[instruction.index]], instruction.action is Action.SPILL
             track, start_s = "transfers", max(start_s, engine_s)
             time_s = (costs.transfers.spill_s if spilling else costs.transfers.fetch_s)(storage.size_bytes)
             engine_s = start_s + time_s
             if not spilling:
-                arrivals_s[step.index] = engine_s
-            name = f"{step.action} {storage.name or storage.role}"
-            args |= {"value": step.index, "size_bytes": storage.size_bytes}
+                arrivals_s[instruction.index] = engine_s
+            name = f"{instruction.action} {storage.name or storage.role}"
+            args |= {"value": instruction.index, "size_bytes": storage.size_bytes}
         yield track, start_s, time_s, {"name": name, "cat": activity, "args": args}
 
 

@@ -79,7 +79,9 @@ def _pictures(graph: Graph, costs: Costs, plans: dict[str, Plan]) -> list[dict[s
 
 
 def _planned(graph: Graph, timeline: Timeline, plan: Plan) -> dict[str, Any]:
-    spills = [graph.sizes_bytes[step.index] for step in plan.steps if step.action is Action.SPILL]
+    spills = [
+        graph.sizes_bytes[instruction.index] for instruction in plan.instructions if instruction.action is Action.SPILL
+    ]
     return _memory(graph, timeline) | {
         "time_s": plan.time_s,
         "overhead": plan.overhead,
@@ -119,12 +121,12 @@ def _memory(graph: Graph, timeline: Timeline) -> dict[str, Any]:
 
 
 def _running(graph: Graph, timeline: Timeline, moment: int) -> str:
-    if not 0 <= moment < len(timeline.steps):
+    if not 0 <= moment < len(timeline.instructions):
         return "between steps"
-    step = timeline.steps[moment]
-    if step.action is not Action.RUN:
-        return f"during a {step.action}"
-    operator = graph.operators[step.index]
+    instruction = timeline.instructions[moment]
+    if instruction.action is not Action.RUN:
+        return f"during a {instruction.action}"
+    operator = graph.operators[instruction.index]
     if graph.alignment_bytes is None:
         return f"at node {operator.name}"
     module = f" of {operator.module}" if operator.module else ""
@@ -133,7 +135,7 @@ def _running(graph: Graph, timeline: Timeline, moment: int) -> str:
 
 def _activities(timeline: Timeline, edges: Shares) -> list[tuple[str, int]]:
     """Runs of (first letter of the activity, columns), from what is going on in the middle of each column."""
-    if not timeline.steps:
+    if not timeline.instructions:
         return []
     middles = np.searchsorted(edges[2:], (np.arange(COLUMNS) + 0.5) / COLUMNS)
     return [(letter, len(list(run))) for letter, run in groupby(timeline.activities[at][0] for at in middles)]
@@ -147,8 +149,8 @@ def _arena(graph: Graph, timeline: Timeline) -> dict[str, Any] | None:
     """
     pieces, spans = [], []
     for piece in (piece for piece in timeline.pieces if piece.block.first >= 0):
-        step = timeline.steps[piece.block.first]
-        offset = step.workspace_offset if piece.value is None else step.offsets[piece.block.slot]
+        instruction = timeline.instructions[piece.block.first]
+        offset = instruction.workspace_offset if piece.value is None else instruction.offsets[piece.block.slot]
         if offset is not None:
             pieces.append(piece)
             spans.append((piece.first + 1, piece.last + 2, offset, offset + piece.block.size_bytes))

@@ -30,7 +30,7 @@ from lowtide.capture.optimizers import UPDATE
 from lowtide.capture.step import Recording
 from lowtide.core.costs import Costs, Request
 from lowtide.core.graph import COLLECTIVE, Operator
-from lowtide.core.plan import Action, Plan, Step
+from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.core.simulate import Block, blocks
 from lowtide.device.arena import SYSTEM, Arena, Script
 from lowtide.device.interface import Device
@@ -85,10 +85,10 @@ class _Writer:
         self._arriving: set[int] = set()
         """Values that were fetched, and that nothing has waited for."""
 
-        found = blocks(self.graph, plan.steps)
+        found = blocks(self.graph, plan.instructions)
         self._variables = {birth: f"b{number}" for number, block in enumerate(found) for birth in block.values}
         self._births = {block.values[0] for block in found if block.values}
-        runs = Counter(step.index for step in plan.steps if step.action is Action.RUN)
+        runs = Counter(step.index for step in plan.instructions if step.action is Action.RUN)
         self._reruns = {index for index, count in runs.items() if count > 1}
         self._origins = {o for o in (*self.draws.jumps.values(), *self.draws.final.values()) if isinstance(o, int)}
         self._dropped = {self.graph.values[old] for _, old, _ in recording.leaves if old is not None}
@@ -101,7 +101,7 @@ class _Writer:
             self.places[outside.value] = f"h{self.graph.values[outside.value]}", Layout.of(outside.twin)
             self.lines.append(f"{self.places[outside.value][0]} = initial.pop({outside.value})")
         self._free(ending[-1])
-        for moment, step in enumerate(plan.steps):
+        for moment, step in enumerate(plan.instructions):
             if step.release_to is not None and arena:
                 self.lines.append(f"release({step.release_to})")
                 self.resident_bytes = min(self.resident_bytes, step.release_to)
@@ -161,7 +161,7 @@ class _Writer:
         self.arena_bytes = max(self.arena_bytes, self.resident_bytes)
         return offset
 
-    def _requests(self, step: Step, overwriting: bool) -> list[tuple[int, int]]:
+    def _requests(self, step: Instruction, overwriting: bool) -> list[tuple[int, int]]:
         sizes = [self.graph.sizes_bytes[value] for value in self.graph.operators[step.index].makes]
         starts: dict[int | None, int] = dict(enumerate(map(self._occupy, step.offsets, sizes)))
         starts[None] = self._occupy(step.workspace_offset, step.workspace_bytes)
@@ -173,7 +173,7 @@ class _Writer:
             for start in [starts.get(r.result, SYSTEM)]
         ]
 
-    def _run(self, moment: int, step: Step) -> None:
+    def _run(self, moment: int, step: Instruction) -> None:
         operator, first = self.graph.operators[step.index], step.index not in self._ran
         self._ran.add(step.index)
         self._await_fetches(operator.reads)
@@ -237,7 +237,7 @@ class _Writer:
             self.lines.append(f"{', '.join(targets)} = shortcuts.redo({x}, {bias}, notes{index})")
             self.places.update((view.value, (name, view.layout)) for view, name in zip(made, targets, strict=True))
 
-    def _update(self, step: Step, requests: list[tuple[int, int]]) -> None:
+    def _update(self, step: Instruction, requests: list[tuple[int, int]]) -> None:
         self._arm([])
         gradients = self._expression([gradient for _, _, gradient in self.updates[step.index].members])
         start = step.workspace_offset or 0
@@ -285,7 +285,7 @@ class _Writer:
         self._arriving.difference_update(due)
         self._settle(due)
 
-    def _spill(self, moment: int, step: Step) -> None:
+    def _spill(self, moment: int, step: Instruction) -> None:
         self._arm([])
         self._await_fetches([step.index])
         self._leaving[moment + step.overlap].append(step.index)
@@ -294,7 +294,7 @@ class _Writer:
         else:
             self.lines.append(f"run.store.write({step.index}, {self.places[step.index][0]}.untyped_storage())")
 
-    def _fetch(self, moment: int, step: Step) -> None:
+    def _fetch(self, moment: int, step: Instruction) -> None:
         self._arriving.add(step.index)
         size_bytes = self.graph.sizes_bytes[step.index]
         offset = self._occupy(step.offsets[0] if step.offsets else None, size_bytes)

@@ -34,7 +34,7 @@ class Program:
     ) -> None:
         graph = recording.graph
         check(graph, plan, costs)
-        moved = {graph.values[step.index] for step in plan.steps if step.action is Action.SPILL}
+        moved = {graph.values[step.index] for step in plan.instructions if step.action is Action.SPILL}
         self.summary = describe(graph, costs, plan)
         self.signature = Signature(recording, call, optimizers, {v for v in graph.initial if graph.values[v] in moved})
         self.device = require_device(graph.device)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
-from lowtide.core.plan import Action, Plan, Solve, Step
+from lowtide.core.plan import Action, Instruction, Plan, Solve
 from lowtide.core.simulate import Block, added_s, blocks, live_bytes
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.ilp.address import improve
@@ -32,20 +32,20 @@ ILP_S = 1.0
 class _Demand:
     """What a plan asks of memory. The arena's blocks are numbered, and the packer counts in units of alignment."""
 
-    by_step: Problem
-    """The arena's blocks in bytes, with one section for each step."""
+    by_instruction: Problem
+    """The arena's blocks in bytes, with one section for each instruction."""
     unit_bytes: int
     outside_bytes: Ints
-    """At each step. The last also answers for the time between calls, as nothing is released after it."""
+    """At each instruction. The last also answers for the time between calls, as nothing is released after it."""
 
     def problem(self, floor_bytes: Ints | None = None) -> Problem:
         floor = None if floor_bytes is None else -(-floor_bytes // self.unit_bytes)
-        sizes = -(-self.by_step.size // self.unit_bytes)
-        return make_problem(self.by_step.first, self.by_step.end, sizes, floor=floor)
+        sizes = -(-self.by_instruction.size // self.unit_bytes)
+        return make_problem(self.by_instruction.first, self.by_instruction.end, sizes, floor=floor)
 
     def tops_bytes(self, offsets: Ints) -> Ints:
-        """The highest address in use at each step."""
-        return self.by_step.skyline(offsets * self.unit_bytes + self.by_step.size)
+        """The highest address in use at each instruction."""
+        return self.by_instruction.skyline(offsets * self.unit_bytes + self.by_instruction.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +64,8 @@ def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: 
     """
     if graph.alignment_bytes is None:
         return plan
-    started_s, count = clock_s(), len(plan.steps)
-    found = blocks(graph, plan.steps)
+    started_s, count = clock_s(), len(plan.instructions)
+    found = blocks(graph, plan.instructions)
     inside = [block for block in found if block.first >= 0 and block.last < count]
     packed = [block for block in inside if block.size_bytes]
     outside = live_bytes((block for block in found if block.first < 0 or block.last == count), count)
@@ -73,8 +73,8 @@ def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: 
         outside[count] = max(outside[count], outside[0])
         spans = np.array([(b.first, b.last + 1, b.size_bytes) for b in packed], np.int64).reshape(-1, 3).T.copy()
         ones = np.ones(len(packed), np.int64)
-        by_step = Problem(spans[0], spans[1], spans[2], ones, -ones, np.zeros(count, np.int64))
-        demand = _Demand(by_step, graph.alignment_bytes, np.array(outside[1:-1], np.int64))
+        by_instruction = Problem(spans[0], spans[1], spans[2], ones, -ones, np.zeros(count, np.int64))
+        demand = _Demand(by_instruction, graph.alignment_bytes, np.array(outside[1:-1], np.int64))
         best = _choose(demand, limits, budget_bytes)
     else:
         best = _Placement(np.zeros(0, np.int64), {}, outside[0], 0, "greedy")
@@ -83,12 +83,12 @@ def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: 
     addresses = [(block, next(offsets_bytes) if block.size_bytes else 0) for block in inside]
     time_s = plan.time_s
     if plan.arena_peak_bytes is not None:  # it was placed before, and its time holds those releases
-        time_s = costs.total_s + sum(added_s(graph, costs, plan.steps))
+        time_s = costs.total_s + sum(added_s(graph, costs, plan.instructions))
     elapsed_s = clock_s() - started_s
     solve = Solve("address", best.method, best.promise_bytes, plan.peak_bytes, "layouts of these steps", elapsed_s)
     return replace(
         plan,
-        steps=_addressed(graph, plan.steps, addresses, best.releases),
+        instructions=_addressed(graph, plan.instructions, addresses, best.releases),
         arena_peak_bytes=best.promise_bytes,
         time_s=time_s + best.refault_bytes / costs.transfers.refault_bytes_per_s,
         solves=(*plan.solves, solve),
@@ -137,33 +137,33 @@ def _pack(problem: Problem, limits: Limits, enough: int) -> Layout:
 
 
 def _releases(tops: list[int], allowed: list[int], spare_bytes: int, unit_bytes: int) -> dict[int, int]:
-    """The offset to release to before each step that needs it, so that the resident arena is never above `allowed`.
+    """The offset to release to before each instruction that needs it, to keep the resident arena within `allowed`.
 
-    Each release waits until it must happen, and then serves as many following steps as one release can. O(steps).
-    The last `spare_bytes` of what is allowed are used only where that saves a release.
+    Each release waits until it must happen, and then serves as many following instructions as one release can.
+    The last `spare_bytes` of what is allowed are used only where that saves a release. O(instructions).
     """
     releases = {}
     resident = min(max(tops), allowed[-1])  # the most that the previous call can leave
-    for step in range(len(tops)):
-        if resident > allowed[step]:
-            needed, resident = tops[step], allowed[step]
-            for later in range(step + 1, len(tops)):
+    for instruction in range(len(tops)):
+        if resident > allowed[instruction]:
+            needed, resident = tops[instruction], allowed[instruction]
+            for later in range(instruction + 1, len(tops)):
                 if max(needed, tops[later]) > min(resident, allowed[later]):
                     break
                 needed, resident = max(needed, tops[later]), min(resident, allowed[later])
-            releases[step] = resident = max(needed, (resident - spare_bytes) // unit_bytes * unit_bytes)
-        resident = max(resident, tops[step])
+            releases[instruction] = resident = max(needed, (resident - spare_bytes) // unit_bytes * unit_bytes)
+        resident = max(resident, tops[instruction])
     levels, _ = _resident(tops, releases)
-    return {step: offset for step, offset in releases.items() if levels[step - 1] > offset}
+    return {instruction: offset for instruction, offset in releases.items() if levels[instruction - 1] > offset}
 
 
 def _resident(tops: list[int], releases: dict[int, int]) -> tuple[list[int], int]:
-    """The resident arena at each step of any call after the first, and the bytes that such a call faults back in."""
+    """The resident arena at each instruction of any call after the first, and the bytes that it faults back in."""
     level = 0
     for _ in range(2):
         levels, refault_bytes = [], 0
-        for step, top in enumerate(tops):
-            kept = min(level, releases.get(step, level))
+        for instruction, top in enumerate(tops):
+            kept = min(level, releases.get(instruction, level))
             level = max(kept, top)
             refault_bytes += level - kept
             levels.append(level)
@@ -171,15 +171,25 @@ def _resident(tops: list[int], releases: dict[int, int]) -> tuple[list[int], int
 
 
 def _addressed(
-    graph: Graph, steps: tuple[Step, ...], addresses: list[tuple[Block, int]], releases: dict[int, int]
-) -> tuple[Step, ...]:
+    graph: Graph, instructions: tuple[Instruction, ...], addresses: list[tuple[Block, int]], releases: dict[int, int]
+) -> tuple[Instruction, ...]:
     of_value = {birth: offset for block, offset in addresses for birth in block.values}
     of_workspace = {block.first: offset for block, offset in addresses if not block.values}
     placed = []
-    for moment, step in enumerate(steps):
-        made = (step.index,) if step.action is Action.FETCH else ()
-        values = graph.operators[step.index].makes if step.action is Action.RUN else made
+    for moment, instruction in enumerate(instructions):
+        made = (instruction.index,) if instruction.action is Action.FETCH else ()
+        values = graph.operators[instruction.index].makes if instruction.action is Action.RUN else made
         offsets = tuple(of_value.get((moment, value)) for value in values)
         workspace, release_to = of_workspace.get(moment), releases.get(moment)
-        placed.append(Step(step.action, step.index, step.workspace_bytes, step.overlap, offsets, workspace, release_to))
+        placed.append(
+            Instruction(
+                instruction.action,
+                instruction.index,
+                instruction.workspace_bytes,
+                instruction.overlap,
+                offsets,
+                workspace,
+                release_to,
+            )
+        )
     return tuple(placed)

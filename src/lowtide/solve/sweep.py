@@ -12,7 +12,7 @@ from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, unknown
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
-from lowtide.core.simulate import with_steps
+from lowtide.core.simulate import with_instructions
 from lowtide.solve.address import place
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
@@ -53,7 +53,9 @@ def sweep(
     for saving in savings:
         if not 0 <= saving <= 1:
             raise InputError(f"a saving is a share of the peak from 0 to 1, not {saving}")
-    ordered = with_steps(graph, costs, ordered, [replace(step, release_to=None) for step in ordered.steps])
+    ordered = with_instructions(
+        graph, costs, ordered, [replace(instruction, release_to=None) for instruction in ordered.instructions]
+    )
     found: dict[str, list[Point]] = {}
     for name in (name for name in LEVERS if name in levers):
         known = [point.plan for points in found.values() for point in points] if name == "joint" else []

@@ -1,6 +1,6 @@
 """Every valid order of a small graph, found by replaying it, and scored by the shared simulator."""
 
-from lowtide.core.simulate import blocks, live_bytes, run_steps
+from lowtide.core.simulate import blocks, live_bytes, run_instructions
 
 
 def all_orders(graph):
@@ -20,7 +20,7 @@ def all_orders(graph):
 
 def memory(graph, costs, order):
     """Live bytes before the step, at each operator, and after it."""
-    return live_bytes(blocks(graph, run_steps(costs, order)), len(order))
+    return live_bytes(blocks(graph, run_instructions(costs, order)), len(order))
 
 
 def lowest_peak(graph, costs):

@@ -115,7 +115,7 @@ def test_weights_are_updated_as_soon_as_their_gradient_exists():
 def test_memory_is_low_away_from_the_peak_too():
     layers, activation_bytes, weight_bytes = 20, 4096, 64
     graph, costs = training_chain(layers, activation_bytes, weight_bytes)
-    order = [step.index for step in reorder(graph, costs, exact()).steps]
+    order = [instruction.index for instruction in reorder(graph, costs, exact()).instructions]
     assert memory(graph, costs, order)[-2] == (layers + 1) * weight_bytes + activation_bytes
 
 
@@ -139,7 +139,7 @@ def test_sizes_beyond_int64_are_refused():
 def test_a_graph_with_no_operators_has_an_empty_plan():
     builder = Builder()
     plan = reorder(*builder.finish([builder.value(128, Role.INPUT)]), exact())
-    assert (plan.steps, plan.peak_bytes, plan.order_bound_bytes) == ((), 128, 128)
+    assert (plan.instructions, plan.peak_bytes, plan.order_bound_bytes) == ((), 128, 128)
 
 
 def test_a_passed_deadline_still_gives_a_valid_plan():
@@ -151,4 +151,4 @@ def test_a_passed_deadline_still_gives_a_valid_plan():
 
 def test_a_run_repeats_exactly():
     problem = random_problem(2, 100)
-    assert reorder(*problem, Limits.after(600)).steps == reorder(*problem, Limits.after(600)).steps
+    assert reorder(*problem, Limits.after(600)).instructions == reorder(*problem, Limits.after(600)).instructions

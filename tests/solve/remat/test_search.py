@@ -11,7 +11,7 @@ from lowtide.core.check import check
 from lowtide.core.costs import Transfers
 from lowtide.core.graph import Role
 from lowtide.core.plan import Action
-from lowtide.core.simulate import eager_plan, with_steps
+from lowtide.core.simulate import eager_plan, with_instructions
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat import Levers, Search
 from lowtide.solve.remat.chain import Chain, Found, run_chain
@@ -32,9 +32,9 @@ def fitted(problem, budget_bytes, levers=REMAT):
 def annealed(search, percent, seed):
     """Eager's plan after one short, hot chain, and what the chain believes of it."""
     eager, tasks = eager_plan(search.graph, search.costs), search.tasks
-    start = Found(tasks.encode(eager.steps), eager.peak_bytes, tasks.least_time)
+    start = Found(tasks.encode(eager.instructions), eager.peak_bytes, tasks.least_time)
     found = run_chain(tasks, Chain(start, eager.peak_bytes * percent // 100, 1e-3, 2.0, 1.0, seed), 1e18, Event())
-    return with_steps(search.graph, search.costs, eager, tasks.decode(found.sequence)), found
+    return with_instructions(search.graph, search.costs, eager, tasks.decode(found.sequence)), found
 
 
 @pytest.mark.parametrize("levers", [REMAT, SPILL, JOINT])
@@ -78,7 +78,7 @@ def test_an_in_place_chain_is_recomputed_whole_and_before_its_weight_is_updated(
     (gradient,) = builder.run([loss], [0], workspace_bytes=1024, once=True)
     (updated,) = builder.run([gradient], writes=[weight], once=True)
     builder.run([value, gradient])
-    order = [step.index for step in fitted(builder.finish([updated]), 1024 + 64).steps]
+    order = [instruction.index for instruction in fitted(builder.finish([updated]), 1024 + 64).instructions]
     assert [index for index in order if index != 6] == [0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 7]
     assert order.index(6) > 6
 
@@ -89,7 +89,12 @@ def test_state_is_spilled_within_the_step_and_is_back_at_its_end():
     (gradient,) = builder.run(sizes=[64], workspace_bytes=4096)
     (updated,) = builder.run([gradient], writes=[moments], once=True)
     plan = fitted(builder.finish([updated]), 4096 + 64, JOINT)
-    assert [step.action for step in plan.steps] == [Action.SPILL, Action.RUN, Action.FETCH, Action.RUN]
+    assert [instruction.action for instruction in plan.instructions] == [
+        Action.SPILL,
+        Action.RUN,
+        Action.FETCH,
+        Action.RUN,
+    ]
 
 
 def test_transfers_hide_behind_compute_where_the_device_allows_it():
@@ -109,8 +114,8 @@ def test_overlapped_transfers_stay_valid_and_within_the_budget(problem, percent,
     graph, costs = problem[0], replace(problem[1], transfers=Transfers(500.0, 800.0, overlap=True))
     plan, _ = annealed(Search(graph, costs, JOINT), percent, 0)
     budget_bytes = plan.peak_bytes + spare_bytes
-    steps = overlap_transfers(graph, costs, plan.steps, budget_bytes)
-    check(graph, with_steps(graph, costs, plan, steps), costs, budget_bytes)
+    instructions = overlap_transfers(graph, costs, plan.instructions, budget_bytes)
+    check(graph, with_instructions(graph, costs, plan, instructions), costs, budget_bytes)
 
 
 def test_the_search_of_1500_operators_takes_a_few_mebibytes():

@@ -1,7 +1,7 @@
 """One model's step at several batch sizes: captured, or predicted from two captures.
 
-Sizes are nearly always linear in the batch. The live bytes at each moment of a fixed list of steps are then linear
-too, so two captures tell how far those steps reach. A prediction only guides the search: it proves nothing.
+Sizes are nearly always linear in the batch. The live bytes at each moment of a fixed list of instructions are then
+linear too, so two captures tell how far they reach. A prediction only guides the search: it proves nothing.
 """
 
 import math
@@ -12,8 +12,8 @@ from functools import cached_property
 from lowtide.core.costs import ROOFLINES, Cost, Costs
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph
-from lowtide.core.plan import Action, Plan, Step
-from lowtide.core.simulate import blocks, eager_blocks, eager_plan, live_bytes, with_steps
+from lowtide.core.plan import Action, Instruction, Plan
+from lowtide.core.simulate import blocks, eager_blocks, eager_plan, live_bytes, with_instructions
 from lowtide.solve.compiled import clock_s
 
 
@@ -29,27 +29,32 @@ class Batch:
 
     @cached_property
     def structure(self) -> str:
-        """Equal where only sizes differ, so that one's steps are valid for the other."""
+        """Equal where only sizes differ, so that one's instructions are valid for the other."""
         return replace(self.graph, storages=tuple(replace(s, size_bytes=0) for s in self.graph.storages)).digest
 
     @cached_property
     def eager(self) -> Plan:
         return eager_plan(self.graph, self.costs)
 
-    def plan_of(self, steps: Sequence[Step]) -> Plan:
-        """Another batch's steps as an unplaced plan for this one."""
+    def plan_of(self, instructions: Sequence[Instruction]) -> Plan:
+        """Another batch's instructions as an unplaced plan for this one."""
         costs = self.costs.operators
         own = [
-            Step(s.action, s.index, costs[s.index].workspace_bytes if s.action is Action.RUN else 0, s.overlap)
-            for s in steps
+            Instruction(
+                each.action,
+                each.index,
+                costs[each.index].workspace_bytes if each.action is Action.RUN else 0,
+                each.overlap,
+            )
+            for each in instructions
         ]
-        return with_steps(self.graph, self.costs, self.eager, own)
+        return with_instructions(self.graph, self.costs, self.eager, own)
 
-    def live_bytes(self, steps: Sequence[Step] | None) -> list[int]:
-        """At each moment of these steps; None stands for eager."""
-        if steps is None:
+    def live_bytes(self, instructions: Sequence[Instruction] | None) -> list[int]:
+        """At each moment of these instructions; None stands for eager."""
+        if instructions is None:
             return live_bytes(eager_blocks(self.graph, self.costs), len(self.graph.operators))
-        return live_bytes(blocks(self.graph, self.plan_of(steps).steps), len(steps))
+        return live_bytes(blocks(self.graph, self.plan_of(instructions).instructions), len(instructions))
 
 
 class Batches:
@@ -89,13 +94,13 @@ class Batches:
         """Along the line through the two nearest captures. It is captured after all if there is no such line."""
         return self._known.get(size) or self._along_line(size) or self[size]
 
-    def reach(self, batch: Batch, steps: Sequence[Step] | None, budget_bytes: float) -> int | None:
-        """The largest batch at which these steps are expected to fit; None if the captures so far cannot tell."""
+    def reach(self, batch: Batch, instructions: Sequence[Instruction] | None, budget_bytes: float) -> int | None:
+        """The largest batch at which these instructions should fit; None if the captures so far cannot tell."""
         if (other := self._nearest_alike(batch)) is None:
             return None
         slopes = (
             (here, (there - here) / (other.size - batch.size))
-            for here, there in zip(batch.live_bytes(steps), other.live_bytes(steps), strict=True)
+            for here, there in zip(batch.live_bytes(instructions), other.live_bytes(instructions), strict=True)
         )
         rooms = [(budget_bytes - here) / slope for here, slope in slopes if slope > 0]
         return batch.size + math.floor(min(rooms)) if rooms else None

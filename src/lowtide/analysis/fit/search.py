@@ -121,7 +121,7 @@ class Fitter:
     def _reach(self, attempt: Attempt) -> int | None:
         plan = attempt.plan
         gaps = plan.fragmentation if plan else 0.0
-        return self.batches.reach(attempt.batch, plan.steps if plan else None, self.budget_bytes * (1 - gaps))
+        return self.batches.reach(attempt.batch, plan.instructions if plan else None, self.budget_bytes * (1 - gaps))
 
     def _reordered(self, batch: Batch, limits: Limits) -> Attempt:
         """As in the planner, a budget that eager meets but no arena can gets a plan without addresses."""
@@ -133,18 +133,18 @@ class Fitter:
         return Attempt(batch, plan)
 
     def _lowest(self, levers: Levers, allowance: Allowance, batch: Batch, latest: Attempt | None) -> Attempt:
-        """The lowest peak within the slowdown, starting from the latest steps where they suit this batch."""
+        """The lowest peak within the slowdown, starting from the latest instructions where they suit this batch."""
         search, limits = Search(batch.graph, batch.costs, levers), allowance(0.2)
         cap_s = most_s = self.max_slowdown * batch.costs.total_s
         suits = latest is not None and latest.batch.structure == batch.structure
-        start = batch.plan_of(latest.plan.steps) if suits and latest and latest.plan else None
+        start = batch.plan_of(latest.plan.instructions) if suits and latest and latest.plan else None
         for _ in range(2):  # again if releases of the arena's pages take it past the time
             if start is None or start.time_s > cap_s:
                 start = reorder(batch.graph, batch.costs, limits.share(0.25))
             start = search.descend(start, limits, cap_s, effort=0.5)
             if limits.expired:
                 self.hurried.add("spill" if levers.spill else "recompute")
-            # Any layout within the budget would do, but its needless gaps would hide how far these steps reach.
+            # Any layout within the budget would do, but its needless gaps would hide how far these instructions reach.
             placed = self._placed(batch, start, allowance(0.15), start.peak_bytes * (1 + _GAP_ROOM))
             if (time_s := placed.slowdown * batch.costs.total_s) <= most_s:
                 return placed

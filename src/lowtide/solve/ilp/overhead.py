@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowtide.core.plan import Plan
-from lowtide.core.simulate import blocks, live_bytes, run_steps
+from lowtide.core.simulate import blocks, live_bytes, run_instructions
 from lowtide.solve.ilp.backend import Status, solve
 from lowtide.solve.ilp.remat import first_runs
 from lowtide.solve.limits import Limits
@@ -42,7 +42,7 @@ class _Moment:
 def overhead_bound_s(search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> float | None:
     """Seconds that no plan within the budget can avoid adding, if it has the first runs of `plan`."""
     order = first_runs(plan)
-    live = live_bytes(blocks(search.graph, run_steps(search.costs, order)), len(order))[1:-1]
+    live = live_bytes(blocks(search.graph, run_instructions(search.costs, order)), len(order))[1:-1]
     over = [at for at, size_bytes in enumerate(live) if size_bytes > budget_bytes]
     if not over:
         return 0.0

@@ -1,4 +1,4 @@
-"""The fastest choice of steps from a list of candidates, within a budget: the ILP behind recomputation and spills.
+"""The fastest choice of instructions among candidates, within a budget: the ILP behind recomputation and spills.
 
 An event is one candidate's use of one value. Whether a value is resident is tracked from event to event, and memory
 from candidate to candidate, so the model is linear in the number of events. Transfers block.
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lowtide.core.plan import Plan, Step
-from lowtide.core.simulate import with_steps
+from lowtide.core.plan import Instruction, Plan
+from lowtide.core.simulate import with_instructions
 from lowtide.solve.ilp.backend import Status, size_unit, solve, to_units
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat import Search
@@ -34,13 +34,15 @@ class _Event(NamedTuple):
     """The event before it on the same value."""
 
 
-def choose(search: Search, plan: Plan, steps: Sequence[Step], space: str, budget_bytes: int, limits: Limits) -> Choice:
-    """The best plan made of `steps`. Each operator's first run is required, and every other step is optional.
+def choose(
+    search: Search, plan: Plan, instructions: Sequence[Instruction], space: str, budget_bytes: int, limits: Limits
+) -> Choice:
+    """The best plan made of `instructions`. Each operator's first run is required, and the rest are optional.
 
     Sizes are rounded down, so the bound is true. If that choice does not fit in bytes, they are rounded up instead.
     """
     tasks = search.tasks
-    slots = tasks.encode(steps)
+    slots = tasks.encode(instructions)
     unit_bytes = size_unit([*search.graph.sizes_bytes, *tasks.tasks["own_bytes"].tolist()], budget_bytes)
     bound_s = None
     for round_up in (False, True):
@@ -56,7 +58,7 @@ def choose(search: Search, plan: Plan, steps: Sequence[Step], space: str, budget
         if not outcome.solved:
             break
         chosen = slots[[outcome.values["run"].get(slot, 1) == 1 for slot in range(len(slots))]]
-        found = with_steps(search.graph, search.costs, plan, tasks.decode(chosen))
+        found = with_instructions(search.graph, search.costs, plan, tasks.decode(chosen))
         if found.peak_bytes <= budget_bytes:
             return Choice(found, bound_s, space)
     return Choice(None, bound_s, space)

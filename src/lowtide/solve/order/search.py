@@ -7,7 +7,7 @@ import numpy as np
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan, Solve
-from lowtide.core.simulate import eager_blocks, live_bytes, run_steps
+from lowtide.core.simulate import eager_blocks, live_bytes, run_instructions
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order.anneal import anneal
@@ -43,10 +43,10 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
     tidy(problem, schedule, peak_bytes(problem, schedule))
     found_bytes = peak_bytes(problem, schedule)
     method = f"ilp:{limits.solver}" if polished else "search" if found_bytes < first_bytes else "eager"
-    steps = run_steps(costs, schedule.order.tolist())
+    instructions = run_instructions(costs, schedule.order.tolist())
     solve = Solve("order", method, found_bytes, bound_bytes, "every order", clock_s() - started_s)
     time_s = costs.total_s
-    return Plan(graph.digest, steps, eager_peak_bytes, found_bytes, time_s, time_s, bound_bytes, solves=(solve,))
+    return Plan(graph.digest, instructions, eager_peak_bytes, found_bytes, time_s, time_s, bound_bytes, solves=(solve,))
 
 
 def _search(problem: Problem, schedule: Schedule, limits: Limits) -> int:

@@ -11,7 +11,7 @@ from random import Random
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
-from lowtide.core.simulate import with_steps
+from lowtide.core.simulate import with_instructions
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat.chain import SWEEPS, Chain, Found, run_pair
 from lowtide.solve.remat.floor import Floor, peak_floor
@@ -53,7 +53,11 @@ class Search:
 
     def fit(self, start: Plan, budget_bytes: int, limits: Limits, effort: float = 1.0) -> Plan:
         """The fastest plan found within the budget, or else the nearest to it. It is not placed."""
-        best = start if start.arena_peak_bytes is None else with_steps(self.graph, self.costs, start, start.steps)
+        best = (
+            start
+            if start.arena_peak_bytes is None
+            else with_instructions(self.graph, self.costs, start, start.instructions)
+        )
         guesses = ((1.0, 0.0), *(_OVERLAP_GUESSES if self.overlaps else ()))
         for at, (exposed, headroom) in enumerate(guesses):
             if limits.expired or (best.peak_bytes <= budget_bytes and best.time_s <= self.costs.total_s):
@@ -91,17 +95,17 @@ class Search:
         return self._plan(tasks, lowest, start, lowest.peak_bytes)
 
     def _found(self, tasks: Tasks, plan: Plan) -> Found:
-        sequence = tasks.encode(plan.steps)
-        if any(step.overlap for step in plan.steps):
-            plan = with_steps(self.graph, self.costs, plan, tasks.decode(sequence))
+        sequence = tasks.encode(plan.instructions)
+        if any(instruction.overlap for instruction in plan.instructions):
+            plan = with_instructions(self.graph, self.costs, plan, tasks.decode(sequence))
         return Found(sequence, plan.peak_bytes, float(tasks.tasks["time"][sequence].sum()))
 
     def _plan(self, tasks: Tasks, found: Found, start: Plan, budget_bytes: int) -> Plan:
-        plan = with_steps(self.graph, self.costs, start, tasks.decode(found.sequence))
+        plan = with_instructions(self.graph, self.costs, start, tasks.decode(found.sequence))
         if not self.overlaps:
             return plan
-        steps = overlap_transfers(self.graph, self.costs, plan.steps, max(budget_bytes, plan.peak_bytes))
-        return min(plan, with_steps(self.graph, self.costs, start, steps), key=lambda plan: plan.time_s)
+        instructions = overlap_transfers(self.graph, self.costs, plan.instructions, max(budget_bytes, plan.peak_bytes))
+        return min(plan, with_instructions(self.graph, self.costs, start, instructions), key=lambda plan: plan.time_s)
 
 
 def _round(tasks: Tasks, start: Found, budget_bytes: int, rng: Random, limits: Limits, cap: float = math.inf) -> Found:

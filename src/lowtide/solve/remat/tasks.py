@@ -13,7 +13,7 @@ import numpy as np
 
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
-from lowtide.core.plan import Action, Step
+from lowtide.core.plan import Action, Instruction
 from lowtide.solve.remat.state import (
     DESTROY,
     DONATE,
@@ -49,8 +49,8 @@ class Tasks:
     tasks: np.ndarray
     uses: np.ndarray
     values: np.ndarray
-    steps: tuple[Step, ...]
-    """The step of each task from FIRST_OPERATOR on."""
+    instructions: tuple[Instruction, ...]
+    """The instruction of each task from FIRST_OPERATOR on."""
     unit_s: float
 
     @cached_property
@@ -72,17 +72,22 @@ class Tasks:
         """Of such a sequence."""
         return max(1, int(self.tasks["use_count"][self.tasks["fewest"] > 0].sum()))
 
-    def encode(self, steps: Iterable[Step]) -> np.ndarray:
+    def encode(self, instructions: Iterable[Instruction]) -> np.ndarray:
         count = FIRST_OPERATOR + self.operator_count
-        transfers = {(step.action, step.index): at for at, step in enumerate(self.steps[self.operator_count :], count)}
+        transfers = {
+            (instruction.action, instruction.index): at
+            for at, instruction in enumerate(self.instructions[self.operator_count :], count)
+        }
         tasks = (
-            FIRST_OPERATOR + step.index if step.action is Action.RUN else transfers[step.action, step.index]
-            for step in steps
+            FIRST_OPERATOR + instruction.index
+            if instruction.action is Action.RUN
+            else transfers[instruction.action, instruction.index]
+            for instruction in instructions
         )
         return np.array([SOURCE, *tasks, SINK], np.uint32)
 
-    def decode(self, sequence: np.ndarray) -> tuple[Step, ...]:
-        return tuple(self.steps[task - FIRST_OPERATOR] for task in sequence[1:-1].tolist())
+    def decode(self, sequence: np.ndarray) -> tuple[Instruction, ...]:
+        return tuple(self.instructions[task - FIRST_OPERATOR] for task in sequence[1:-1].tolist())
 
 
 def can_spill(graph: Graph, value: int) -> bool:
@@ -106,7 +111,7 @@ def lower(graph: Graph, costs: Costs, levers: Levers, exposed: float = 1.0) -> T
     unit_s = costs.total_s / len(graph.operators) if costs.total_s else 1.0
     tasks = np.zeros(FIRST_OPERATOR + len(graph.operators) + 2 * len(twins), TASK)
     uses: list[tuple[int, int]] = []
-    steps: list[Step] = []
+    instructions: list[Instruction] = []
 
     def define(task: int, events: list[tuple[int, int]], time_s: float, own_bytes: int, fewest: int, most: int) -> None:
         tasks[task] = (time_s / unit_s + LEAST_TIME, own_bytes, len(uses), len(events), fewest, most, 0, NONE)
@@ -126,13 +131,13 @@ def lower(graph: Graph, costs: Costs, levers: Levers, exposed: float = 1.0) -> T
         own_bytes = cost.workspace_bytes + sum(sizes[value] for value in operator.makes)
         most = _UNLIMITED if levers.recompute and not operator.once else 1
         define(FIRST_OPERATOR + index, events, cost.rerun_s, own_bytes, 1, most)
-        steps.append(Step(Action.RUN, index, cost.workspace_bytes))
+        instructions.append(Instruction(Action.RUN, index, cost.workspace_bytes))
     values["maker"][list(graph.producers)] = [FIRST_OPERATOR + index for index in graph.producers.values()]
     for value, twin in twins.items():
-        spill = FIRST_OPERATOR + len(steps)
+        spill = FIRST_OPERATOR + len(instructions)
         spill_s, fetch_s = costs.transfers.spill_s(sizes[value]), costs.transfers.fetch_s(sizes[value])
         define(spill, [(value, READ), (twin, MAKE)], exposed * spill_s, 0, 0, _UNLIMITED)
         define(spill + 1, [(twin, READ), (value, MAKE)], exposed * fetch_s, sizes[value], 0, _UNLIMITED)
         values["maker"][twin], values["fetcher"][value] = spill, spill + 1
-        steps += [Step(Action.SPILL, value), Step(Action.FETCH, value)]
-    return Tasks(tasks, np.array(uses, USE), values, tuple(steps), unit_s)
+        instructions += [Instruction(Action.SPILL, value), Instruction(Action.FETCH, value)]
+    return Tasks(tasks, np.array(uses, USE), values, tuple(instructions), unit_s)
