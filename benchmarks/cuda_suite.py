@@ -21,7 +21,7 @@ sys.path.insert(0, str(ROOT / "src"))
 import pandas as pd  # noqa: E402
 import torch  # noqa: E402
 
-from lowtide.analysis.compare import Method, Row, Settings, choose_methods  # noqa: E402
+from lowtide.analysis.compare import CompareSettings, Method, Row, choose_methods  # noqa: E402
 from lowtide.analysis.compare.process import Job, run_job  # noqa: E402
 from lowtide.core.errors import LowtideError  # noqa: E402
 from lowtide.device.find import require_device  # noqa: E402
@@ -68,7 +68,7 @@ def measure(model: str, settings: dict[str, Any], method: Method, reference: Pat
     if left_s < _LEAST_S:
         return Row(method.kind, method.label, "skipped", "the time limit was reached")
     reference.mkdir(exist_ok=True)
-    how = Settings(steps=10 if settings["device"] == "cuda" else 1, method_timeout_s=left_s)
+    how = CompareSettings(steps=10 if settings["device"] == "cuda" else 1, method_timeout_s=left_s)
     row, _ = run_job(Job(*choose(model, **settings), method, how, str(reference), method.label == "eager", None))
     return replace(row, status="skipped", cause="the time limit was reached") if row.status == "timed out" else row
 

@@ -14,7 +14,7 @@ import yaml
 
 from lowtide.core.check import check
 from lowtide.core.costs import estimate
-from lowtide.measure.profile import Settings, profile
+from lowtide.measure.profile import ProfileSettings, profile
 from lowtide.solve.address import place
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
@@ -35,7 +35,7 @@ def models_of(suite: str) -> list[str]:
 
 def holds(model: str, case: Case, measure: bool, solver: str | None) -> bool:
     graph = load(find_spec(model), case)
-    costs = profile(graph, Settings(repeats=1)) if measure else estimate(graph)
+    costs = profile(graph, ProfileSettings(repeats=1)) if measure else estimate(graph)
     started_s = clock_s()
     ordered = reorder(graph, costs, Limits.after(MAX_S, solver))
     order_s = clock_s() - started_s

@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn import functional
 
 import lowtide
-from lowtide.analysis.compare import Method, Settings, compare_case
+from lowtide.analysis.compare import CompareSettings, Method, compare_case
 from lowtide.device.resident import resident_bytes
 from lowtide.measure.profile import hardware
 from lowtide.zoo.build import build
@@ -51,7 +51,7 @@ def methods_for(case: Case) -> list[Method]:
 
 
 def compare(name: str) -> None:
-    for row in compare_case(find_spec(name), CASES[name], methods_for(CASES[name]), Settings(steps=2)).rows:
+    for row in compare_case(find_spec(name), CASES[name], methods_for(CASES[name]), CompareSettings(steps=2)).rows:
         if row.status != "ok":
             print(f"| {name} | {row.label} | {row.status}: {row.cause} | | |")
             continue

@@ -1,6 +1,6 @@
 """Runs eager, its peers and lowtide on one model, as `lowtide compare` does. A failure is kept, like a case's."""
 
-from lowtide.analysis.compare import Method, Settings, as_csv, as_json, choose_methods, compare_case
+from lowtide.analysis.compare import CompareSettings, Method, as_csv, as_json, choose_methods, compare_case
 from lowtide.core.errors import InputError
 from lowtide.formats.files import write_document, write_text
 from stages.cases import case_of, spec_of
@@ -16,7 +16,7 @@ def chosen_methods() -> list[Method]:
 def main(model: str) -> None:
     chosen, folder = params()["compare"], RESULTS / "compare" / model
     methods = chosen_methods()
-    settings = Settings(steps=int(chosen["steps"]), threads=whole(params()["profile"]["threads"]))
+    settings = CompareSettings(steps=int(chosen["steps"]), threads=whole(params()["profile"]["threads"]))
     try:
         if missing := missing_for_running():
             raise InputError(missing)

@@ -26,11 +26,13 @@ def measure(record: Record) -> Done:
     else:
         require_device()
         from lowtide.capture.calls import kernel_key
-        from lowtide.measure.profile import Settings, profile
+        from lowtide.measure.profile import ProfileSettings, profile
 
         counts = whole(chosen["threads"]), int(chosen["warm_up"]), int(chosen["repeats"])
         max_bytes = parse_bytes(chosen["max_operator_bytes"], "profile.max_operator_bytes")
-        settings = Settings(device, *counts, chosen["max_operator_s"], max_bytes, max_total_s=chosen["max_case_s"])
+        settings = ProfileSettings(
+            device, *counts, chosen["max_operator_s"], max_bytes, max_total_s=chosen["max_case_s"]
+        )
         costs = profile(graph, settings, known=_KNOWN)
         wrong = {key for key, found in _KNOWN.items() if found.real_results}
         misrecorded = sorted({each.target for each in graph.operators if kernel_key(each.target, each.call) in wrong})

@@ -27,12 +27,14 @@ def run(record: Record) -> Done:
     if obstacle := _misrecorded(record) or missing_for_running():
         runs, allocator = dict.fromkeys(plans, Run("not run", obstacle)), dict[str, dict[str, float]]()
     else:
-        from lowtide.zoo.verify import Settings, verify
+        from lowtide.zoo.verify import VerifySettings, verify
 
         spec, case = spec_of(record.model), case_of(record.mode, record.batch_size)
         max_bytes = chosen["max_bytes"] and parse_bytes(chosen["max_bytes"], "verify.max_bytes")
         follow = case.device == "cuda" if chosen["allocator"] is None else chosen["allocator"]
-        runs, allocator = verify(spec, case, graph, costs, plans, Settings(max_bytes, chosen["max_step_s"], follow))
+        runs, allocator = verify(
+            spec, case, graph, costs, plans, VerifySettings(max_bytes, chosen["max_step_s"], follow)
+        )
     summary = ", ".join(
         f"{name} {run.status}" + (f" ({run.reason})" if run.reason else "") for name, run in runs.items()
     )

@@ -5,7 +5,7 @@ from lowtide.capture.calls import find_operator
 from lowtide.capture.kernels import WRITERS, overwritable
 from lowtide.capture.step import capture
 from lowtide.measure.allocations import traced
-from lowtide.measure.profile import Settings, profile
+from lowtide.measure.profile import ProfileSettings, profile
 
 
 def arguments_for(operator, dtype):
@@ -39,7 +39,7 @@ def test_writing_over_an_input_keeps_the_bits_and_needs_no_copy(target, dtype):
 def test_the_gradient_of_a_layer_norm_is_recorded_with_its_real_layout():
     norm, x = torch.nn.LayerNorm(8), torch.randn(8, 5, 3).permute(2, 1, 0).requires_grad_()
     graph, known = capture(lambda x: torch.autograd.grad(norm(x * 2), x, x.detach()), (norm,), (x,), {}).graph, {}
-    profile(graph, Settings(transfers=False), known)
+    profile(graph, ProfileSettings(transfers=False), known)
     assert any("layer_norm_backward" in key for key in known)
     assert not any(found.real_results for found in known.values())
 

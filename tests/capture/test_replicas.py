@@ -6,7 +6,7 @@ from lowtide.capture.step import capture
 from lowtide.core.costs import ROOFLINES, estimate
 from lowtide.core.graph import COLLECTIVE
 from lowtide.core.simulate import eager_plan
-from lowtide.measure.profile import Settings, profile
+from lowtide.measure.profile import ProfileSettings, profile
 from tests.loops import batches, classifier
 
 WIDTHS = (32, 512, 1024, 512, 16)
@@ -39,7 +39,7 @@ def test_a_plain_model_is_captured_as_one_rank_with_no_process_group():
 
 def test_a_profile_estimates_collectives_from_the_link():
     graph, nominal = graph_for(ranks=2)[0], ROOFLINES["cpu"]
-    costs = profile(graph, Settings(repeats=1, transfers=False)).operators
+    costs = profile(graph, ProfileSettings(repeats=1, transfers=False)).operators
     for operator, cost in zip(graph.operators, costs, strict=True):
         assert cost.measured != operator.target.startswith(COLLECTIVE)
         assert cost.measured or cost.time_s == nominal.launch_s + operator.moved_bytes / nominal.link_bytes_per_s

@@ -18,7 +18,7 @@ import lowtide
 from lowtide.capture.step import capture
 from lowtide.device.find import require_device
 from lowtide.measure.allocator import allocator_figures
-from lowtide.measure.profile import Settings, profile
+from lowtide.measure.profile import ProfileSettings, profile
 from tests.loops import Loop, assert_same, assert_trains_as_eager, batches, classifier, mlp, run, training
 
 CHECKS = {}
@@ -201,7 +201,9 @@ def a_recurrent_layer_is_refused_under_cudnn_and_works_without(device):
 @check
 def a_profile_has_times_workspaces_and_both_bandwidths(device):
     x = torch.ones(1024, 2048, device=device)
-    costs = profile(capture(lambda x: (x.softmax(1), x[:, ::2].softmax(1)), (), (x,), {}).graph, Settings(device))
+    costs = profile(
+        capture(lambda x: (x.softmax(1), x[:, ::2].softmax(1)), (), (x,), {}).graph, ProfileSettings(device)
+    )
     whole, strided = costs.operators
     assert (costs.basis, costs.device, costs.transfers.overlap) == ("measured", device, device == "cuda")
     assert 0 <= strided.workspace_bytes - whole.workspace_bytes - x.nbytes // 2 <= MIB  # its hidden copy

@@ -17,7 +17,7 @@ from lowtide.device import cuda, find
 from lowtide.device.cpu import Cpu
 from lowtide.measure.allocations import traced
 from lowtide.measure.operators import takes_any_data
-from lowtide.measure.profile import Settings
+from lowtide.measure.profile import ProfileSettings
 from tests.device import checks
 from tests.loops import assert_same, assert_trains_as_eager, batches, classifier, mlp, snapshot
 
@@ -39,7 +39,7 @@ def test_on_the_cpu(word):
 
 
 @needs_no_gpu
-@pytest.mark.parametrize("ask", [find.require_device, Settings])
+@pytest.mark.parametrize("ask", [find.require_device, ProfileSettings])
 def test_cuda_is_refused_before_any_work_where_there_is_none(ask):
     with pytest.raises(InputError, match=r"nothing can run on 'cuda'.*estimate"):
         ask("cuda")

@@ -11,7 +11,7 @@ from lowtide.core.errors import InputError
 from lowtide.core.graph import Operator
 from lowtide.device.cpu import Cpu
 from lowtide.measure.allocations import FOREVER, Allocation, arrange, traced
-from lowtide.measure.profile import Settings, profile
+from lowtide.measure.profile import ProfileSettings, profile
 from lowtide.measure.rates import Rates
 
 
@@ -21,20 +21,20 @@ def graph_of(function, *args):
 
 def test_a_hidden_copy_is_measured_as_workspace():
     graph = graph_of(lambda x: (x.softmax(1), x[:, ::2].softmax(1)), torch.ones(64, 128))
-    assert [cost.workspace_bytes for cost in profile(graph, Settings()).operators] == [0, 64 * 64 * 4]
+    assert [cost.workspace_bytes for cost in profile(graph, ProfileSettings()).operators] == [0, 64 * 64 * 4]
 
 
 def test_equal_kernels_are_measured_once_and_the_generator_is_untouched():
     graph = graph_of(lambda x: x * 2.0 * 3.0 + torch.rand(8), torch.ones(8))
     known, state = {}, torch.get_rng_state()
-    costs = profile(graph, Settings(), known)
+    costs = profile(graph, ProfileSettings(), known)
     assert (len(costs.operators), len(known), costs.basis, costs.transfers.measured) == (4, 3, "measured", True)
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_an_operator_too_large_to_run_is_estimated_and_marked():
     graph = graph_of(lambda x: x.sin().expand(2**40, 8).cos(), torch.ones(8))
-    costs = profile(graph, Settings(transfers=False))
+    costs = profile(graph, ProfileSettings(transfers=False))
     assert [cost.measured for cost in costs.operators] == [True, False]
     assert costs.basis == "partly estimated"
 
@@ -44,7 +44,7 @@ def test_a_batch_norm_gets_a_shortcut_only_where_it_keeps_the_bits():
         return [torch.batch_norm(part, weight, weight, None, None, True, 0.1, 1e-5, False) for part in (x, x[..., ::2])]
 
     graph = graph_of(function, torch.ones(8, 6, 32, 32), torch.ones(6))
-    costs = zip(graph.operators, profile(graph, Settings()).operators, strict=True)
+    costs = zip(graph.operators, profile(graph, ProfileSettings()).operators, strict=True)
     whole, strided = (cost for operator, cost in costs if "batch_norm" in operator.target)
     assert whole.shortcut_s is not None
     assert strided.shortcut_s is None  # another kernel, which multiplies in another order
@@ -62,7 +62,7 @@ def test_the_profiler_sees_the_allocations_that_the_arena_sees(monkeypatch):
 @pytest.mark.parametrize("setting", [{"repeats": 0}, {"threads": 1.5}, {"device": "tpu"}, {"max_total_s": -1}])
 def test_bad_settings_are_refused(setting):
     with pytest.raises(InputError, match=repr(*setting.values())):
-        Settings(**setting)
+        ProfileSettings(**setting)
 
 
 @given(st.lists(st.tuples(st.integers(1, 1000), st.integers(1, 8)), max_size=10))
@@ -81,7 +81,7 @@ def test_a_kernels_live_allocations_never_overlap(drawn):
 
 def test_a_spent_allowance_leaves_the_large_operators_estimated():
     graph = graph_of(lambda x: (x.expand(2**23, 8).cos(), x.sin()), torch.ones(8))
-    costs = profile(graph, Settings(transfers=False, max_total_s=0))
+    costs = profile(graph, ProfileSettings(transfers=False, max_total_s=0))
     assert [cost.measured for cost in costs.operators] == [False, True]
 
 

@@ -7,7 +7,7 @@ from lowtide.core.budget import Budget
 from lowtide.core.costs import estimate
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Role
-from lowtide.measure.profile import Settings, profile
+from lowtide.measure.profile import ProfileSettings, profile
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
 from lowtide.zoo import verify
@@ -72,14 +72,19 @@ def test_alexnet_updates_its_largest_weight_last_and_alone():
 def test_a_stored_plan_is_verified_beside_eager_or_marked_not_run():
     spec, case = find_spec("transformer"), Case(batch_size=2)
     graph = load(spec, case)
-    costs = profile(graph, Settings())
+    costs = profile(graph, ProfileSettings())
     plans = {"low": make_plan(graph, costs, Budget(lowest=True), Limits.after(1), spill=True)}
-    runs, allocator = verify.verify(spec, case, graph, costs, plans, verify.Settings(max_step_s=60, allocator=True))
+    runs, allocator = verify.verify(
+        spec, case, graph, costs, plans, verify.VerifySettings(max_step_s=60, allocator=True)
+    )
     assert (runs["low"].status, runs["low"].reason) == ("SUCCESS", None)
     assert abs(runs["low"].measured_peak_bytes - plans["low"].arena_peak_bytes) < 24 * 2**20
     # Eager allocates every gradient; the plan has them in its arena.
     assert allocator["eager"]["peak_reserved_bytes"] > weight_bytes(graph) > allocator["low"]["peak_reserved_bytes"]
-    for other, settings in ((case, verify.Settings(max_bytes=1)), (Case(ranks=2), verify.Settings(max_step_s=60))):
+    for other, settings in (
+        (case, verify.VerifySettings(max_bytes=1)),
+        (Case(ranks=2), verify.VerifySettings(max_step_s=60)),
+    ):
         assert verify.verify(spec, other, graph, costs, plans, settings)[0]["low"].status == "not run"
 
 

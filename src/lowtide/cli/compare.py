@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from lowtide.analysis.compare import Method, Settings, as_json, choose_methods, compare_case
+from lowtide.analysis.compare import CompareSettings, Method, as_json, choose_methods, compare_case
 from lowtide.analysis.compare.records import KINDS
 from lowtide.cli.arguments import count, seconds
 from lowtide.cli.sources import MODEL_HELP, add_model_flags, model_settings
@@ -17,13 +17,17 @@ def register(commands: Any) -> None:
     parser.add_argument("source", metavar="SOURCE", help=MODEL_HELP)
     parser.add_argument("--methods", default=KINDS, metavar="A,B", help=f"default: {','.join(KINDS)}")
     parser.add_argument(
-        "--steps", type=count, default=Settings.steps, metavar="N", help="steady steps to time (default: %(default)s)"
+        "--steps",
+        type=count,
+        default=CompareSettings.steps,
+        metavar="N",
+        help="steady steps to time (default: %(default)s)",
     )
     parser.add_argument("--threads", type=count, metavar="N", help="default: PyTorch's own")
     parser.add_argument(
         "--method-timeout",
         type=seconds,
-        default=Settings.method_timeout_s,
+        default=CompareSettings.method_timeout_s,
         metavar="S",
         help="end a method that takes longer (default: %(default)s)",
     )
@@ -57,7 +61,7 @@ def register(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     compiling = options.backend, options.dynamic, options.activation_memory_budget
     methods = choose_methods(options.methods, options.budget, options.spill, options.timeout, *compiling)
-    settings = Settings(options.steps, options.threads, options.method_timeout, options.snapshots)
+    settings = CompareSettings(options.steps, options.threads, options.method_timeout, options.snapshots)
     spec, case = choose(options.source, **model_settings(options))
     comparison = compare_case(spec, case, methods, settings, _announce if sys.stderr.isatty() else None)
     print(json.dumps(as_json(comparison)) if options.json else comparison)

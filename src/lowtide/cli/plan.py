@@ -123,8 +123,8 @@ def _costs(source: Source, options: argparse.Namespace) -> Costs:
     device = source.case["device"] if source.case else source.graph.device.partition(":")[0]
     if (options.costs or ("measure" if source.case else "estimate")) == "estimate":
         return estimate(source.graph, device)
-    from lowtide.measure.profile import Settings, profile
+    from lowtide.measure.profile import ProfileSettings, profile
 
     transfers = bool(options.spill or options.save_profile or options.report)
-    settings = Settings(device=device, threads=options.threads, transfers=transfers)
+    settings = ProfileSettings(device=device, threads=options.threads, transfers=transfers)
     return profile(source.graph, settings, progress=progress("measuring operators"))

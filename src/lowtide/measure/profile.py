@@ -33,7 +33,7 @@ _CHEAP_S = 1e-3
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProfileSettings:
     device: str = "cpu"
     threads: int | None = None
     warm_up: int = 1
@@ -69,7 +69,7 @@ class Live:
 
 def profile(
     graph: Graph,
-    settings: Settings,
+    settings: ProfileSettings,
     known: dict[str, Measurement] | None = None,
     live: Live | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -128,7 +128,7 @@ def _is_token(graph: Graph, value: int) -> bool:
     return graph.sizes_bytes[value] <= (0 if graph.device == "cpu" else allocation_bytes(1, graph.device))
 
 
-def _order(graph: Graph, nominal: Roofline, settings: Settings) -> list[int]:
+def _order(graph: Graph, nominal: Roofline, settings: ProfileSettings) -> list[int]:
     """Under a time limit, the cheapest first, so that the dear ones are judged by rates that were really reached."""
     if min(settings.max_operator_s, settings.max_total_s) == math.inf:
         return list(range(len(graph.operators)))
@@ -162,7 +162,7 @@ def _undisturbed(device: Device, threads: int | None) -> Iterator[None]:
                 torch.set_num_threads(before)
 
 
-def _measure(graph: Graph, index: int, device: Device, settings: Settings, live: Live) -> Measurement | None:
+def _measure(graph: Graph, index: int, device: Device, settings: ProfileSettings, live: Live) -> Measurement | None:
     """None where it cannot be run on scratch data, or should not be."""
     operator = graph.operators[index]
     if operator.target == UPDATE:

@@ -19,7 +19,7 @@ from lowtide.core.simulate import eager_plan
 from lowtide.device.find import require_device
 from lowtide.formats.records import from_json, to_json
 from lowtide.measure.operators import Measurement, operand_bytes
-from lowtide.measure.profile import Live, Settings, profile
+from lowtide.measure.profile import Live, ProfileSettings, profile
 from lowtide.runtime.peers import Alone
 from lowtide.runtime.state import spilled
 from lowtide.runtime.store import Entry, digest, pack_corrections, unpack_corrections
@@ -129,7 +129,7 @@ class Preparer:
         if native := device.arena():
             native.release()
         limit_bytes = max(2 * (self._budget.size_bytes or math.inf), device.memory_bytes() / 8)
-        settings = Settings(
+        settings = ProfileSettings(
             graph.device, repeats=2, max_operator_s=math.inf, max_operator_bytes=limit_bytes, transfers=self._spill
         )
         weights = {

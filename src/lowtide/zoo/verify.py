@@ -42,7 +42,7 @@ Prepare = Callable[[Workload], Callable[[], Any]]
 
 
 @dataclass(frozen=True)
-class Settings:
+class VerifySettings:
     max_bytes: float | None = None
     """No plan is run if eager needs more. By default 1 GiB on the CPU, and most of a GPU's memory."""
     max_step_s: float = 0.5
@@ -51,7 +51,7 @@ class Settings:
 
 
 def verify(
-    spec: ModelSpec, case: Case, graph: Graph, costs: Costs, plans: dict[str, Plan], settings: Settings
+    spec: ModelSpec, case: Case, graph: Graph, costs: Costs, plans: dict[str, Plan], settings: VerifySettings
 ) -> tuple[dict[str, Run], dict[str, dict[str, float]]]:
     """How each plan fared; and the allocator's figures by the name of a plan or `EAGER`, where they were asked for."""
     reasons = {name: _why_not(plan, case, settings) for name, plan in plans.items()}
@@ -69,7 +69,7 @@ def verify(
     return runs, allocator
 
 
-def _why_not(plan: Plan, case: Case, settings: Settings) -> str:
+def _why_not(plan: Plan, case: Case, settings: VerifySettings) -> str:
     if case.ranks > 1 and case.mode == "train":
         return f"the plan is for one of {case.ranks} ranks, and cannot run alone"
     if case.device == "cpu" and not resident.is_supported():

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lowtide.analysis.compare import Method, Settings, as_csv, as_json, choose_methods, compare, compare_case
+from lowtide.analysis.compare import CompareSettings, Method, as_csv, as_json, choose_methods, compare, compare_case
 from lowtide.core.errors import InputError
 from lowtide.device.resident import is_supported
 from lowtide.formats.buffers import read_buffers
@@ -57,7 +57,7 @@ def starting_with(tmp_path, code):
     ],
 )
 def test_a_process_that_gives_no_answer_is_a_row_with_its_cause(tmp_path, code, status, cause):
-    settings = Settings(method_timeout_s=0.2 if status == "timed out" else 600)
+    settings = CompareSettings(method_timeout_s=0.2 if status == "timed out" else 600)
     found = compare_case(SMALL, Case(), [starting_with(tmp_path, code)] * 2, settings)
     assert [row.status for row in found.rows] == [status] * 2
     assert cause in found.rows[0].cause
@@ -71,14 +71,16 @@ def test_each_process_starts_with_no_stored_plans_and_no_compiled_graphs(tmp_pat
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     seen = "sorted(os.listdir(os.environ['LOWTIDE_CACHE'])), os.path.exists(os.environ['TORCHINDUCTOR_CACHE_DIR'])"
     method = starting_with(tmp_path, f"print({seen}, flush=True); os._exit(1)")
-    cause = compare_case(SMALL, Case(), [method], Settings()).rows[0].cause
+    cause = compare_case(SMALL, Case(), [method], CompareSettings()).rows[0].cause
     assert "'kernels'" in cause
     assert "plans" not in cause
     assert cause.endswith("False")
 
 
 def test_inference_skips_checkpointing_and_the_budget_that_it_would_give():
-    found = compare_case(SMALL, Case(mode="eval"), choose_methods("lowtide,checkpoint", "checkpoint"), Settings())
+    found = compare_case(
+        SMALL, Case(mode="eval"), choose_methods("lowtide,checkpoint", "checkpoint"), CompareSettings()
+    )
     assert [(row.method, row.status) for row in found.rows] == [("checkpoint", "skipped"), ("lowtide", "skipped")]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._functorch import config
 
-from lowtide.analysis.compare import Settings, choose_methods, meters, worker
+from lowtide.analysis.compare import CompareSettings, choose_methods, meters, worker
 from lowtide.analysis.compare.process import Job
 from lowtide.device.cuda import Cuda
 from lowtide.zoo.spec import Case, ModelSpec
@@ -22,7 +22,9 @@ def answer(tmp_path, monkeypatch):
     def run(model, kind, case=None, **options):
         spec, (method,) = ModelSpec(model, factory=f"{models.__name__}:{model}"), choose_methods(kind, **options)
         with config.patch(activation_memory_budget=1.0):
-            return worker.answer(Job(spec, case or Case(), method, Settings(2), str(tmp_path), kind == "eager", None))
+            return worker.answer(
+                Job(spec, case or Case(), method, CompareSettings(2), str(tmp_path), kind == "eager", None)
+            )
 
     return run
 

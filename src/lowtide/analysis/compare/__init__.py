@@ -10,11 +10,21 @@ from typing import Any
 
 from lowtide.analysis.compare.choice import PEERS_MEMORY, choose_methods
 from lowtide.analysis.compare.process import Job, run_job
-from lowtide.analysis.compare.records import KINDS, OK, Comparison, Method, Row, Settings, as_csv, as_json
+from lowtide.analysis.compare.records import KINDS, OK, CompareSettings, Comparison, Method, Row, as_csv, as_json
 from lowtide.core.errors import InputError
 from lowtide.zoo.spec import Case, ModelSpec, choose
 
-__all__ = ["Comparison", "Method", "Row", "Settings", "as_csv", "as_json", "choose_methods", "compare", "compare_case"]
+__all__ = [
+    "CompareSettings",
+    "Comparison",
+    "Method",
+    "Row",
+    "as_csv",
+    "as_json",
+    "choose_methods",
+    "compare",
+    "compare_case",
+]
 
 
 def compare(
@@ -27,9 +37,9 @@ def compare(
     backend: str = "inductor",
     dynamic: bool = False,
     activation_memory_budget: float | Sequence[float] | None = None,
-    steps: int = Settings.steps,
+    steps: int = CompareSettings.steps,
     threads: int | None = None,
-    method_timeout: float = Settings.method_timeout_s,
+    method_timeout: float = CompareSettings.method_timeout_s,
     snapshots: str | PathLike[str] | None = None,
     **settings: Any,
 ) -> Comparison:
@@ -50,7 +60,7 @@ def compare(
     A method that fails is a row with its cause.
     """
     chosen = choose_methods(methods, budget, spill, timeout, backend, dynamic, activation_memory_budget)
-    how = Settings(steps, threads, method_timeout, None if snapshots is None else fspath(snapshots))
+    how = CompareSettings(steps, threads, method_timeout, None if snapshots is None else fspath(snapshots))
     return compare_case(*choose(source, **settings), chosen, how)
 
 
@@ -58,7 +68,7 @@ def compare_case(
     spec: ModelSpec,
     case: Case,
     methods: Sequence[Method],
-    settings: Settings,
+    settings: CompareSettings,
     starting: Callable[[Method], None] | None = None,
 ) -> Comparison:
     """The first method, if it is eager, is what the others are held against. `starting` is told of each in turn."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowtide.analysis.compare.records import Method, Row, Settings
+from lowtide.analysis.compare.records import CompareSettings, Method, Row
 from lowtide.core.errors import InputError
 from lowtide.formats import files
 from lowtide.zoo.spec import Case, ModelSpec
@@ -24,7 +24,7 @@ class Job:
     spec: ModelSpec
     case: Case
     method: Method
-    settings: Settings
+    settings: CompareSettings
     reference: str
     """The folder of eager's results and final state."""
     leads: bool
@@ -84,7 +84,7 @@ def _environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _ending(code: int | None, log: Path, settings: Settings) -> dict[str, str]:
+def _ending(code: int | None, log: Path, settings: CompareSettings) -> dict[str, str]:
     """Why there is no answer."""
     if code is None:
         return {"status": "timed out", "cause": f"it ran past the method timeout of {settings.method_timeout_s:g} s"}

@@ -25,7 +25,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Settings:
+class CompareSettings:
     steps: int = 5
     threads: int | None = None
     method_timeout_s: float = 1800

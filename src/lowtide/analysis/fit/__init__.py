@@ -64,10 +64,10 @@ class _Capturing:
     """Captures the model at any batch size. All batches share what was measured."""
 
     def __init__(self, spec: ModelSpec, case: Case, measuring: bool, threads: int | None) -> None:
-        from lowtide.measure.profile import Settings
+        from lowtide.measure.profile import ProfileSettings
 
         self._spec, self._case, self._measuring = spec, case, measuring
-        self._settings = Settings(case.device if measuring else "cpu", threads, repeats=1)
+        self._settings = ProfileSettings(case.device if measuring else "cpu", threads, repeats=1)
         self._known: dict[str, Any] = {}
         self._first: Costs | None = None
 

@@ -27,7 +27,7 @@ from lowtide.formats.files import write_text
 from lowtide.zoo.spec import Case, ModelSpec, choose, known_specs
 
 if TYPE_CHECKING:
-    from lowtide.measure.profile import Settings
+    from lowtide.measure.profile import ProfileSettings
 
 Source = str | PathLike[str]
 
@@ -94,7 +94,7 @@ def profile(
     folder = None if output is None else _writable(Path(output))
     specs, case = _models(sources, Filter.of(include_models, exclude_models), settings)
     device = case.device if step or costs == "measure" else "cpu"
-    how = measuring.Settings(device, threads, warm_up, repeats, transfers=False)
+    how = measuring.ProfileSettings(device, threads, warm_up, repeats, transfers=False)
 
     graphs = {name: load(spec, case) for name, spec in specs.items()}  # all first, so that a refusal comes early
     empty = [name for name, graph in graphs.items() if not chosen.operators(graph)]
@@ -150,7 +150,7 @@ def _require_runnable(graph: Graph, case: Case, step: str) -> None:
 
 
 def _interpreter(
-    spec: ModelSpec, case: Case, kind: str, budget: float | str | None, how: "Settings", folder: Path | None
+    spec: ModelSpec, case: Case, kind: str, budget: float | str | None, how: "ProfileSettings", folder: Path | None
 ) -> Row:
     import torch
 

@@ -42,7 +42,7 @@ class Buffers(NamedTuple):
     """For each section and one more, the number of buffers that begin before it."""
 
 
-class State(NamedTuple):
+class PartialPacking(NamedTuple):
     """All that a move changes. The other fields are views of `cells`, so that one trail can undo them."""
 
     cells: Ints
@@ -84,7 +84,7 @@ class Guide(NamedTuple):
 @kernel
 def explore(
     buffers: Buffers,
-    state: State,
+    state: PartialPacking,
     guide: Guide,
     trail: Ints,
     stack: Ints,
@@ -155,7 +155,9 @@ def _set(cells: Ints, trail: Ints, used: int, cell: int, value: int) -> int:
 
 
 @subkernel
-def _overfull(buffers: Buffers, state: State, guide: Guide, capacity: int, low: int, high: int) -> tuple[int, int]:
+def _overfull(
+    buffers: Buffers, state: PartialPacking, guide: Guide, capacity: int, low: int, high: int
+) -> tuple[int, int]:
     """The range to blame if a section's buffers all start too high to fit, and otherwise (-1, -1)."""
     first, end, level, earliest, witness = buffers.first, buffers.end, state.level, state.earliest, guide.witness
     for section in range(low, high):
@@ -189,7 +191,7 @@ def _overfull(buffers: Buffers, state: State, guide: Guide, capacity: int, low: 
 
 
 @subkernel
-def _valley(buffers: Buffers, state: State, guide: Guide, capacity: int) -> tuple[int, int, int, int]:
+def _valley(buffers: Buffers, state: PartialPacking, guide: Guide, capacity: int) -> tuple[int, int, int, int]:
     """The next move, as (low, high, section, rise), in the valley [low, high); low is -1 when all is placed.
 
     With a section, branch there. Without (-1), lift the valley to `rise`; or fail if that is -1, since the lift would
@@ -241,7 +243,7 @@ def _valley(buffers: Buffers, state: State, guide: Guide, capacity: int) -> tupl
 
 
 @subkernel
-def _candidate(buffers: Buffers, state: State, guide: Guide, low: int, high: int, section: int) -> int:
+def _candidate(buffers: Buffers, state: PartialPacking, guide: Guide, low: int, high: int, section: int) -> int:
     """The most promising of the buffers that `_valley` counted for this section."""
     first, end, size, kin, level = buffers.first, buffers.end, buffers.size, buffers.kin, state.level
     best, best_priority, bottom = -1, -np.inf, level[low]
@@ -262,7 +264,7 @@ def _candidate(buffers: Buffers, state: State, guide: Guide, low: int, high: int
 
 @subkernel
 def _raise(
-    buffers: Buffers, state: State, trail: Ints, used: int, buffer: int, low: int, high: int, rise: int
+    buffers: Buffers, state: PartialPacking, trail: Ints, used: int, buffer: int, low: int, high: int, rise: int
 ) -> tuple[int, int, int, bool]:
     """Fill sections [low, high) up to `rise`, with a buffer or with nothing (-1).
 

@@ -51,7 +51,7 @@ class Search:
         self.initial = np.concatenate(parts)
         starts, cells = np.cumsum([0, *map(len, parts[:-1])]), self.initial.copy()
         level, left, top, crossing, ground, earliest = np.split(cells, starts[1:])
-        self.state = branch.State(cells, level, left, top, crossing, ground, earliest, starts)
+        self.state = branch.PartialPacking(cells, level, left, top, crossing, ground, earliest, starts)
 
         self.trail = np.empty((min(MAX_TRAIL, 64 * (count + sections) ** 2), 2), np.int64)
         self.stack = np.empty((len(self.trail) // 16, 6), np.int64)

@@ -13,7 +13,7 @@ import numpy as np
 from lowtide.solve.compiled import kernel_entry, kernel_inline
 from lowtide.solve.remat.moves import drop, recompute, shift
 from lowtide.solve.remat.sequence import finish, load, prune, store
-from lowtide.solve.remat.state import KEY_BITS, State, uniform, wide
+from lowtide.solve.remat.state import KEY_BITS, SequenceState, uniform, wide
 from lowtide.solve.remat.tree import settle
 
 CHAIN = np.dtype(
@@ -35,7 +35,7 @@ _PRICES = (1e-24, 1e12)
 
 
 @kernel_inline
-def _keep_if_best(state: State, chains: np.ndarray, best: np.ndarray) -> bool:
+def _keep_if_best(state: SequenceState, chains: np.ndarray, best: np.ndarray) -> bool:
     """Store the sequence if it is nearer the budget than the best so far, or as near and faster."""
     chain, status = chains[0], state.status[0]
     peak_bytes = state.nodes[1].high_bytes
@@ -47,7 +47,7 @@ def _keep_if_best(state: State, chains: np.ndarray, best: np.ndarray) -> bool:
 
 
 @kernel_inline
-def _try_move(state: State, chains: np.ndarray, at: int) -> None:
+def _try_move(state: SequenceState, chains: np.ndarray, at: int) -> None:
     chain, status = chains[0], state.status[0]
     choice = uniform(state)
     if choice < 0.45:
@@ -68,7 +68,9 @@ def _try_move(state: State, chains: np.ndarray, at: int) -> None:
 
 
 @kernel_entry
-def anneal(state: State, chains: np.ndarray, sequence: np.ndarray, best: np.ndarray, epochs: int, sweeps: int) -> None:
+def anneal(
+    state: SequenceState, chains: np.ndarray, sequence: np.ndarray, best: np.ndarray, epochs: int, sweeps: int
+) -> None:
     """Continue the chain in `chains[0]` from `sequence`. A sweep offers a move to every event in turn."""
     chain, status = chains[0], state.status[0]
     for _ in range(epochs):

@@ -12,7 +12,7 @@ import numpy as np
 
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.remat.anneal import CHAIN, anneal
-from lowtide.solve.remat.state import State, new_state
+from lowtide.solve.remat.state import SequenceState, new_state
 from lowtide.solve.remat.tasks import LEAST_TIME, Tasks
 
 _CALL_MOVES = 100_000
@@ -109,7 +109,7 @@ def run_chain(tasks: Tasks, settings: Chain, deadline_s: float, stop: Event) -> 
     return Found(best[: chain["best_length"]].copy(), int(chain["best_peak_bytes"]), float(chain["best_time"]), price)
 
 
-def _state_with_room(tasks: Tasks, length: int, event_count: int, seed: int) -> State:
+def _state_with_room(tasks: Tasks, length: int, event_count: int, seed: int) -> SequenceState:
     """Room for the sequence to double, and for a spare run of every task."""
     room, event_room = 2 * length + len(tasks.tasks) + 512, 2 * event_count + len(tasks.uses) + 2048
     return new_state(tasks.tasks, tasks.uses, tasks.values, room, event_room, seed)

@@ -15,7 +15,7 @@ from lowtide.solve.remat.state import (
     NONE,
     READ,
     VOID,
-    State,
+    SequenceState,
     flag,
     uniform,
     wide,
@@ -26,7 +26,7 @@ _MOST_EDITS = 96
 
 
 @kernel_inline
-def _origin(state: State, at: int) -> int:
+def _origin(state: SequenceState, at: int) -> int:
     """The event that made the copy which this event reads."""
     while state.events[at].kind >= READ:
         at = state.events[at].prev
@@ -34,7 +34,7 @@ def _origin(state: State, at: int) -> int:
 
 
 @kernel_inline
-def _add_inside(state: State, task: int, key: int) -> int:
+def _add_inside(state: SequenceState, task: int, key: int) -> int:
     """Add a run, unless that would put it before the source or after the sink."""
     status = state.status[0]
     if state.runs[status.buckets + 1].key < key < status.end_key:
@@ -44,7 +44,7 @@ def _add_inside(state: State, task: int, key: int) -> int:
 
 
 @kernel_part
-def _remake(state: State, at: int, key: int) -> int:
+def _remake(state: SequenceState, at: int, key: int) -> int:
     """Give a read a new copy, recomputed or fetched at this key. Returns the new run, or NONE."""
     event = state.events[at]
     value, earlier = state.values[event.value], state.events[event.prev]
@@ -66,7 +66,7 @@ def _remake(state: State, at: int, key: int) -> int:
 
 
 @kernel_part
-def _supply(state: State, index: int, zeal: float, only_free: bool) -> None:
+def _supply(state: SequenceState, index: int, zeal: float, only_free: bool) -> None:
     """Remake what a new run reads: always if it is gone, and with chance `zeal` if it would have to live longer.
 
     With `only_free`, only what nothing else reads is remade by choice, which moves its maker and costs no time.
@@ -108,7 +108,7 @@ def _supply(state: State, index: int, zeal: float, only_free: bool) -> None:
 
 
 @kernel_part
-def recompute(state: State, at: int) -> None:
+def recompute(state: SequenceState, at: int) -> None:
     """Free a value between a read and the use before it, by making or fetching it again."""
     event, status = state.events[at], state.status[0]
     if event.kind < READ:
@@ -129,7 +129,7 @@ def recompute(state: State, at: int) -> None:
 
 
 @kernel_part
-def drop(state: State, index: int) -> None:
+def drop(state: SequenceState, index: int) -> None:
     """Remove a recomputation or a fetch, so that its readers take the copy before."""
     run = state.runs[index]
     if state.tasks[run.task].runs <= state.tasks[run.task].fewest:
@@ -142,7 +142,7 @@ def drop(state: State, index: int) -> None:
 
 
 @kernel_inline
-def _window(state: State, index: int) -> tuple[int, int]:
+def _window(state: SequenceState, index: int) -> tuple[int, int]:
     """The runs between which a run can move, and still read and feed the same copies."""
     events, runs = state.events, state.runs
     after, before = state.status[0].buckets + 1, state.status[0].buckets
@@ -171,7 +171,7 @@ def _window(state: State, index: int) -> tuple[int, int]:
 
 
 @kernel_inline
-def _bring_readers(state: State, index: int) -> None:
+def _bring_readers(state: SequenceState, index: int) -> None:
     """After a run has moved earlier, bring its next reader along, then that one's, and so on at random."""
     while index != NONE and state.status[0].edit_count < _MOST_EDITS:
         run, reader = state.runs[index], NONE
@@ -190,7 +190,7 @@ def _bring_readers(state: State, index: int) -> None:
 
 
 @kernel_part
-def shift(state: State, at: int) -> None:
+def shift(state: SequenceState, at: int) -> None:
     """Move an event's run: within its window, or next to another use of the event's value."""
     event, status = state.events[at], state.status[0]
     index = wide(event.run)

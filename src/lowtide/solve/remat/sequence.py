@@ -16,7 +16,7 @@ from lowtide.solve.remat.state import (
     READ,
     RUNS_PER_BUCKET,
     VOID,
-    State,
+    SequenceState,
     flag,
     wide,
 )
@@ -33,19 +33,19 @@ def is_gone(kind: int) -> bool:
 
 
 @kernel_inline
-def key_before(state: State, index: int) -> int:
+def key_before(state: SequenceState, index: int) -> int:
     run = state.runs[index]
     return run.key - min(_KEY_STEP, (run.key - state.runs[run.prev].key) >> 1)
 
 
 @kernel_inline
-def key_after(state: State, index: int) -> int:
+def key_after(state: SequenceState, index: int) -> int:
     run = state.runs[index]
     return run.key + min(_KEY_STEP, (state.runs[run.next].key - run.key) >> 1)
 
 
 @kernel_inline
-def _touch(state: State, index: int) -> None:
+def _touch(state: SequenceState, index: int) -> None:
     run, status = state.runs[index], state.status[0]
     if not run.touched:
         run.touched, run.saved_own_bytes, run.saved_change_bytes = True, run.own_bytes, run.change_bytes
@@ -54,7 +54,7 @@ def _touch(state: State, index: int) -> None:
 
 
 @kernel_inline
-def _suspect(state: State, index: int) -> None:
+def _suspect(state: SequenceState, index: int) -> None:
     if not state.runs[index].suspect:
         state.runs[index].suspect = True
         state.suspects[state.status[0].suspect_count] = index
@@ -62,7 +62,7 @@ def _suspect(state: State, index: int) -> None:
 
 
 @kernel_inline
-def _count_pair(state: State, first: int, second: int, size_bytes: int, sign: int) -> None:
+def _count_pair(state: SequenceState, first: int, second: int, size_bytes: int, sign: int) -> None:
     """Count, or with a negative sign take back, what follows from two events being neighbours."""
     earlier, later, status = state.events[first], state.events[second], state.status[0]
     if later.kind < READ:
@@ -82,7 +82,7 @@ def _count_pair(state: State, first: int, second: int, size_bytes: int, sign: in
 
 
 @kernel_part
-def _count_run(state: State, index: int, sign: int) -> None:
+def _count_run(state: SequenceState, index: int, sign: int) -> None:
     """Count or take back all that a run contributes, given its events' neighbours."""
     run, status = state.runs[index], state.status[0]
     task = state.tasks[run.task]
@@ -102,7 +102,7 @@ def _count_run(state: State, index: int, sign: int) -> None:
 
 
 @kernel_inline
-def _link(state: State, index: int) -> None:
+def _link(state: SequenceState, index: int) -> None:
     run = state.runs[index]
     state.runs[run.prev].next = state.runs[run.next].prev = index
     for at in range(run.first_event, run.end_event):
@@ -113,7 +113,7 @@ def _link(state: State, index: int) -> None:
 
 
 @kernel_inline
-def _unlink(state: State, index: int) -> None:
+def _unlink(state: SequenceState, index: int) -> None:
     run = state.runs[index]
     state.runs[run.prev].next, state.runs[run.next].prev = run.next, run.prev
     for at in range(run.first_event, run.end_event):
@@ -125,7 +125,7 @@ def _unlink(state: State, index: int) -> None:
 
 
 @kernel_inline
-def _allocate(state: State, task_index: int) -> int:
+def _allocate(state: SequenceState, task_index: int) -> int:
     """An unlinked run of the task, with its events; NONE if there is no room."""
     task, status = state.tasks[task_index], state.status[0]
     index = wide(task.spare)
@@ -144,7 +144,7 @@ def _allocate(state: State, task_index: int) -> int:
 
 
 @kernel_part
-def add(state: State, task: int, key: int) -> int:
+def add(state: SequenceState, task: int, key: int) -> int:
     """Add a run of the task at this key and return it. With no room for it, count a lasting fault and return NONE."""
     runs, events = state.runs, state.events
     before = key >> KEY_BITS
@@ -170,13 +170,13 @@ def add(state: State, task: int, key: int) -> int:
 
 
 @kernel_part
-def remove(state: State, index: int) -> None:
+def remove(state: SequenceState, index: int) -> None:
     _count_run(state, index, wide(-1))
     _unlink(state, index)
 
 
 @kernel_inline
-def _is_useless(state: State, index: int) -> bool:
+def _is_useless(state: SequenceState, index: int) -> bool:
     run = state.runs[index]
     if not run.active or state.tasks[run.task].runs <= state.tasks[run.task].fewest:
         return False
@@ -189,7 +189,7 @@ def _is_useless(state: State, index: int) -> bool:
 
 
 @kernel_part
-def prune(state: State) -> None:
+def prune(state: SequenceState) -> None:
     """Remove the runs that the move in hand left with no reader, and then those that only fed them."""
     status = state.status[0]
     while status.suspect_count:
@@ -201,7 +201,7 @@ def prune(state: State) -> None:
 
 
 @kernel_part
-def finish(state: State, keep: bool) -> None:
+def finish(state: SequenceState, keep: bool) -> None:
     """Keep the move in hand, or undo it."""
     runs, status = state.runs, state.status[0]
     if keep:
@@ -226,7 +226,7 @@ def finish(state: State, keep: bool) -> None:
 
 
 @kernel_part
-def load(state: State, sequence: np.ndarray, length: int) -> None:
+def load(state: SequenceState, sequence: np.ndarray, length: int) -> None:
     """Start again from a valid sequence of tasks, spread evenly over the buckets. O(events)."""
     status = state.status[0]
     buckets = 1
@@ -251,7 +251,7 @@ def load(state: State, sequence: np.ndarray, length: int) -> None:
 
 
 @kernel_part
-def store(state: State, sequence: np.ndarray) -> int:
+def store(state: SequenceState, sequence: np.ndarray) -> int:
     """Write out the sequence of tasks, and return its length."""
     buckets, length = state.status[0].buckets, 0
     index = state.runs[0].next

@@ -79,7 +79,7 @@ STATUS = _record(
 )
 
 
-class State(NamedTuple):
+class SequenceState(NamedTuple):
     status: np.ndarray
     tasks: np.ndarray
     uses: np.ndarray
@@ -97,13 +97,15 @@ class State(NamedTuple):
     pending: np.ndarray
 
 
-def new_state(tasks: np.ndarray, uses: np.ndarray, values: np.ndarray, room: int, event_room: int, seed: int) -> State:
+def new_state(
+    tasks: np.ndarray, uses: np.ndarray, values: np.ndarray, room: int, event_room: int, seed: int
+) -> SequenceState:
     """An empty state with room for this many runs and events."""
     buckets = 2 * (room // RUNS_PER_BUCKET + 1)
     status = np.zeros(1, STATUS)
     status["random"] = np.random.SeedSequence(seed).generate_state(1, np.uint64) | np.uint64(1)
     run_room = room + buckets + 1
-    return State(
+    return SequenceState(
         status,
         tasks.copy(),
         uses,
@@ -122,7 +124,7 @@ def new_state(tasks: np.ndarray, uses: np.ndarray, values: np.ndarray, room: int
 
 
 @kernel_inline
-def uniform(state: State) -> float:
+def uniform(state: SequenceState) -> float:
     """A number in [0, 1), from Marsaglia's xorshift generator."""
     bits = state.status[0].random
     bits ^= bits << np.uint64(13)

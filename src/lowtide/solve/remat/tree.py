@@ -5,13 +5,13 @@ lifetime changes two leaves and their ancestors: O(log runs).
 """
 
 from lowtide.solve.compiled import kernel_inline, kernel_part
-from lowtide.solve.remat.state import KEY_BITS, State
+from lowtide.solve.remat.state import KEY_BITS, SequenceState
 
 _LOWEST = -(2**62)
 
 
 @kernel_inline
-def measure(state: State, index: int) -> None:
+def measure(state: SequenceState, index: int) -> None:
     """Bring one node up to date from its runs or its children."""
     node, buckets = state.nodes[index], state.status[0].buckets
     if index >= buckets:
@@ -34,7 +34,7 @@ def measure(state: State, index: int) -> None:
 
 
 @kernel_inline
-def carried_into(state: State, index: int) -> int:
+def carried_into(state: SequenceState, index: int) -> int:
     """The bytes that are resident as a node's span begins."""
     carried = 0
     while index > 1:
@@ -44,7 +44,7 @@ def carried_into(state: State, index: int) -> int:
 
 
 @kernel_part
-def highest_between(state: State, first_key: int, last_key: int) -> int:
+def highest_between(state: SequenceState, first_key: int, last_key: int) -> int:
     """The peak of the buckets from one key through another, as it was before the move in hand."""
     nodes, buckets = state.nodes, state.status[0].buckets
     left, right = buckets + (first_key >> KEY_BITS), buckets + (last_key >> KEY_BITS) + 1
@@ -60,7 +60,7 @@ def highest_between(state: State, first_key: int, last_key: int) -> int:
 
 
 @kernel_inline
-def excess_under(state: State, top: int, room_bytes: int) -> float:
+def excess_under(state: SequenceState, top: int, room_bytes: int) -> float:
     """The bytes by which the buckets under `top` exceed the room, added up. O(log runs) for each crossing of it."""
     excess, index = 0.0, top
     while True:
@@ -79,7 +79,7 @@ def excess_under(state: State, top: int, room_bytes: int) -> float:
 
 
 @kernel_inline
-def _mark(state: State, index: int) -> None:
+def _mark(state: SequenceState, index: int) -> None:
     if not state.is_dirty[index]:
         state.is_dirty[index] = True
         state.dirty[state.status[0].dirty_count] = index
@@ -87,7 +87,7 @@ def _mark(state: State, index: int) -> None:
 
 
 @kernel_part
-def settle(state: State, allowance_bytes: float) -> bool:
+def settle(state: SequenceState, allowance_bytes: float) -> bool:
     """Take in the move in hand, unless it adds more than the allowance to the excess over the budget."""
     status = state.status[0]
     first, last = 2 * status.buckets, 0
