@@ -25,7 +25,7 @@ def measure(record: Record) -> Done:
         costs, misrecorded = estimate(graph, device), []
     else:
         require_device()
-        from lowtide.capture.calls import kernel_key
+        from lowtide.ir.calls import cost_key
         from lowtide.measure.profile import ProfileSettings, profile
 
         counts = whole(chosen["threads"]), int(chosen["warm_up"]), int(chosen["repeats"])
@@ -35,7 +35,7 @@ def measure(record: Record) -> Done:
         )
         costs = profile(graph, settings, known=_KNOWN)
         wrong = {key for key, found in _KNOWN.items() if found.real_results}
-        misrecorded = sorted({each.target for each in graph.operators if kernel_key(each.target, each.call) in wrong})
+        misrecorded = sorted({each.target for each in graph.operators if cost_key(each.target, each.call) in wrong})
     write_costs(record.path("profile"), costs)
     return Done(f"{costs.total_s:.3g} s a step, {costs.basis}", {"misrecorded": misrecorded})
 

@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 def plans_start_unknown(tmp_path_factory):
     """Stored plans go to a new folder. Compiled code stays cached, since it is keyed by its source."""
     folder = tmp_path_factory.mktemp("cache")
-    for purpose in ("kernels", "allocator"):
+    for purpose in ("kernels", "allocator", "tracker"):
         cache_folder(purpose).mkdir(parents=True, exist_ok=True)
         (folder / purpose).symlink_to(cache_folder(purpose))
     with pytest.MonkeyPatch.context() as patch:

@@ -62,13 +62,20 @@ def snapshot(loop, results=()):
     return [(keystr(path), leaf.detach().clone() if torch.is_tensor(leaf) else leaf) for path, leaf in leaves]
 
 
+def as_bytes(tensor):
+    """So that -0.0 is not 0.0, and a NaN equals itself."""
+    dense = tensor.to_dense().resolve_conj().resolve_neg()
+    return dense.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
 def assert_same(found, expected):
     assert [path for path, _ in found] == [path for path, _ in expected]
     for (path, ours), (_, theirs) in zip(found, expected, strict=True):
         if torch.is_tensor(theirs):
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=lambda text, path=path: f"{path}: {text}")
+            assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device), path
+            assert torch.equal(as_bytes(ours), as_bytes(theirs)), f"{path}: {ours} instead of {theirs}"
         else:
-            assert ours == theirs, path
+            assert repr(ours) == repr(theirs), path
 
 
 def run(make, wrap):

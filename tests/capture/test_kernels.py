@@ -1,9 +1,8 @@
 import pytest
 import torch
-
 from lowtide.capture.calls import find_operator
 from lowtide.capture.kernels import WRITERS, overwritable
-from lowtide.capture.step import capture
+
 from lowtide.measure.allocations import traced
 from lowtide.measure.profile import ProfileSettings, profile
 

@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-from lowtide.capture.step import capture
 from lowtide.core.costs import ROOFLINES, estimate
 from lowtide.core.graph import COLLECTIVE
 from lowtide.core.simulate import eager_plan

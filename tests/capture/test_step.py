@@ -5,7 +5,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lowtide.capture.step import capture
 from lowtide.core.costs import estimate
 from lowtide.core.graph import Phase, Role
 from lowtide.core.simulate import eager_plan

@@ -15,7 +15,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
-from lowtide.capture.step import capture
 from lowtide.device.find import require_device
 from lowtide.measure.allocator import allocator_figures
 from lowtide.measure.profile import ProfileSettings, profile

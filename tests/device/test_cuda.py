@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import lowtide
-from lowtide.capture import private
-from lowtide.capture.step import capture
+from lowtide import private
 from lowtide.core.costs import Transfers
 from lowtide.core.errors import CaptureError, InputError
 from lowtide.device import cuda, find

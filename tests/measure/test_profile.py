@@ -5,7 +5,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowtide.capture.step import capture
 from lowtide.core.costs import Roofline
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Operator

@@ -1,1 +1,1 @@
-"""Turns a step function into a graph, by running it once on tensors that hold no data."""
+"""Follows the Python of a step, and turns the kernels that it issues into a graph."""

@@ -1,212 +1,301 @@
-"""Keeps the books while a step is recorded: which storage each tensor is in, and its current value.
+"""Turns a path's nodes into a graph, exactly as eager would run them. Rewrites come afterwards."""
 
-Aliasing is learnt from the identity of storages. The builder holds no tensor that the step makes, so autograd
-sees the reference counts that it sees in eager, and a storage's death marks where eager would free it.
-"""
-
-import weakref
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
-from lowtide.capture import private
-from lowtide.capture.calls import Layout, View, start_bytes_of
-from lowtide.core.graph import ALIGNMENTS_BYTES, ASSUMED_GPU, Graph, Operator, Role, Storage, allocation_bytes
-
-
-class Unsupported(Exception):
-    """Something that a plan cannot replay. The recorder adds the user's line."""
-
-
-@dataclass(frozen=True)
-class Outside:
-    """A tensor that existed before the step. Its value's bytes start at its first element."""
-
-    value: int
-    tensor: torch.Tensor
-    twin: torch.Tensor
-    start_bytes: int
+from lowtide.capture.dataflow import Dataflow
+from lowtide.capture.optimizers import state_of
+from lowtide.capture.paths import Node
+from lowtide.capture.segment import Segment
+from lowtide.core.graph import ALIGNMENTS_BYTES, ASSUMED_GPU, Graph, Operator, Phase, Role, Storage, allocation_bytes
+from lowtide.ir import kernels
+from lowtide.ir.calls import RELEASE, KernelCall, Layout, PythonCall, UpdateCall, View, views, with_views
+from lowtide.ir.tensors import layout_of
 
 
-class Builder:
-    def __init__(self, device: torch.device) -> None:
-        self.fake_mode = private.FakeTensorMode(allow_fallback_kernels=False)
-        self.storages: list[Storage] = []
-        self.values: list[int] = []
-        self.operators: list[Operator] = []
-        self.current: list[int] = []
-        """The latest value of each storage."""
-        self.held: set[int] = set()
-        self.device = device
-        """The step's GPU, once a tensor is on one."""
-        self.on_host: set[int] = set()
-        self.outside: dict[tuple[int, Layout], Outside] = {}
-        self.donors: dict[int, list[int]] = {}
-        """For an operator, the values that its result could be written over."""
-        self.silent_writers: dict[int, list[int]] = defaultdict(list)
-        self._alive: dict[int, tuple[int, weakref.ref]] = {}
+class StateSlot(NamedTuple):
+    """Where one tensor of optimizer state is found. It does not exist before the first update."""
 
-    @property
-    def is_assumed(self) -> bool:
-        """Whether tensors on the CPU stand for those of a GPU that is not there."""
-        return str(self.device) == ASSUMED_GPU
+    optimizer: Optimizer
+    parameter: torch.Tensor
+    key: str
 
-    def is_on_host(self, tensor: torch.Tensor) -> bool:
-        return not tensor.is_cuda and not self.is_assumed
 
-    def new_value(self, storage: Storage, held: bool = False) -> int:
+@dataclass
+class Links:
+    """How a graph connects to the calls that take its path. Operators are named by their stable ids."""
+
+    positions: dict[str, int] = field(default_factory=dict)
+    """The node that issued each operator."""
+    commits: set[str] = field(default_factory=set)
+    numbers: dict[int, int] = field(default_factory=dict)
+    """For each of the graph's storages that a call knows, its number there."""
+    bases: dict[int, Layout] = field(default_factory=dict)
+    """For each storage from outside that is used, the layout of the tensor that a call brings."""
+    homes: dict[int, int | StateSlot] = field(default_factory=dict)
+    """For each storage that may be spilled between operators: the place of its parameter, or its slot."""
+
+    def position(self, operator: Operator) -> int:
+        return self.positions[origin(operator)]
+
+
+def origin(operator: Operator) -> str:
+    """A rewrite names what it makes of `mm.7` `mm.7/part`."""
+    return str(operator.name).partition("/")[0]
+
+
+def build_graph(
+    segment: Segment, nodes: Sequence[Node], kept: Collection[int], name: str, assumed_gpu: bool = False
+) -> tuple[Graph, Links]:
+    """`nodes` are the segment's path, or a part of it. `kept` are the storages that they make and that must last."""
+    builder = _Builder(segment, nodes, assumed_gpu)
+    alive, deaths = set(segment.tracker.alive()), segment.deaths()
+    released = defaultdict(list)
+    for number in builder.watched.keys() - segment.collect_outside().keys() - alive:
+        if number in deaths and number not in builder.flow.bases:
+            released[deaths[number]].append(number)
+    whole = len(nodes) == segment.node.position
+    for node in [segment.root, *nodes]:
+        if node.position:
+            builder.add(node)
+        if whole and node.position in released:
+            builder.release(node.position, sorted(released[node.position]))
+        builder.ends[node.position] = len(builder.operators) - 1
+    gone = {number for numbers in released.values() for number in numbers}
+    return builder.finish(kept, gone, deaths if whole else {}, name), builder.links
+
+
+class _Builder:
+    def __init__(self, segment: Segment, nodes: Sequence[Node], assumed_gpu: bool) -> None:
+        self.segment, self.flow, self.watched = segment, segment.flow, segment.watched()
+        self.links, self.operators = Links(), list[Operator]()
+        self.ends: dict[int, int] = {}
+        """By position, the last operator that had been issued."""
+        self._assumed_gpu = assumed_gpu
+        self._storages: list[Storage] = []
+        self._values: list[int] = []
+        self._current: list[int] = []
+        self._held: set[int] = set()
+        self._on_host: set[int] = set()
+        self._by_number: dict[int, int] = {}
+        self._by_slot: dict[tuple[int, int, str], int] = {}
+        self._statistics_users: dict[int, int] = {}
+        self._replaced: dict[int, int] = {}
+        self._spans_bytes = _spans_bytes(nodes, self.flow)
+        self._state_names = _state_by_number(segment)
+
+    def _new(self, storage: Storage, number: int | None, device: str, held: bool) -> int:
+        at = len(self._storages)
+        self._storages.append(storage)
+        self._current.append(len(self._values))
+        self._values.append(at)
         if held:
-            self.held.add(len(self.storages))
-        self.current.append(len(self.values))
-        self.values.append(len(self.storages))
-        self.storages.append(storage)
-        return self.current[-1]
+            self._held.add(at)
+        if device == "cpu" and not self._assumed_gpu:
+            self._on_host.add(at)
+        if number is not None:
+            self._by_number[number], self.links.numbers[at] = at, number
+        return at
 
-    def next_version(self, value: int) -> tuple[int, int]:
-        storage = self.values[value]
-        self.current[storage] = len(self.values)
-        self.values.append(storage)
-        return value, self.current[storage]
+    def _storage(self, number: int) -> int:
+        """One that no node here makes is from outside."""
+        if number not in self._by_number:
+            base, size_bytes = self.flow.bases.get(number), self._spans_bytes.get(number, 0)
+            storage, owner = Storage(size_bytes, Role.INPUT, "input", spillable=False), None
+            if watched := self.watched.get(number):
+                owner, declared = watched.owner, self.segment.declared
+                name = "" if owner is None else declared.names.get(id(declared.tensors[owner]), "")
+                name += ".grad" * (watched.role is Role.GRADIENT)
+                spillable = watched.movable and watched.role is Role.PARAMETER
+                storage = Storage(max(size_bytes, watched.size_bytes), watched.role, name, spillable)
+            elif number in self._state_names:
+                storage = Storage(size_bytes, Role.OPTIMIZER_STATE, self._state_names[number], spillable=False)
+            device = base.device if base else "" if owner is None else str(self.segment.declared.tensors[owner].device)
+            at = self._new(storage, number, device, held=True)
+            if base:
+                self.links.bases[at] = base
+            if storage.spillable and owner is not None:
+                self.links.homes[at] = owner
+        return self._by_number[number]
 
-    def storage_of(self, value: int) -> Storage:
-        return self.storages[self.values[value]]
+    def _value(self, number: int) -> int:
+        return self._current[self._storage(number)]
 
-    def describe(self, value: int, **changes: object) -> None:
-        storage = self.values[value]
-        self.storages[storage] = replace(self.storages[storage], **changes)  # type: ignore[arg-type]
+    def _next_version(self, storage: int) -> tuple[int, int]:
+        old, self._current[storage] = self._current[storage], len(self._values)
+        self._values.append(storage)
+        return old, self._current[storage]
 
-    def track(self, fake: torch.Tensor, storage: Storage, held: bool = False) -> int:
-        """The first value of a fake tensor's storage, which is new."""
-        key, index = private.identity(fake.untyped_storage()), len(self.storages)
-        if fake.is_cuda:
-            if self.device.index not in (None, fake.device.index):
-                raise Unsupported(f"the step uses both {self.device} and {fake.device}. Give each GPU its own process")
-            self.device = fake.device
-        if self.is_on_host(fake):
-            self.on_host.add(index)
+    def _append(self, position: int, kind: str, operator: Operator) -> None:
+        name = f"{kind}.{len(self.operators)}"
+        self.links.positions[name] = position
+        if position in self.flow.commits and operator.target != RELEASE:
+            self.links.commits.add(name)
+        self.operators.append(replace(operator, name=name))
 
-        def freed(_: object) -> None:
-            del self._alive[key]
-            self.storages[index] = replace(self.storages[index], eager_until=len(self.operators) - 1)
-
-        self._alive[key] = index, weakref.ref(fake.untyped_storage(), freed)
-        return self.new_value(storage, held)
-
-    def knows(self, tensor: torch.Tensor) -> bool:
-        """Whether this is a fake tensor of this recording."""
-        return isinstance(tensor, private.FakeTensor) and private.identity(tensor.untyped_storage()) in self._alive
-
-    def fake(self, layout: Layout, size_bytes: int) -> torch.Tensor:
-        with private.unrecorded():
-            meta = layout.view(torch.UntypedStorage(size_bytes, device="meta"))
-            return private.FakeTensor(self.fake_mode, meta, layout.device)
-
-    def find(self, tensor: torch.Tensor) -> Outside | None:
-        plain = tensor.layout is torch.strided and not tensor.is_nested
-        return self.outside.get((private.identity(tensor.untyped_storage()), Layout.of(tensor))) if plain else None
-
-    def adopt(self, tensor: torch.Tensor, role: Role = Role.BUFFER, name: str = "", spillable: bool = False) -> Outside:
-        """Give a tensor from outside the step a value and a fake twin, unless it has them."""
-        require_plain(tensor)
-        if tensor.device.type not in ALIGNMENTS_BYTES:
-            raise Unsupported(f"a tensor is on {tensor.device}, and only steps on the CPU or CUDA can be planned")
-        if found := self.find(tensor):
-            return found
-        layout, real = Layout.of(tensor), tensor.untyped_storage()
-        twin = self.fake(layout._replace(offset=0), layout.span_bytes)
-        value = self.track(twin, Storage(layout.span_bytes, role, name, spillable and is_movable(tensor)), held=True)
-        found = Outside(value, tensor, twin, start_bytes_of(tensor))
-        self.outside[private.identity(real), layout] = found
-        return found
-
-    def twin(self, tensor: torch.Tensor) -> torch.Tensor:
-        require_plain(tensor)
-        return tensor if self.knows(tensor) else self.adopt(tensor).twin
-
-    def view(self, tensor: torch.Tensor) -> View:
-        fake = self.twin(tensor)
-        storage, _ = self._alive[private.identity(fake.untyped_storage())]
-        return View(self.current[storage], Layout.of(fake))
-
-    def finish(self, outputs: Iterable[int], name: str) -> Graph:
-        outputs = tuple(sorted(set(outputs)))
-        storages, operators = list(self.storages), list(self.operators)
-        for storage, _ in list(self._alive.values()):
-            if storage not in self.held:
-                storages[storage] = replace(storages[storage], eager_until=len(operators) - 1)
-        for storage in self._overlapping() | self.silent_writers.keys():
-            storages[storage] = replace(storages[storage], spillable=False)
-        if self.device.type != "cpu":
-            for at, each in enumerate(storages):
-                size_bytes = allocation_bytes(each.size_bytes, self.device.type)
-                # What is this small may really be on the host, such as a step count or an attention's seed.
-                stays = at in self.on_host or size_bytes <= ALIGNMENTS_BYTES[self.device.type]
-                storages[at] = replace(each, size_bytes=size_bytes, spillable=each.spillable and not stays)
-        self._order_silent_writes(operators)
-        last_reader = {value: index for index, operator in enumerate(operators) for value in operator.reads}
-        for index, donors in self.donors.items():
-            dying = [value for value in donors if last_reader[value] == index and value not in outputs]
-            operators[index] = replace(operators[index], overwrites=(dying or donors)[0])
-        place = ALIGNMENTS_BYTES[self.device.type], name, str(self.device)
-        return Graph(tuple(storages), tuple(self.values), tuple(operators), outputs, *place)
-
-    def _order_silent_writes(self, operators: list[Operator]) -> None:
-        """Running statistics have no versions. Their users keep eager's order, and only a batch norm may repeat."""
-        previous: dict[int, int] = {}
-        for index, operator in enumerate(operators):
-            touched = {self.values[value] for value in operator.reads} & self.silent_writers.keys()
-            if touched:
-                after = {*operator.after, *(previous[storage] for storage in touched if storage in previous)}
-                once = operator.once or any(index not in self.silent_writers[storage] for storage in touched)
-                operators[index] = replace(operator, after=tuple(sorted(after)), once=once)
-                previous.update(dict.fromkeys(touched, index))
-
-    def _overlapping(self) -> set[int]:
-        """Storages that share real memory. They count as separate, which is sound while neither is written."""
-        spans = defaultdict(list)
-        for (real, layout), found in self.outside.items():
-            spans[real].append((found.start_bytes, found.start_bytes + layout.span_bytes, found.value))
-        sharing: set[int] = set()
-        for group in spans.values():
-            reach, widest = 0, 0
-            for start, stop, value in sorted(group):
-                if start < min(reach, stop):
-                    sharing.update((widest, value))
-                if stop > reach:
-                    reach, widest = stop, value
-        for value in sharing:
-            storage = self.values[value]
-            if self.current[storage] != value or storage in self.silent_writers:
-                name = self.storages[storage].name or "a tensor"
-                raise Unsupported(
-                    f"the step writes to {name}, which shares memory with another tensor from outside the step. "
-                    "Take the view inside the step, or clone one of them"
-                )
-        return {self.values[value] for value in sharing}
-
-
-def require_plain(tensor: torch.Tensor) -> None:
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise Unsupported(
-            "sparse, nested and quantized tensors cannot be planned. Use dense ones (for an embedding, sparse=False)"
+    def add(self, node: Node) -> None:
+        if isinstance(node.call, UpdateCall):
+            return self._add_updates(node, node.call)
+        reads, writes, statistics = tuple(map(self._value, node.reads)), node.writes, node.statistics
+        role = Role.GRADIENT if node.phase is Phase.BACKWARD else Role.ACTIVATION
+        for number, size_bytes in node.makes:
+            self._new(Storage(size_bytes, role, node.module), number, self.flow.bases[number].device, held=False)
+        call = with_views(node.call, lambda view: View(self._value(view.value), view.layout))
+        if node.position in self.flow.versioned_statistics:
+            writes, statistics = tuple(dict.fromkeys(writes + statistics)), ()
+        elif statistics and isinstance(call, KernelCall):
+            call = replace(call, first_run_only=kernels.RUNNING_STATISTICS)
+        after, uses_statistics = self._order(node, statistics)
+        written = [self._storage(number) for number in writes]
+        once = node.has_effects or uses_statistics or isinstance(call, PythonCall) or not self._held.isdisjoint(written)
+        operator = Operator(
+            *("", reads, tuple(self._value(number) for number, _ in node.makes)),
+            writes=tuple(map(self._next_version, written)),
+            once=once,
+            random=node.random,
+            after=after,
+            target=node.target,
+            phase=node.phase,
+            module=node.module,
+            flops=node.flops,
+            moved_bytes=node.moved_bytes,
+            call=call,
         )
-    if (
-        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        and type(tensor) is not private.FakeTensor
-    ):
-        use = " (tensor parallelism or FSDP)" * (type(tensor).__name__ == "DTensor")
-        raise Unsupported(f"the tensor subclass {type(tensor).__name__}{use} cannot be planned. Use plain tensors")
-    if torch.nn.parameter.is_lazy(tensor):
-        raise Unsupported("a lazy module has no weights yet. Call the model once before the first step")
+        if node.meaning:
+            self._note_collective(node, written[0])
+        return self._append(node.position, node.target.split(".")[1], operator)
+
+    def _order(self, node: Node, statistics: Sequence[int]) -> tuple[tuple[int, ...], bool]:
+        """Running statistics have no versions, and collectives share no tensor. Users of either keep eager's order."""
+        users = self._statistics_users
+        shared = {number for number in node.reads if number in users} | {*statistics}
+        chains = shared | ({-1} if node.meaning else set())
+        after = tuple(sorted({users[chain] for chain in chains if chain in users}))
+        users.update(dict.fromkeys(chains, len(self.operators)))
+        return after, bool(shared - {*statistics})
+
+    def _note_collective(self, node: Node, at: int) -> None:
+        self._storages[at] = replace(self._storages[at], spillable=False)
+        if bucket := node.bucket:
+            described = {"role": Role.GRADIENT, "name": bucket.name, "eager_keeps": bucket.eager_keeps}
+            self._storages[at] = replace(self._storages[at], **described)  # type: ignore[arg-type]
+            self._replaced.update(dict.fromkeys(bucket.replaces, self.links.numbers[at]))
+
+    def _add_updates(self, node: Node, call: UpdateCall) -> None:
+        update, written = self.segment.payloads[node.position], set(node.writes)
+        for member, entries, parameter in zip(call.members, node.state, update.parameters, strict=True):
+            own = replace(call, members=(member,))
+            operands = list(dict.fromkeys(self._storage(view.value) for view in views(own)))
+            name, device = self._storages[operands[0]].name, member.parameter.layout.device
+            state = [
+                self._slot(StateSlot(update.optimizer, parameter, key), size_bytes, number, f"{name}.{key}", device)
+                for key, size_bytes, number in entries
+            ]
+            reads = list(dict.fromkeys(operands + state))
+            changed = [at for at in reads if at in state or self.links.numbers[at] in written]
+            own = with_views(own, lambda view: View(self._value(view.value), view.layout))
+            operator = Operator(
+                *("", tuple(self._current[at] for at in reads)),
+                writes=tuple(map(self._next_version, changed)),
+                once=True,
+                target=node.target,
+                phase=Phase.UPDATE,
+                module=name.rpartition(".")[0],
+                moved_bytes=sum(self._storages[at].size_bytes for at in (*reads, *changed)),
+                call=own,
+            )
+            self._append(node.position, "update", operator)
+
+    def _slot(self, slot: StateSlot, size_bytes: int, number: int | None, name: str, device: str) -> int:
+        key = id(slot.optimizer), id(slot.parameter), slot.key
+        if key not in self._by_slot and number in self._by_number:  # the step has used it, or slots share a storage
+            at = self._by_slot[key] = self._by_number[number]
+            total_bytes = self._storages[at].size_bytes + size_bytes * (at in self.links.homes)
+            self._storages[at] = replace(self._storages[at], size_bytes=max(size_bytes, total_bytes), spillable=False)
+        elif key not in self._by_slot:
+            at = self._by_slot[key] = self._new(Storage(size_bytes, Role.OPTIMIZER_STATE, name), number, device, True)
+            self.links.homes[at] = slot
+            if number is not None:
+                self.links.bases[at] = self.flow.bases[number]
+        return self._by_slot[key]
+
+    def release(self, position: int, numbers: list[int]) -> None:
+        reads = tuple(map(self._value, numbers))
+        phase = self.operators[-1].phase if self.operators else Phase.FORWARD
+        self._append(
+            position, "release", Operator("", reads, once=True, target=RELEASE, phase=phase, call=PythonCall())
+        )
+
+    def _add_idle(self, gone: Collection[int]) -> None:
+        """What the nodes do not use takes memory all the same."""
+        for number in sorted(self.watched.keys() - gone):
+            self._storage(number)
+        for slot, tensor in _state_tensors(self.segment):
+            number = self.segment.tracker.find(tensor)
+            if number not in self._by_number and number not in self.flow.makers:
+                name = f"{self.segment.declared.names.get(id(slot.parameter), '')}.{slot.key}"
+                self._slot(slot, layout_of(tensor).span_bytes, None, name, str(tensor.device))
+
+    def finish(self, kept: Collection[int], gone: Collection[int], deaths: Mapping[int, int], name: str) -> Graph:
+        self._add_idle(gone)
+        gpu, last = self.segment.paths.gpu, len(self.operators) - 1
+        device = ASSUMED_GPU if self._assumed_gpu else "cpu" if gpu is None else f"cuda:{gpu}"
+        alignment_bytes, storages = ALIGNMENTS_BYTES[device.partition(":")[0]], []
+        for at, storage in enumerate(self._storages):
+            number = self.links.numbers.get(at, -1)
+            if at not in self._held and deaths:
+                ends = [
+                    self.ends.get(deaths.get(each, -1), last) for each in (number, self._replaced.get(number, number))
+                ]
+                storage = replace(storage, eager_until=max(ends))
+            size_bytes = allocation_bytes(storage.size_bytes, device)
+            # What is this small beside a GPU may really be on the host, such as a step count or an attention's seed.
+            stays = device != "cpu" and (at in self._on_host or size_bytes <= alignment_bytes)
+            stays |= number in self._statistics_users and number >= 0
+            storages.append(replace(storage, size_bytes=size_bytes, spillable=storage.spillable and not stays))
+        lasting = {at for at in self._held if self.links.numbers.get(at) not in gone}
+        lasting.update(self._by_number[number] for number in kept if number in self._by_number)
+        outputs = tuple(sorted(self._current[at] for at in lasting))
+        return Graph(
+            tuple(storages), tuple(self._values), tuple(self.operators), outputs, alignment_bytes, name, device
+        )
 
 
-def owns_storage(tensor: torch.Tensor) -> bool:
-    return tensor.untyped_storage().nbytes() == Layout.of(tensor).span_bytes
+def _spans_bytes(nodes: Sequence[Node], flow: Dataflow) -> dict[int, int]:
+    """The bytes that the nodes use of each storage which they do not make. A slice of a dataset counts as the slice."""
+    made, ranges = {number for node in nodes for number, _ in node.makes}, defaultdict(set)
+    for node in nodes:
+        for number, layout in views(node.call):
+            if number not in made:
+                ranges[number].add((layout.start_bytes, layout.start_bytes + layout.span_bytes))
+    totals = {}
+    for number, found in ranges.items():
+        totals[number], reach = 0, min(found)[0]
+        for start, stop in sorted(found):
+            totals[number] += max(0, stop - max(start, reach))
+            reach = max(reach, stop)
+    return totals | {n: dict(flow.nodes[flow.makers[n]].makes)[n] for n in ranges if n in flow.makers}
 
 
-def is_movable(tensor: torch.Tensor) -> bool:
-    """Whether it has a storage to itself, which can be emptied and filled again. A GPU's all count as shared."""
-    storage = tensor.untyped_storage()
-    return owns_storage(tensor) and storage.resizable() and (tensor.is_cuda or not storage.is_shared())
+def _state_tensors(segment: Segment) -> list[tuple[StateSlot, torch.Tensor]]:
+    """Wrappers share the state of the optimizer inside them, which is listed after them."""
+    found = {
+        id(item): (StateSlot(optimizer, parameter, key), item)
+        for optimizer in segment.declared.optimizers
+        for parameter, state in state_of(optimizer).items()
+        if isinstance(state, dict)
+        for key, item in state.items()
+        if isinstance(item, torch.Tensor) and item.layout is torch.strided
+    }
+    return list(found.values())
+
+
+def _state_by_number(segment: Segment) -> dict[int, str]:
+    names = segment.declared.names
+    found = _state_tensors(segment)
+    return {segment.tracker.find(tensor): f"{names.get(id(slot.parameter), '')}.{slot.key}" for slot, tensor in found}

@@ -1,4 +1,4 @@
-"""Reads the Python stack during a recording: whose code is running, and inside which module."""
+"""Reads the Python stack during a step: whose code is running, and inside which module."""
 
 import linecache
 import sys
@@ -17,17 +17,6 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 _CALLS: ContextVar[Counter[str]] = ContextVar("calls")
 _CALL_NAME = "<lowtide call>"
 """A key among a frame's locals. Holding the frame itself would keep its tensors alive, and its id is reused."""
-
-MASKING = "transformers.masking_utils"
-_WAYS_OUT = {
-    "torch.distributions.distribution": "give the distribution validate_args=False",
-    "torch.optim.swa_utils": "call update_parameters outside the step",
-    "torch.nn.utils.rnn": "use padded sequences instead of packed ones",
-    "torch.nn.modules.batchnorm": "give the batch norm a momentum",
-    "torch.nn.modules._functions": "use plain batch norm, as SyncBatchNorm's shapes depend on values",
-    "torch.nn.modules.transformer": "pass is_causal with a mask, and enable_nested_tensor=False",
-    "torch.amp.grad_scaler": "with a GradScaler, call scaler.step and scaler.update outside the step",
-}
 
 
 @cache
@@ -64,20 +53,6 @@ def user_line(lines: Iterable[tuple[FrameType, int]] | None = None) -> str:
     source = linecache.getline(file, line).strip()
     through = "" if users[0] == outside[0] else ", through {}:{}".format(*outside[0])
     return f"{file}:{line}" + (f" (`{source}`)" if source else "") + through
-
-
-def is_running(module: str) -> bool:
-    return any(frame.f_globals.get("__name__") == module for frame in _stack())
-
-
-def way_out() -> str:
-    """What to do when the refused line is in a part of PyTorch that the user cannot edit."""
-    for frame in _stack():
-        if not frame.f_code.co_filename.startswith(_OWN):
-            break
-        if advice := _WAYS_OUT.get(frame.f_globals.get("__name__", "")):
-            return f" Here: {advice}."
-    return ""
 
 
 def calling_module(paths: Mapping[int, str]) -> str:

@@ -1,81 +1,90 @@
-"""Follows random generators through a recording, in which they never really advance.
+"""Moves a random generator past a kernel that has not run yet.
 
-After each random operator its generator is seeded with a token that names that operator. Whatever the step's
-Python does to the generator in between, such as checkpointing's save and restore, the next operator then finds
-either a token, and continues from there, or a state that the step set itself.
+The step's Python, and every other thread, then sees the generator as eager would have left it. The kernel runs later,
+and as often as the plan likes, on a private generator in the state that was saved here.
 """
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from lowtide.capture.private import identity
+from lowtide import private
+from lowtide.capture.tracker import TWISTER_WORDS, Tracker
+from lowtide.ir import scratch
+from lowtide.ir.calls import KernelCall, cost_key, views
 
-_FIRST_TOKEN = 0x6C6F_7774_0000_0000
-START = -1
-
-Origin = int | torch.Tensor
-"""A generator's state: as at `START`, as after the operator of this index, or given outright."""
+_FIXED_DRAWS = re.compile(
+    r"bernoulli|uniform|normal|exponential|random|rand(n|int)?(_like)?|native_dropout|.*attention.*(?<!backward)"
+)
+"""How much these draw depends on no tensor's values."""
+_FEW_ELEMENTS = 64
+_LEFT, _NEXT, _WORDS = 2, 2, slice(3, 3 + TWISTER_WORDS)
+"""Places in the state of the CPU's generator: the first as 32-bit numbers, and the others as 64-bit ones."""
+_lengths: dict[str, int | None] = {}
 
 
 @dataclass(frozen=True)
-class Draws:
-    """What a replay needs, to give each random operator the state that eager gave it."""
-
-    generators: tuple[torch.Generator, ...]
-    source: dict[int, int]
-    """For each random operator, the number of its generator."""
-    jumps: dict[int, Origin]
-    """For an operator that does not continue from the previous draw, where it starts."""
-    final: dict[int, Origin]
-    """For a generator that does not end at its last draw, where it ends."""
+class Draw:
+    generator: torch.Generator
+    state: torch.Tensor
+    """Before the kernel."""
 
 
-class Generators:
-    def __init__(self) -> None:
-        self._numbers: dict[int, int] = {}
-        self._generators: list[torch.Generator] = []
-        self._saved: list[torch.Tensor] = []
-        self._latest: list[int] = []
-        self._source: dict[int, int] = {}
-        self._jumps: dict[int, Origin] = {}
-
-    def number(self, generator: torch.Generator, existed: bool = False) -> int:
-        """Follow a generator. One that existed before the step carries its state over from call to call."""
-        if identity(generator) not in self._numbers:
-            self._numbers[identity(generator)] = len(self._generators)
-            self._generators.append(generator)
-            self._saved.append(generator.get_state())
-            self._latest.append(START)
-            if existed:
-                generator.manual_seed(_FIRST_TOKEN + 1 + START)
-        return self._numbers[identity(generator)]
-
-    def draw(self, generator: torch.Generator, operator: int) -> None:
-        number = self._source[operator] = self.number(generator)
-        if (origin := self._jump(number)) is not None:
-            self._jumps[operator] = origin
-        generator.manual_seed(_FIRST_TOKEN + 1 + operator)
-        self._latest[number] = operator
-
-    def finish(self) -> Draws:
-        """Put every generator back as it was."""
-        jumps = {number: self._jump(number) for number in range(len(self._generators))}
-        for generator, state in zip(self._generators, self._saved, strict=True):
-            generator.set_state(state)
-        final = {number: origin for number, origin in jumps.items() if origin is not None}
-        return Draws(tuple(self._generators), self._source, self._jumps, final)
-
-    def _jump(self, number: int) -> Origin | None:
-        generator = self._generators[number]
-        operator = generator.initial_seed() - _FIRST_TOKEN - 1
-        if operator == self._latest[number]:
-            return None
-        return operator if START <= operator < 2**32 else generator.get_state()
+def draws_fixed_amount(operator: private.OpOverload) -> bool:
+    return bool(_FIXED_DRAWS.fullmatch(operator.overloadpacket.__name__.strip("_")))
 
 
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type != "cuda":
-        return torch.default_generator
-    torch.cuda.init()  # there are none before
-    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+def skipper(target: str, call: KernelCall, tracker: Tracker, make_room: Callable[[], None]) -> Callable[..., None]:
+    """A function that advances a generator as this kernel would."""
+    key, device = (
+        cost_key(target, call) + repr([view.layout.shape for view in views(call.results)]),
+        scratch.device_of(call),
+    )
+
+    def rehearse(generator: torch.Generator) -> None:
+        scratch.runner(target, call, *scratch.scratch_arguments(target, call, {}, generator=generator), generator)()
+
+    if key not in _lengths:
+        make_room()
+        elements = max(torch.Size(view.layout.shape).numel() for view in views(call))
+        _lengths[key] = _words_drawn(rehearse, elements, tracker) if device.type == "cpu" else _offset(rehearse, device)
+    if (length := _lengths[key]) is None:
+        return rehearse
+    if device.type == "cpu":
+        return lambda generator: generator.set_state(_skipped(generator.get_state(), length, tracker))
+    return lambda generator: generator.set_offset(generator.get_offset() + length)
+
+
+def _offset(rehearse: Callable[[torch.Generator], None], device: torch.device) -> int:
+    """A GPU's generator is a counter."""
+    rehearse(generator := torch.Generator(device))
+    return generator.get_offset()
+
+
+def _words_drawn(rehearse: Callable[[torch.Generator], None], elements: int, tracker: Tracker) -> int | None:
+    """None unless the kernel just takes that many words. It may also use a normal number that an earlier one left."""
+    counts = {0, 1, 2, elements, 2 * elements, elements + 16, 2 * (elements + 16)}
+    generator = torch.Generator().manual_seed(0)
+    for dtype in (torch.float32, torch.float64):  # leaves a spare normal number of each kind
+        torch.randn(1, dtype=dtype, device="cpu", generator=generator)
+    for _ in range(1 + (elements < _FEW_ELEMENTS)):
+        before = generator.get_state()
+        rehearse(generator)
+        after = generator.get_state()
+        counts = {count for count in counts if torch.equal(_skipped(before.clone(), count, tracker), after)}
+    return min(counts) if len(counts) == 1 and torch.equal(before[-40:], after[-40:]) else None
+
+
+def _skipped(state: torch.Tensor, count: int, tracker: Tracker) -> torch.Tensor:
+    """The state of a Mersenne Twister after this many more words. It is changed in place."""
+    narrow, wide = state.view(torch.int32), state.view(torch.int64)
+    ready = int(narrow[_LEFT]) - 1
+    if count <= ready:
+        narrow[_LEFT], wide[_NEXT] = ready + 1 - count, int(wide[_NEXT]) + count
+        return state
+    rounds, used = divmod(count - ready - 1, TWISTER_WORDS)
+    tracker.twist(wide[_WORDS], rounds + 1)
+    narrow[_LEFT], wide[_NEXT] = TWISTER_WORDS - used, used + 1
+    return state

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back while Python runs inside PyTorch's dispatcher, where an exception can abort the process."""
+"""Holds Ctrl-C back during work that must not be left half done."""
 
 import signal
 import threading
@@ -6,28 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_INSISTENT = 3
-"""This many presses get through at once, for a step that never returns."""
-
 
 @contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
+def interrupts_deferred() -> Iterator[list[Any]]:
+    """Ctrl-C takes effect when the block ends. The list is empty until it has been pressed."""
+    handler, presses = signal.getsignal(signal.SIGINT), list[Any]()
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
+        yield presses
         return
-    held = []
-
-    def hold(*received: Any) -> None:
-        held.append(received)
-        if len(held) >= _INSISTENT:
-            held.clear()
-            handler(*received)
-
-    signal.signal(signal.SIGINT, hold)
+    signal.signal(signal.SIGINT, lambda number, _: presses.append(number))
     try:
-        yield
+        yield presses
     finally:
         signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
+        if presses:
+            handler(presses[0], None)

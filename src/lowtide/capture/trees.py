@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowtide.capture.builder import Unsupported
-from lowtide.capture.private import SUPPORTED_NODES
+from lowtide.core.errors import CaptureError
+from lowtide.private import SUPPORTED_NODES
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device)
 MAX_DEPTH = 64
@@ -58,7 +58,7 @@ def refill(item: Any, parts: dict[Any, Any]) -> Any:
 def walk(item: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any, dict[Any, Any] | None]]:
     """Every object in the tree, parents first, with its path and its parts."""
     if depth > MAX_DEPTH:
-        raise Unsupported(
+        raise CaptureError(
             f"{path[:60]}... refers to itself, or is nested too deeply. Pass and return its tensors alone"
         )
     parts = children(item)
@@ -77,7 +77,7 @@ def mapped(item: Any, convert: Callable[[Any], Any], stop: type | tuple[type, ..
     if parts is None:
         return item
     if depth > MAX_DEPTH:
-        raise Unsupported("a result refers to itself, or is nested too deeply. Return its tensors alone")
+        raise CaptureError("a result refers to itself, or is nested too deeply. Return its tensors alone")
     return rebuilt(item, {key: mapped(part, convert, stop, depth + 1) for key, part in parts.items()})
 
 

@@ -9,7 +9,6 @@ import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import Any
 
 from lowtide.core.errors import InputError, unknown
 
@@ -52,12 +51,19 @@ class Storage:
     """The last operator during which eager still holds it, where that is later than its last use."""
     eager_keeps: bool = False
     """Eager holds these bytes from one step to the next, as DistributedDataParallel does its buckets."""
+    added: bool = False
+    """A rewrite added it, so it is no part of eager's peak."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """How to run an operator. `lowtide.ir.calls` has the kinds; solvers never look inside."""
 
 
 @dataclass(frozen=True, slots=True)
 class Operator:
     name: str | int
-    """Unique in its graph; plan files use it."""
+    """Its stable id: unique in its graph, and kept by rewrites. Plan files use it."""
     reads: tuple[int, ...] = ()
     """Every value that must be resident, each once, including those that it destroys."""
     makes: tuple[int, ...] = ()
@@ -77,8 +83,7 @@ class Operator:
     module: str = ""
     flops: int = 0
     moved_bytes: int = 0
-    call: Any = None
-    """How to run it, as plain JSON. Only the layers that import torch look inside."""
+    call: Call | None = None
 
     @property
     def results(self) -> tuple[int, ...]:

@@ -85,6 +85,8 @@ def eager_blocks(graph: Graph, costs: Costs) -> list[Block]:
     found = [Block(at, at, cost.workspace_bytes, ()) for at, cost in enumerate(costs.operators) if cost.workspace_bytes]
     for index, birth in births.items():
         storage = graph.storages[index]
+        if storage.added:
+            continue
         held = last[index] if storage.eager_until is None else max(last[index], storage.eager_until)
         first, held = (-1, len(graph.operators)) if storage.eager_keeps else (birth[0], held)
         found.append(Block(first, held, storage.size_bytes, ((first, birth[1]),)))

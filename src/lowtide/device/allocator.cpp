@@ -4,7 +4,6 @@
 // a request that the plan did not expect, or whose place is taken, is served by the system.
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/StorageImpl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -133,9 +132,6 @@ void lowtide_release(uintptr_t from, uintptr_t to) {
   std::lock_guard guard(lock);
   if (from < capacity) release(base + from, base + std::min(to, capacity));
 }
-
-// A storage remembers the allocator that made it, and resizes through that one.
-void lowtide_adopt(c10::StorageImpl* storage) { storage->set_allocator(c10::GetCPUAllocator()); }
 
 void lowtide_arm(const Request* requests) {
   script = requests;

@@ -1,22 +1,14 @@
 """The process's one arena, behind PyTorch's CPU allocator. It is compiled on first use, and cached."""
 
 import ctypes
-import hashlib
-import os
-import shlex
-import shutil
-import subprocess
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-import torch
-
 from lowtide.core.extras import compiler_command
-from lowtide.formats.files import cache_folder
+from lowtide.device.compiler import compiled
 
 SYSTEM = -1
 """As an offset in a script: serve this request outside the arena."""
@@ -53,10 +45,6 @@ class Arena:
         """Give these pages back to the system, except those that a tensor holds."""
         self._library.lowtide_release(ctypes.c_size_t(start_bytes), ctypes.c_size_t(stop_bytes))
 
-    def adopt(self, storage_address: int) -> None:
-        """Let a storage that is older than the arena be resized into it."""
-        self._library.lowtide_adopt(ctypes.c_void_p(storage_address))
-
     @property
     def missed_bytes(self) -> int:
         """Bytes that were asked for while armed and had no planned place, since the process began."""
@@ -80,7 +68,7 @@ class Arena:
 def arena() -> Arena | None:
     """None, after one warning, where it cannot be built."""
     try:
-        library = _load()
+        library = ctypes.PyDLL(str(compiled(_SOURCE, "allocator", "c10")))
         library.lowtide_install.restype = ctypes.c_bool
         if not library.lowtide_install():
             raise OSError("another library has replaced PyTorch's CPU allocator")
@@ -92,25 +80,6 @@ def arena() -> Arena | None:
         )
         return None
     return Arena(library)
-
-
-def _load() -> ctypes.PyDLL:
-    home = Path(torch.__file__).parent
-    key = hashlib.sha256(_SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
-    built = cache_folder("allocator") / f"{key}.so"
-    with suppress(OSError):
-        return ctypes.PyDLL(str(built))
-    compiler = shlex.split(os.environ.get("CXX") or next(filter(shutil.which, ("c++", "g++", "clang++")), "c++"))
-    with tempfile.TemporaryDirectory() as folder:
-        fresh = Path(folder, built.name)
-        flags = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-I{home / 'include'}", f"-L{home / 'lib'}"]
-        done = subprocess.run([*compiler, *flags, _SOURCE, "-lc10", "-o", fresh], capture_output=True, text=True)
-        if done.returncode:
-            raise OSError(f"the compiler failed: {done.stderr.strip()[-300:]}")
-        with suppress(OSError):  # with no writable cache, each process compiles its own
-            built.parent.mkdir(parents=True, exist_ok=True)
-            Path(shutil.copy(fresh, built.with_suffix(f".{os.getpid()}"))).replace(built)
-        return ctypes.PyDLL(str(fresh))
 
 
 def trim_heap() -> None:

@@ -1,10 +1,9 @@
 """The CPU: an arena behind PyTorch's allocator, spills to a file, and memory as the operating system sees it."""
 
-import ctypes
 import os
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,15 +37,6 @@ class Cpu(Device):
 
     def trim(self) -> None:
         arena.trim_heap()
-
-    def keep(self, tensors: Sequence[tuple[torch.Tensor, int]]) -> Callable[[], None]:
-        kept = [(tensor, ctypes.string_at(tensor.data_ptr(), size_bytes)) for tensor, size_bytes in tensors]
-
-        def put_back() -> None:
-            for tensor, content in kept:
-                ctypes.memmove(tensor.data_ptr(), content, len(content))
-
-        return put_back
 
     def generators(self) -> list[torch.Generator]:
         return [torch.default_generator]

@@ -1,4 +1,4 @@
-"""One NVIDIA GPU, on PyTorch's caching allocator. This file has not run on a GPU: see docs/cuda.md.
+"""One NVIDIA GPU, on PyTorch's caching allocator.
 
 All kernels, allocations and frees are on the caller's stream. Only transfers run on another, and it waits for the
 caller's before each, since the allocator hands out a block while its last kernel may still be queued.
@@ -7,7 +7,7 @@ caller's before each, since the allocator hands out a block while its last kerne
 import gc
 import os
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cached_property
 
 import torch
@@ -49,15 +49,6 @@ class Cuda(Device):
 
     def trim(self) -> None:
         torch.cuda.empty_cache()
-
-    def keep(self, tensors: Sequence[tuple[torch.Tensor, int]]) -> Callable[[], None]:
-        kept = [(tensor, tensor.detach().clone()) for tensor, _ in tensors]
-
-        def put_back() -> None:
-            for tensor, content in kept:
-                tensor.data.copy_(content)
-
-        return put_back
 
     def generators(self) -> list[torch.Generator]:
         torch.cuda.init()  # there are none before

@@ -1,8 +1,7 @@
 """All that differs between devices. Nothing above this package calls `torch.cuda` to run or measure a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import torch
@@ -71,10 +70,6 @@ class Device(ABC):
         """Give the allocator's free memory back to the system."""
 
     @abstractmethod
-    def keep(self, tensors: Sequence[tuple[torch.Tensor, int]]) -> Callable[[], None]:
-        """Copy these small tensors, each given with its span in bytes. Returns what puts their content back."""
-
-    @abstractmethod
     def generators(self) -> list[torch.Generator]:
         """The default generators that a step on this device draws from."""
 
@@ -88,12 +83,3 @@ class Device(ABC):
     @abstractmethod
     def library_bytes(self) -> int:
         """What the kernel libraries take from the allocator for good, on first use."""
-
-    @contextmanager
-    def generators_kept(self) -> Iterator[None]:
-        states = [(generator, generator.get_state()) for generator in self.generators()]
-        try:
-            yield
-        finally:
-            for generator, state in states:
-                generator.set_state(state)

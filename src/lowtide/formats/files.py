@@ -14,8 +14,10 @@ from lowtide.core.errors import InputError, PlanError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.formats.records import from_json, to_json
+from lowtide.ir.encoding import decode_call, encode_call
 
-VERSION = 1
+VERSIONS = {"graph": 2}
+"""The version that is written, where it is not 1. Each is a superset of those before it, so all can be read."""
 MAX_FILE_BYTES = 2**30
 
 
@@ -83,7 +85,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def write_document(path: Path, kind: str, body: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format": f"lowtide.{kind}", "version": VERSION, **body}) + "\n")
+    write_text(path, json.dumps({"format": f"lowtide.{kind}", "version": VERSIONS.get(kind, 1), **body}) + "\n")
 
 
 def document_body(data: Any, kind: str) -> dict[str, Any]:
@@ -91,9 +93,10 @@ def document_body(data: Any, kind: str) -> dict[str, Any]:
     found = data.get("format") if isinstance(data, dict) else None
     if found != f"lowtide.{kind}":
         raise InputError(f"this is not a lowtide {kind} file" + (f"; its format is {found!r}" if found else ""))
-    if data.get("version") != VERSION:
+    latest = VERSIONS.get(kind, 1)
+    if data.get("version") not in range(1, latest + 1):
         raise InputError(
-            f"format version {data.get('version')!r} is unknown; this release reads version {VERSION}. "
+            f"format version {data.get('version')!r} is unknown; this release reads up to version {latest}. "
             "Upgrade lowtide, or make the file again"
         )
     return {key: value for key, value in data.items() if key not in ("format", "version")}
@@ -106,13 +109,30 @@ def read_document(path: Path, kind: str) -> dict[str, Any]:
 
 
 def write_graph(path: Path, graph: Graph) -> None:
-    write_document(path, "graph", to_json(graph))
+    body = to_json(replace(graph, operators=tuple(replace(each, call=None) for each in graph.operators)))
+    for data, operator in zip(body["operators"], graph.operators, strict=True):
+        if operator.call is not None:
+            data["call"] = encode_call(operator.call)
+    write_document(path, "graph", body)
 
 
 def read_graph(path: Path) -> Graph:
     body = read_document(path, "graph")
     with naming(path):
-        return from_json(Graph, body)
+        return graph_from(body)
+
+
+def graph_from(body: dict[str, Any]) -> Graph:
+    listed = body.get("operators")
+    calls = (
+        [each.pop("call", None) if isinstance(each, dict) else None for each in listed] if type(listed) is list else []
+    )
+    graph = from_json(Graph, body)
+    if all(call is None for call in calls):
+        return graph
+    pairs = zip(graph.operators, calls, strict=True)
+    operators = (each if call is None else replace(each, call=decode_call(each.target, call)) for each, call in pairs)
+    return replace(graph, operators=tuple(operators))
 
 
 def write_costs(path: Path, costs: Costs) -> None:

@@ -14,8 +14,7 @@ from typing import Any
 from lowtide.core.costs import Cost, Costs
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph, Operator, Storage
-from lowtide.formats.files import document_body, naming, read_json
-from lowtide.formats.records import from_json
+from lowtide.formats.files import document_body, graph_from, naming, read_json
 
 MAX_NODES = 2_000_000
 MAX_LINKS = 20_000_000
@@ -42,7 +41,7 @@ def read_problem(path: Path) -> tuple[Graph, Costs | None]:
     data = read_json(path)
     with naming(path):
         if isinstance(data, dict) and "format" in data and "nodes" not in data:
-            return from_json(Graph, document_body(data, "graph")), None
+            return graph_from(document_body(data, "graph")), None
         return _problem(_fields(data, "the file"), path.stem)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lowtide.capture import private
+from lowtide import private
 from lowtide.core.costs import Request
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device

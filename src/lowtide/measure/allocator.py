@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from lowtide.capture.private import AllocationEvent
 from lowtide.device.cpu import Cpu
 from lowtide.device.find import require_device
 from lowtide.measure.allocations import profiled
+from lowtide.private import AllocationEvent
 
 _REPLAYS = 3
 

@@ -2,8 +2,6 @@
 
 import ctypes
 import math
-import mmap
-import re
 import statistics
 import time
 import zlib
@@ -14,36 +12,22 @@ from typing import Any
 
 import torch
 
-from lowtide.capture import private, shortcuts
-from lowtide.capture.calls import (
-    GeneratorNumber,
-    Layout,
-    View,
-    arguments,
-    decode,
-    find_operator,
-    flat_results,
-    start_bytes_of,
-    views,
-)
-from lowtide.capture.kernels import WRITERS
-from lowtide.capture.optimizers import probe_rows, scratch_optimizer
+from lowtide import private
 from lowtide.core.costs import Cost, Request
 from lowtide.core.graph import Graph, Operator, allocation_bytes
 from lowtide.device.arena import SYSTEM, Script
 from lowtide.device.interface import Device
+from lowtide.ir import batch_norm, scratch
+from lowtide.ir.calls import KernelCall, Layout, UpdateCall, views
+from lowtide.ir.kernels import WRITERS
+from lowtide.ir.optimizers import probe_rows, scratch_step
+from lowtide.ir.tensors import flat, layout_of
 from lowtide.measure.allocations import FOREVER, Allocation, aligned, arrange, traced
 
 ENOUGH_S = 0.2
 """Repeats stop once they have taken this long: a slow kernel's time varies little."""
 SLOW_S = 0.3
 """A kernel whose first run took this long gets no further warm-up, and one timed run."""
-UNTOUCHED_BYTES = 64 * 2**20
-"""Beside a real model, an input this large is left as untouched pages, since profiling counts against the budget."""
-_TAKES_ZEROS = re.compile(
-    r"embedding(_dense_backward)?|nll_loss.*|.*max_pool.*|.*attention.*|.*batch_norm.*|native_dropout_backward"
-    r"|index(_select|_add|_put)?|gather|scatter(_add)?|to_copy|copy|fill|zero|cat|sum|cumsum|any|all|tri[lu]"
-)
 
 
 Weights = Mapping[int, torch.Tensor] | None
@@ -71,111 +55,86 @@ def measure_kernel(
 def _measure_kernel(
     graph: Graph, operator: Operator, device: Device, warm_up: int, repeats: int, weights: Weights, integer: int
 ) -> Measurement:
-    scratch: dict[int, torch.UntypedStorage] = {}
-    written = {old for old, _ in operator.writes}
-
-    def resolve(found: View | GeneratorNumber) -> Any:
-        if isinstance(found, GeneratorNumber):
-            return torch.Generator(next(views(operator.call)).layout.device)
-        # A new batch norm's weights are ones and zeros, which would hide a shortcut's rounding.
-        own = found.value in written or operator.target == shortcuts.TARGET
-        real = None if own or not weights else weights.get(graph.values[found.value])
-        if real is not None:
-            return found.layout.view(real.untyped_storage(), start_bytes_of(real))
-        if found.value not in scratch:
-            size_bytes = graph.sizes_bytes[found.value]
-            free = weights is not None and size_bytes >= UNTOUCHED_BYTES and not own and not integer
-            free &= found.layout.device.type == "cpu"
-            scratch[found.value] = _untouched(size_bytes) if free else _filled(size_bytes, found.layout, integer)
-        return found.layout.view(scratch[found.value])
-
-    args, kwargs = arguments(operator.call, resolve)
-    kernel = private.entry_point(find_operator(operator.target))
-
-    def run() -> Any:
-        with torch.set_grad_enabled(operator.call.get("grad", False)):
-            return kernel(*args, **kwargs)
-
+    call = operator.call
+    assert isinstance(call, KernelCall)
+    if (
+        weights is not None
+    ):  # a new batch norm's weights are ones and zeros, which would hide a recomputation's rounding
+        usable = () if operator.target == batch_norm.TARGET else operator.reads
+        weights = {value: weights[graph.values[value]] for value in usable if graph.values[value] in weights}
+    generator = torch.Generator(scratch.device_of(call))
+    args, kwargs = scratch.scratch_arguments(operator.target, call, weights, integer, generator)
+    run = scratch.runner(operator.target, call, args, kwargs, generator)
     if device.asynchronous:  # a library's first call tries several algorithms, and takes a workspace for good
         run()
     start_s = time.perf_counter()
     result, allocations = traced(run, device)
     if time.perf_counter() - start_s > SLOW_S:
         warm_up = repeats = 1
-    expected, tensors = decode(operator.call["results"]), flat_results(result)
+    expected, tensors = call.results, flat(result)
     real = tuple(
-        (Layout.of(tensor), tensor.untyped_storage().nbytes()) if view and tensor is not None else None
+        (layout_of(tensor), private.storage_of(tensor).nbytes()) if view and tensor is not None else None
         for view, tensor in zip(expected, tensors, strict=True)
     )
     slots = {
-        tensor.untyped_storage().data_ptr(): operator.makes.index(view.value)
+        private.storage_of(tensor).data_ptr(): operator.makes.index(view.value)
         for view, tensor in zip(expected, tensors, strict=True)
-        if view and tensor is not None and tensor.untyped_storage().nbytes() <= graph.sizes_bytes[view.value]
+        if view and tensor is not None and private.storage_of(tensor).nbytes() <= graph.sizes_bytes[view.value]
     }
     agrees = all(
-        (_essence(found[0]), allocation_bytes(found[1], graph.device))
-        == (_essence(view.layout), graph.sizes_bytes[view.value])
+        (found[0].addressing(), allocation_bytes(found[1], graph.device))
+        == (view.layout.addressing(), graph.sizes_bytes[view.value])
         for view, found in zip(expected, real, strict=True)
-        if found
+        if view and found
     )
-    notes = shortcuts.take_notes(args[1], *tensors[1:]) if shortcuts.applies(operator.target, args) else None
-    expected_bits = notes and _bits(tensors[0])
+    kept = batch_norm.keep_statistics(args[1], *tensors[1:]) if batch_norm.applies(operator.target, args) else None
+    expected_bits = kept and _bits(tensors[0])
     del result, tensors
     requests, workspace_bytes = arrange(allocations, slots, borrow=operator.target not in WRITERS)
     unplanned_bytes = sum(request.size_bytes for request in requests if request.offset_bytes is None)
     rooms = [graph.sizes_bytes[value] for value in operator.makes]
     time_s = _time_s(device, run, requests, [*rooms, workspace_bytes], warm_up - 1, repeats)
     cost = Cost(time_s, workspace_bytes + aligned(unplanned_bytes), True, requests)
-    if notes and agrees:
-        redo = partial(shortcuts.redo, args[0], args[2], notes)
+    if kept and agrees:
+        recompute = partial(batch_norm.recompute, args[0], args[2], kept)
         with torch.no_grad():
-            if _bits(redo()[0]) == expected_bits:
+            if _bits(recompute()[0]) == expected_bits:
                 cost = replace(
-                    cost, shortcut_s=min(time_s, _time_s(device, redo, requests, [*rooms, workspace_bytes], 0, repeats))
+                    cost,
+                    shortcut_s=min(time_s, _time_s(device, recompute, requests, [*rooms, workspace_bytes], 0, repeats)),
                 )
     return Measurement(cost, None if agrees else real)
 
 
-def measure_update(
-    kind: type[torch.optim.Optimizer], options: dict[str, Any], layouts: list[Layout], device: Device, repeats: int
-) -> Cost:
-    """One update of such parameters, once their state exists. A large parameter is scaled up from a few of its rows."""
+def measure_update(call: UpdateCall, device: Device, repeats: int) -> Cost:
+    """The update of one parameter, once its state exists. A large parameter is scaled up from a few of its rows."""
+    ((parameter, options, *_),) = call.members
+    layout = parameter.layout._replace(offset=0)
     runs: list[tuple[int, float, list[Allocation]]] = []
 
     def sizes(first: Layout) -> list[int]:
-        optimizer = scratch_optimizer(kind, options, [first] * len(layouts))
-        optimizer.step()
-        _, allocations = traced(optimizer.step, device)
+        _, step = scratch_step(call.optimizer, options, [first])
+        step()
+        _, allocations = traced(step, device)
         requests, workspace_bytes = arrange(allocations, {}, borrow=False)
         runs.append(
             (
                 math.prod(first.shape),
-                _time_s(device, optimizer.step, requests, [workspace_bytes], 0, repeats),
+                _time_s(device, step, requests, [workspace_bytes], 0, repeats),
                 allocations,
             )
         )
         return [allocation.size_bytes for allocation in allocations]
 
-    full_sizes = probe_rows(layouts[0], sizes)
+    full_sizes = probe_rows(layout, sizes)
     elements, time_s, allocations = runs[-1]
-    if elements != math.prod(layouts[0].shape):
+    if elements != math.prod(layout.shape):
         per_element_s = max(time_s - runs[0][1], time_s / 3) / (elements - runs[0][0])
-        time_s += per_element_s * (math.prod(layouts[0].shape) - elements)
+        time_s += per_element_s * (math.prod(layout.shape) - elements)
     full = [replace(allocation, size_bytes=size) for allocation, size in zip(allocations, full_sizes, strict=True)]
     requests, workspace_bytes = arrange(full, {}, borrow=False)
     replaced_bytes = sum(allocation.size_bytes for allocation in full if allocation.freed == FOREVER)
     return Cost(time_s, workspace_bytes + aligned(replaced_bytes), True, requests)
-
-
-def takes_any_data(operator: Operator) -> bool:
-    """Whether scratch data cannot fail an assertion inside the kernel: its integers are zeros, and its masks true."""
-    if "assert" in operator.target:
-        return False
-    given = views([operator.call["args"], operator.call["kwargs"]])
-    if all(view.layout.dtype.is_floating_point for view in given):
-        return True
-    kernel = find_operator(operator.target)
-    return torch.Tag.pointwise in kernel.tags or bool(_TAKES_ZEROS.fullmatch(kernel.overloadpacket.__name__.strip("_")))
 
 
 def operand_bytes(graph: Graph, operator: Operator) -> int:
@@ -184,35 +143,8 @@ def operand_bytes(graph: Graph, operator: Operator) -> int:
 
 
 def _bits(tensor: torch.Tensor) -> tuple[Layout, int]:
-    storage = tensor.untyped_storage()
-    return Layout.of(tensor), zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
-
-
-def _essence(layout: Layout) -> Layout:
-    """Without the strides that address nothing."""
-    empty = 0 in layout.shape
-    return layout._replace(
-        stride=tuple(s for n, s in zip(layout.shape, layout.stride, strict=True) if n > 1 and not empty)
-    )
-
-
-def _untouched(size_bytes: int) -> torch.UntypedStorage:
-    """Zeros that take no memory while they are only read."""
-    return torch.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).untyped_storage()
-
-
-def _filled(size_bytes: int, layout: Layout, integer: int) -> torch.UntypedStorage:
-    """Varied numbers between 0 and 1, which are valid as probabilities, logarithms and divisors."""
-    flat = torch.empty(-(-size_bytes // layout.dtype.itemsize), dtype=layout.dtype, device=layout.device)
-    if not layout.dtype.is_floating_point:
-        return flat.fill_(layout.dtype is torch.bool or integer).untyped_storage()
-    pattern = (
-        torch.rand(4093, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu") * 0.8 + 0.1
-    )
-    whole = len(flat) - len(flat) % len(pattern)
-    flat[:whole].view(-1, len(pattern)).copy_(pattern)
-    flat[whole:].copy_(pattern[: len(flat) - whole])
-    return flat.untyped_storage()
+    storage = private.storage_of(tensor)
+    return layout_of(tensor), zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
 def _time_s(
@@ -230,7 +162,10 @@ def _time_s(
     native, times_s = device.arena(), list[float]()
     try:
         if native:
-            ctypes.memset(native.reserve(starts[-1]), 0, starts[-1])
+            native.reserve(starts[-1])
+            native.arm((whole := Script([(starts[-1], 0)])).address)
+            torch.empty(starts[-1], dtype=torch.uint8, device="cpu").zero_()  # another thread's plan may be using it
+            del whole
         while len(times_s) < warm_up + repeats and sum(times_s[warm_up:]) < ENOUGH_S:
             if native:
                 native.arm(script.address)

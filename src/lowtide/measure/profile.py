@@ -1,33 +1,28 @@
 """A graph's costs on this machine: each distinct operator measured once, and the rest estimated and marked so."""
 
 import math
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
-from lowtide.capture import private
-from lowtide.capture.calls import Layout, decode, kernel_key
-from lowtide.capture.optimizers import UPDATE, Update, options_of
+from lowtide import private
 from lowtide.core.costs import ROOFLINES, Cost, Costs, Roofline, Transfers
 from lowtide.core.errors import InputError
-from lowtide.core.graph import ASSUMED_GPU, Graph, Operator, allocation_bytes
+from lowtide.core.graph import ASSUMED_GPU, Graph, allocation_bytes
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device
-from lowtide.measure.operators import (
-    Measurement,
-    Weights,
-    measure_kernel,
-    measure_update,
-    operand_bytes,
-    takes_any_data,
-)
+from lowtide.ir import switches
+from lowtide.ir.calls import UPDATE, KernelCall, PythonCall, UpdateCall, cost_key
+from lowtide.ir.scratch import takes_any_data
+from lowtide.measure.operators import Measurement, Weights, measure_kernel, measure_update, operand_bytes
 from lowtide.measure.rates import Rates
 from lowtide.measure.transfers import measure_transfers
 
+_MEASURING = threading.RLock()
 _CHEAP_S = 1e-3
 """An operator this quick is measured even after `max_total_s`."""
 
@@ -62,7 +57,6 @@ class Live:
     """Real objects of a step in this process. They are only read."""
 
     weights: Weights = None
-    updates: Mapping[int, Update] = field(default_factory=dict)
     starved: list[str] = field(default_factory=list)
     """Gains each kernel that found no memory beside them."""
 
@@ -86,14 +80,14 @@ def profile(
         )
     device, nominal = require_device(graph.device), ROOFLINES[kind]
     known = {} if known is None else known
-    keys = [kernel_key(operator.target, operator.call) for operator in graph.operators]
+    keys = [cost_key(operator.target, operator.call) for operator in graph.operators]
     distinct = {key: at for at, key in enumerate(keys)}
     missing = distinct.keys() - known.keys()
     total, misrecorded = len(missing), set[int]()
     rates, deadline_s = Rates(nominal), time.perf_counter() + settings.max_total_s
     for key in distinct.keys() & known.keys():
         rates.add(graph.operators[distinct[key]], known[key].cost.time_s)
-    with _undisturbed(device, settings.threads):
+    with _undisturbed(settings.threads):
         for at in _order(graph, nominal, settings):
             key, operator = keys[at], graph.operators[at]
             # A kernel may trust the size of what another made for it, and crash on scratch data of the wrong size.
@@ -144,70 +138,37 @@ def hardware(device: str = "cpu") -> str:
 
 
 @contextmanager
-def _undisturbed(device: Device, threads: int | None) -> Iterator[None]:
-    """Leaves the generator and the thread count as they were, and calls none of the user's hooks."""
-    before = torch.get_num_threads()
+def _undisturbed(threads: int | None) -> Iterator[None]:
+    """Plain PyTorch, whatever modes the caller is in. One thread measures at a time."""
     with (
-        device.generators_kept(),
+        _MEASURING,
+        private.without_modes(),
         torch.inference_mode(False),
-        private.without_autocast(),
-        private.global_step_hooks(),
+        private.usual_dispatch(),
+        switches.switched(switches.current(), (("threads", threads),) if threads else ()),
     ):
-        if threads not in (None, before):
-            torch.set_num_threads(threads or before)
-        try:
-            yield
-        finally:
-            if torch.get_num_threads() != before:
-                torch.set_num_threads(before)
+        yield
 
 
 def _measure(graph: Graph, index: int, device: Device, settings: ProfileSettings, live: Live) -> Measurement | None:
     """None where it cannot be run on scratch data, or should not be."""
     operator = graph.operators[index]
-    if operator.target == UPDATE:
-        return _measure_update(operator, live.updates.get(index), device, settings.repeats)
+    if isinstance(call := operator.call, PythonCall):
+        return Measurement(Cost(0.0, measured=True))
+    if isinstance(call, UpdateCall) and call.separable and hasattr(torch.optim, call.optimizer):
+        with switches.switched(switches.current(), call.switches):
+            return Measurement(measure_update(call, device, settings.repeats))
     foreign = not operator.target.startswith("aten.")  # its side effects are unknown
-    if foreign or operator.target == "aten.from_file.default":
+    if not isinstance(call, KernelCall) or foreign or operator.target == "aten.from_file.default":
         return None
     if operand_bytes(graph, operator) > settings.max_operator_bytes or (
-        device.asynchronous and not takes_any_data(operator)
+        device.asynchronous and not takes_any_data(operator.target, call)
     ):
         return None
     try:
-        return measure_kernel(graph, operator, device, settings.warm_up, settings.repeats, live.weights)
+        with switches.switched(switches.current(), call.switches):
+            return measure_kernel(graph, operator, device, settings.warm_up, settings.repeats, live.weights)
     except (RuntimeError, IndexError, ValueError) as error:  # it may want special data, such as a definite matrix
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             live.starved.append(operator.target)
         return None
-
-
-def _measure_update(operator: Operator, update: Update | None, device: Device, repeats: int) -> Measurement | None:
-    members = [
-        (decode(view).layout, {k: decode(v) for k, v in options.items()}) for view, options in operator.call["args"]
-    ]
-    kind: Any = type(update.optimizer) if update else getattr(torch.optim, operator.call["optimizer"], None)
-    if kind is None or not members:
-        return None
-    largest = max(range(len(members)), key=lambda at: members[at][0].span_bytes)
-    layout, options = members[largest]
-    if update:
-        number = [number for number, _, gradient in update.members if gradient][largest]
-        options = options_of(update.optimizer.param_groups[number])
-    if operator.call["kwargs"]["separable"]:
-        return Measurement(measure_update(kind, options, [layout], device, repeats))
-    try:
-        return Measurement(_whole_optimizer(kind, options, layout, [each for each, _ in members], device))
-    except Exception:  # noqa: BLE001  (a stranger's optimizer may refuse a scratch copy in any way)
-        return None
-
-
-def _whole_optimizer(
-    kind: Any, options: dict[str, Any], largest: Layout, layouts: list[Layout], device: Device
-) -> Cost:
-    """Scaled from copies of its largest parameter. A third copy shows whether temporaries add up, as foreach's do."""
-    two, three = (measure_update(kind, options, [largest] * count, device, 1) for count in (2, 3))
-    copies = sum(layout.span_bytes for layout in layouts) / max(1, largest.span_bytes)
-    growth_bytes = three.workspace_bytes - two.workspace_bytes
-    workspace_bytes = max(0, two.workspace_bytes + math.ceil(growth_bytes * (copies - 2)))
-    return replace(two, time_s=three.time_s * copies / 3, workspace_bytes=workspace_bytes, measured=False, requests=())

@@ -1,118 +1,157 @@
-"""One execution of a plan: what the generated code calls for its rarer work, and the way back from a fault."""
+"""One execution of a program: how far it may go, and what its source calls for its rarer work."""
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from lowtide.capture import private
-from lowtide.capture.calls import Layout
-from lowtide.capture.collectives import Collective
-from lowtide.capture.optimizers import StateSlot, Update
-from lowtide.device.arena import Arena
-from lowtide.device.interface import Device
-from lowtide.runtime import updates
-from lowtide.runtime.codegen import Code
+from lowtide import private
+from lowtide.capture.optimizers import apply_update
+from lowtide.capture.segment import Segment
+from lowtide.ir import scratch, switches
+from lowtide.ir.calls import Layout, Named
+from lowtide.ir.tensors import tensor_in
+from lowtide.runtime.instructions import END, Handover
+from lowtide.runtime.program import Program
+from lowtide.runtime.rollback import Applied
 from lowtide.runtime.state import StateMover
 
 
 class Run:
     def __init__(
-        self,
-        planned: Mapping[int, Update],
-        generators: Sequence[torch.Generator],
-        homes: Mapping[int, torch.Tensor | StateSlot],
-        gradient_owners: Mapping[int, Sequence[torch.Tensor]],
-        buffers: Sequence[tuple[torch.Tensor, int]],
-        device: Device,
-        arena: Arena | None,
+        self, program: Program, segment: Segment, applied: Applied, given: dict[int, torch.Tensor] | None = None
     ) -> None:
-        """`buffers` are small tensors that the step writes, with their sizes, to put back after an early fault."""
-        self.store = device.spill_store()
-        self.state = StateMover(homes, self.store, arena)
-        self.generator_states = [generator.get_state() for generator in generators]
-        self._planned, self._generators, self._gradient_owners, self._arena = (
-            planned,
-            generators,
-            gradient_owners,
-            arena,
-        )
-        self._put_buffers_back = device.keep(buffers)
+        """`given` are values that an earlier run has left, by storage number."""
+        self.program, self._segment, self._applied, self._arena = program, segment, applied, program.arena
+        self.store = program.device.spill_store()
+        self.state = StateMover(segment, program.links, self.store, self._arena)
+        self.waits_for = 0
+        self.outputs: dict[int, torch.Tensor] = {}
+        self._numbers = dict(program.coefficients)
+        self._outside = segment.outside if given is None else segment.collect_outside() | given
+        self._steps = program.function(self, self._outside, self._numbers)
+        self._switches = segment.switches
+        self._generators: dict[torch.device, torch.Generator] = {}
         self._in_flight: dict[int, tuple[Any, torch.Tensor]] = {}
-        self._begun = self._applied = 0
-        self._first_updates: set[int] = set()
-
-    def execute(self, code: Code, initial: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         if self._arena:
-            self._arena.reserve(code.arena_bytes)
-            self._arena.release(code.carried_bytes)  # another plan may have left more
+            self._arena.reserve(program.arena_bytes)
+            self._arena.release(program.carried_bytes)  # another plan may have left more
+
+    def advance(self, issued: int, reading: bool = False) -> Sequence[torch.Tensor] | None:
+        """Run all that these nodes allow. With `reading`, stop at the last of them, and return its operands."""
+        segment = self._segment
+        segment.collect_outside()
+        self._numbers.update(segment.coefficients)
+        theirs, grad = switches.current(), torch.is_grad_enabled()
+        self._switched = theirs != self._switches
         try:
-            with torch.no_grad(), private.without_autocast():
-                self._with_autograd = private.present_dispatch()
-                with private.below_autograd():
-                    return code.function(self, initial)
+            normal_mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING
+            with self._on_own_stream(), normal_mode, private.bare_dispatch():
+                private.set_grad_enabled(False)
+                if self._switched:
+                    switches.set_all(self._switches)
+                return self._resume(issued, reading)
         except BaseException as error:
-            self._recover(error)
-            error.add_note(self._progress())
+            traceback.clear_frames(error.__traceback__)  # they hold the step's temporaries
+            self.close()
             raise
         finally:
-            self.store.close()
-            updates.restore_state_order(self._planned[index] for index in sorted(self._first_updates))
+            private.set_grad_enabled(grad)
+            if self._switched:
+                switches.set_all(theirs)
 
-    def update(self, index: int, gradients: Sequence[torch.Tensor | None], script: Any, room: tuple[int, int]) -> None:
-        update = self._planned[index]
-        settled = updates.is_settled(update)
-        if not settled:
-            self._first_updates.add(index)
-        if self._arena and settled:
+    def _on_own_stream(self) -> AbstractContextManager[Any]:
+        stream = self._segment.stream
+        return _NOTHING if stream is None or torch.cuda.current_stream() == stream else torch.cuda.stream(stream)
+
+    def _resume(self, issued: int, reading: bool) -> Sequence[torch.Tensor] | None:
+        while self.waits_for <= issued:
+            try:
+                found = next(self._steps)
+            except StopIteration as ended:
+                self.outputs, self.waits_for = ended.value, END + 1
+                break
+            if not isinstance(found, Handover):
+                self.waits_for = found
+            elif reading and found.position == issued:
+                self.waits_for = issued + 1
+                return found.tensors
+            del found
+        return None
+
+    def close(self) -> None:
+        """Wherever it stands: free its temporaries, and make all state whole."""
+        if self._arena:
+            self._arena.arm(None)
+        self._steps.close()
+        self._in_flight.clear()
+        try:
+            self.state.bring_home()
+        finally:
+            self.store.close()
+
+    def switch(self, changes: Named) -> None:
+        self._switches, self._switched = switches.changed(self._segment.switches, changes), True
+        switches.set_all(self._switches)
+
+    def commit(self) -> None:
+        self._applied.commit(self.program.update_count)
+
+    def first_write(self, position: int, tensors: Sequence[torch.Tensor]) -> bool:
+        if position in self._applied.writes:
+            return False
+        self._applied.keep(*tensors)
+        self._applied.writes.add(position)
+        return True
+
+    def running_statistics(self, position: int, *tensors: torch.Tensor) -> Sequence[torch.Tensor | None]:
+        if self.first_write(position, tensors):
+            return tensors
+        # A GPU's library may take another kernel if there are none.
+        return [tensor.clone() if self.program.device.asynchronous else None for tensor in tensors]
+
+    def generator(self, position: int) -> torch.Generator:
+        draw = self._segment.payloads[position]
+        if (device := draw.generator.device) not in self._generators:
+            self._generators[device] = torch.Generator(device)
+        self._generators[device].set_state(draw.state)
+        return self._generators[device]
+
+    def as_default_generator(self, position: int) -> AbstractContextManager[None]:
+        return scratch.as_default(self.generator(position))
+
+    def has_released(self, numbers: Sequence[int]) -> bool:
+        return set(numbers).isdisjoint([*self._segment.tracker.alive(), *self._segment.outside])
+
+    def update(self, position: int, members: Sequence[Any], tensors: Named, script: Any, room: tuple[int, int]) -> None:
+        update, entries = self._segment.payloads[position], self.program.nodes[position].state
+        if self._arena and all(update.states[at] or not entries[at] for at, _, _ in members):
             self._arena.arm(script)
-        elif self._arena:
-            self._arena.release(*room)  # its temporaries come from the system instead
-        self._begun += 1
-        with self._with_autograd():
-            updates.apply(update, gradients)
-        self._applied += 1
+        elif self._arena:  # a first update makes state, in the very same sizes. Its temporaries come from the system
+            self._arena.release(*room)
+        self._applied.updates_begun += len(members)
+        apply_update(update, members, dict(tensors))
+        self._applied.updates += len(members)
         if self._arena:
             self._arena.arm(None)
 
     def fetch(self, value: int, layout: Layout) -> torch.Tensor:
-        storage = torch.empty(self.store.size_bytes(value), dtype=torch.uint8, device=layout.device).untyped_storage()
+        storage = private.storage_of(torch.empty(self.store.size_bytes(value), dtype=torch.uint8, device=layout.device))
         self.store.read(value, storage)
-        return layout.view(storage)
+        return tensor_in(storage, layout)
 
-    def start(self, index: int, collective: Collective, tensor: torch.Tensor) -> None:
+    def start_collective(self, position: int, tensor: torch.Tensor) -> None:
         alias = tensor.detach()
-        self._in_flight[index] = collective.start(alias), alias
+        self._in_flight[position] = self._segment.payloads[position](alias), alias
 
-    def wait(self, index: int) -> None:
-        work, alias = self._in_flight.pop(index)
+    def wait_for_collective(self, started_at: int) -> None:
+        work, alias = self._in_flight.pop(started_at)
         if work is not None:
             work.wait()
         # The backend's thread lets go of it a moment later, when the plan may already need those bytes.
         alias.set_()  # type: ignore[call-overload]
 
-    def drop_gradient(self, storage: int) -> None:
-        for leaf in self._gradient_owners[storage]:
-            leaf.grad = None
 
-    def _recover(self, error: BaseException) -> None:
-        if self._arena:
-            self._arena.arm(None)
-        traceback.clear_frames(error.__traceback__)  # they hold the step's temporaries
-        self._in_flight.clear()
-        self.state.bring_home()
-        for generator, state in zip(self._generators, self.generator_states, strict=True):
-            generator.set_state(state)
-        if not self._begun:
-            self._put_buffers_back()
-
-    def _progress(self) -> str:
-        whole = "lowtide: the step was interrupted. All state is whole and back in memory"
-        if not self._begun:
-            return f"{whole}. No optimizer update had been applied, so the weights are as before the step."
-        begun = ", and one more had begun" * (self._begun > self._applied)
-        return (
-            f"{whole}. {self._applied} of {len(self._planned)} optimizer updates had been applied{begun}, "
-            "so some weights may be a step ahead of the others."
-        )
+_NOTHING = nullcontext()

@@ -1,11 +1,10 @@
-"""`lowtide.optimize`: a step that plans itself on first use, and keeps one plan for each signature."""
+"""`lowtide.optimize`: a step that follows its Python at every call, and plans each path that it takes."""
 
-import collections
-import gc
 import math
+import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -13,23 +12,22 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lowtide.capture import reducer
-from lowtide.capture.builder import Unsupported
-from lowtide.capture.recorder import is_recording
-from lowtide.capture.step import State
+from lowtide.capture.interrupts import interrupts_deferred
+from lowtide.capture.segment import Purpose
+from lowtide.capture.state import ModulesAndOptimizers
 from lowtide.core.budget import Budget, parse_budget
 from lowtide.core.describe import Summary
 from lowtide.core.errors import CaptureError, InputError
-from lowtide.device.arena import trim_heap
-from lowtide.runtime.peers import Alone, peers_of
-from lowtide.runtime.prepare import Preparer
+from lowtide.distributed import reducer
+from lowtide.distributed.agreement import Agreement, agreement_in
+from lowtide.planning.planner import Planner
+from lowtide.runtime import patches
+from lowtide.runtime.execution import Execution
 from lowtide.runtime.program import Program
-from lowtide.runtime.signature import Call, Mismatch
+from lowtide.runtime.programs import MAX_PROGRAMS, Programs
+from lowtide.runtime.replay import Arguments, Replay, modes
 
-MAX_PLANS = 16
-_RECENT_CALLS, _TOO_MANY_CAPTURES = 10, 5
-_WORTH_COLLECTING_BYTES = 64 * 2**20
-_ALONE = Alone()
+_TOO_MANY_SOLVES = 12
 _SHARDED = {
     "DataParallel": "DataParallel",
     "FullyShardedDataParallel": "FSDP (FullyShardedDataParallel)",
@@ -44,8 +42,10 @@ def optimize(
     budget: float | str | None = None,
     spill: bool = False,
     timeout: float = 30,
+    exact: bool = True,
+    static: bool = False,
 ) -> "PlannedStep":
-    """Wrap a step so that it computes the same bits in less memory. The first call captures, profiles and plans.
+    """Wrap a step so that it computes the same bits in less memory. Its Python runs once at every call.
 
     Args:
         fn: the step. A module alone is planned for inference, with gradients off.
@@ -54,17 +54,21 @@ def optimize(
             eager's time, or None for the lowest peak that costs no extra work.
         spill: also allow moving tensors to disk, or from a GPU to the host, within a step.
         timeout: seconds for the solvers.
+        exact: False would allow rewrites that round differently. There are none yet, so results are eager's either way.
+        static: you vouch that `fn` does the same work whenever its tensors' layouts and its plain arguments are the
+            same. Its Python then runs only until a plan exists, and it may not read a tensor's value.
 
-    A call raises `BudgetError` or `CaptureError` before any state has changed. With a DistributedDataParallel model
-    among the state, it does so on every rank.
+    After `BudgetError` or `CaptureError` the state is as it was before the call, or the message says what had been
+    applied. With a DistributedDataParallel model among the state, every rank raises.
     """
     if not callable(fn):
         raise TypeError(f"the first argument must be the step function or a module, not {type(fn).__name__}")
     for item in state:
         if not isinstance(item, nn.Module | Optimizer):
             raise TypeError(f"state must be modules and optimizers, not {type(item).__name__}; options go by keyword")
-    if not isinstance(spill, bool):
-        raise InputError(f"spill is {spill!r}; it must be True or False")
+    for name, flag in (("spill", spill), ("exact", exact), ("static", static)):
+        if not isinstance(flag, bool):
+            raise InputError(f"{name} is {flag!r}; it must be True or False")
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 <= timeout < math.inf:
         raise InputError(f"timeout is {timeout!r}; it must be a number of seconds")
     if isinstance(fn, nn.Module):
@@ -77,7 +81,9 @@ def optimize(
         raise CaptureError(
             f"{sharded} cannot be planned. Pass a whole model on one device, alone or in DistributedDataParallel"
         )
-    return PlannedStep(fn, list({id(item): item for item in state}.values()), parse_budget(budget), spill, timeout)
+    return PlannedStep(
+        fn, list({id(item): item for item in state}.values()), parse_budget(budget), spill, timeout, static
+    )
 
 
 def inference(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,18 +95,29 @@ class PlannedStep:
     """Call it as you would call the function."""
 
     def __init__(
-        self, function: Callable[..., Any], state: State, budget: Budget, spill: bool, timeout_s: float
+        self,
+        function: Callable[..., Any],
+        state: ModulesAndOptimizers,
+        budget: Budget,
+        spill: bool,
+        timeout_s: float,
+        static: bool = False,
+        planner: Planner | None = None,
     ) -> None:
-        self._settings = function, state, budget, spill, timeout_s
-        self._function, self._preparer = function, Preparer(function, state, budget, spill, timeout_s)
-        self._optimizers = [item for item in state if isinstance(item, Optimizer)]
-        self._replicas = reducer.replicas_in(state)
-        if self._optimizers:  # it will train, so DDP's own buckets need not be there when the first call begins
-            self._drop_reducers()
-        self._programs: list[Program] = []  # the latest first
-        self._causes: collections.deque[str] = collections.deque(maxlen=_RECENT_CALLS)
-        self._captures = 0
+        self._settings = function, state, budget, spill, timeout_s, static
+        self._function, self._state, self._static = function, state, static
+        self._planner = planner or Planner(budget, spill, timeout_s)
+        self._programs: Programs | None = None
+        self._replays: dict[Hashable, Replay] = {}
+        self._latest: Program | None = None
+        self._lock = threading.RLock()
         self._warned = False
+        self._replicas = reducer.replicas_in(state)
+        # It will train, so DDP's own buckets need not be there when the first call begins.
+        if any(isinstance(item, Optimizer) for item in state) and all(
+            d.process_group.size() < 3 for d in self._replicas
+        ):
+            self._drop_reducers()
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy starts with no plans, since each is bound to this step's own tensors."""
@@ -111,74 +128,64 @@ class PlannedStep:
 
     @property
     def plan(self) -> Summary | None:
-        """The plan of the latest call; None before the first."""
-        return self._programs[0].summary if self._programs else None
+        """The plan of the latest call, or of its largest segment; None before the first."""
+        return self._latest.summary if self._latest else None
+
+    @property
+    def solves(self) -> int:
+        """How many times this step has needed a new schedule, whether the solvers made it or it came from disk."""
+        return self._planner.solves
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_recording():  # inside another planned step, whose plan covers this one's work
+        if patches.current():  # inside another planned step, whose plan covers this one's work
             return self._function(*args, **kwargs)
-        if self._replicas:
-            program, call, tensors = self._agreed(args, kwargs)
-        else:
-            program, call, tensors = self._bound(args, kwargs, _ALONE)
-        return program(call, tensors)
-
-    def _agreed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Call, list[torch.Tensor]]:
-        peers = peers_of(self._replicas[0].process_group)
+        agreement = agreement_in(self._replicas[0].process_group) if self._replicas else Agreement()
         # After a refusal only some ranks may have dropped theirs, and plain DDP needs them all to be equally new.
-        with peers.sharing_refusals(self._drop_reducers):
-            program, call, tensors = self._bound(args, kwargs, peers)
-            program.drop_reducers()
-            if program.collectives:
-                peers.agree(program.collectives)
-        return program, call, tensors
+        with self._lock, agreement.sharing_refusals(self._drop_reducers):
+            self._programs = self._programs or Programs()
+            if self._programs.trim():
+                self._replays.clear()
+            name, purpose = getattr(self._function, "__name__", ""), Purpose.REPLAY if self._static else Purpose.RUN
+            execution = Execution(self._state, self._programs, self._planner, name, purpose, agreement)
+            try:
+                if self._static:
+                    return self._replayed(execution, args, kwargs)
+                return execution.call(self._function, args, kwargs)
+            finally:
+                self._note_plans(execution.ran)
+
+    def _replayed(self, execution: Execution, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer_modes = modes()
+        with execution.follower.own_work():
+            arguments = Arguments(execution, args, kwargs)
+        syncs = [(ddp.require_backward_grad_sync, ddp.require_forward_param_sync) for ddp in self._replicas]
+        key = arguments.key, outer_modes, *syncs
+        if (replay := self._replays.get(key)) and replay.suits(execution.declared):
+            with interrupts_deferred(), execution.undone_on_failure(), execution.follower.own_work():
+                return replay(execution, arguments)
+
+        def keep(program: Program, result: Any) -> None:
+            if Replay.is_possible(execution):
+                self._replays[key] = Replay(execution, arguments, program, result)
+                if len(self._replays) > MAX_PROGRAMS:
+                    del self._replays[next(iter(self._replays))]
+
+        arguments.let_go()
+        return execution.call(self._function, args, kwargs, keep)
 
     def _drop_reducers(self) -> None:
         for ddp in self._replicas:
             reducer.drop(ddp)
 
-    def _bound(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], peers: Alone
-    ) -> tuple[Program, Call, list[torch.Tensor]]:
-        try:
-            call = Call(args, kwargs)
-        except Unsupported as why:
-            raise CaptureError(f"an argument cannot be planned: {why}.") from None
-        cause = ""
-        for program in self._programs:
-            try:
-                tensors = program.signature.bind(call)
-            except Mismatch as mismatch:
-                cause = cause or str(mismatch)
-            else:
-                self._causes.append("")
-                break
-        else:
-            self._note_capture(cause)
-            program = Program(*self._preparer.prepare(args, kwargs, peers), call, self._optimizers)
-            if program.summary.peak_bytes > _WORTH_COLLECTING_BYTES:
-                gc.collect()
-            trim_heap()  # what planning has freed must not stay resident beside the arena
-            try:
-                tensors = program.signature.bind(call)
-            except Mismatch as what:
-                raise CaptureError(
-                    f"{what} changed while the step was planned. Keep it out of the step's reach"
-                ) from None
-            if not self._programs and (native := program.device.arena()):
-                weakref.finalize(self, native.release)
-        self._programs = [program, *(other for other in self._programs if other is not program)][:MAX_PLANS]
-        return program, call, tensors
-
-    def _note_capture(self, cause: str) -> None:
-        self._causes.append(cause)
-        self._captures += 1
-        recent = collections.Counter(filter(None, self._causes))
-        if recent and not self._warned and (recent.total() >= _TOO_MANY_CAPTURES or self._captures > 2 * MAX_PLANS):
+    def _note_plans(self, ran: list[Program]) -> None:
+        if ran:
+            if not self._latest and (arena := ran[0].device.arena()):
+                weakref.finalize(self, arena.release)
+            self._latest = max(ran, key=lambda program: program.promise_bytes)
+        if self.solves >= _TOO_MANY_SOLVES and not self._warned:
             self._warned = True
             warnings.warn(
-                f"lowtide keeps planning this step again, because {recent.most_common(1)[0][0]} varies. Pad inputs "
-                "to a few fixed shapes, pass a changing number as a tensor, and keep counters and schedulers outside "
-                "the step.",
-                stacklevel=5 if self._replicas else 4,
+                f"lowtide has planned this step {self.solves} times, because its operators or their shapes keep "
+                "changing. Pad inputs to a few fixed shapes, and use a mask where a shape depends on values.",
+                stacklevel=3,
             )

@@ -14,13 +14,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lowtide.capture import private, trees
+from lowtide import private
+from lowtide.capture import trees
 from lowtide.core.errors import InputError, LowtideError, unknown
 from lowtide.core.extras import require
 from lowtide.device.find import require_device
 from lowtide.zoo import huggingface
 from lowtide.zoo.spec import OPTIMIZERS, Case, ModelSpec
-from lowtide.zoo.weightless import Made, make_fake, on_meta
+from lowtide.zoo.weightless import Made, on_meta, without_data
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ def blaming(doing: str) -> Iterator[None]:
 
 
 def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
-    """Without `weights` every tensor is fake: the step can be captured, and takes no memory."""
-    # Autograd cannot differentiate fake CUDA tensors without a GPU. Capture then assumes a GPU's kernels instead.
+    """Without `weights` no tensor has data: the step can be captured, and takes no memory."""
+    # Autograd cannot differentiate CUDA tensors without a GPU. Capture then assumes a GPU's kernels instead.
     device = require_device(case.device if weights or torch.cuda.is_available() else "cpu").place
     dtype = getattr(torch, case.dtype)
     make = partial(_make, spec, case, dtype)
@@ -64,7 +65,7 @@ def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
         model.to(device)
         inputs = trees.mapped(inputs, lambda tensor: tensor.to(device), torch.Tensor)
     else:
-        inputs = make_fake(model, inputs, device)
+        inputs = without_data(model, inputs, device)
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (tuple(inputs), {})
     autocast = {"dtype": getattr(torch, case.autocast or "bfloat16"), "enabled": case.autocast is not None}
 

@@ -1,9 +1,7 @@
 """A model's step as a graph, captured with no weights allocated."""
 
-import logging
-
-from lowtide.capture.step import capture
 from lowtide.core.graph import Graph
+from lowtide.runtime.recording import record
 from lowtide.zoo.build import blaming, build
 from lowtide.zoo.spec import Case, ModelSpec
 
@@ -12,12 +10,5 @@ def load(spec: ModelSpec, case: Case) -> Graph:
     work = build(spec, case, weights=False)
     name = f"{spec.name}, {case.mode}, batch {case.batch_size}"
     shapes = ", ".join(str(list(each.shape)) for each in (*work.args, *work.kwargs.values()) if hasattr(each, "shape"))
-    log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints the traceback of each error that it raises
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        with blaming(f"run {spec.name} on its inputs, of shape {shapes}"):
-            return capture(
-                work.step, work.state, work.args, work.kwargs, name, ranks=case.ranks, device=case.device
-            ).graph
-    finally:
-        log.disabled = was_disabled
+    with blaming(f"run {spec.name} on its inputs, of shape {shapes}"):
+        return record(work.step, work.state, work.args, work.kwargs, name, ranks=case.ranks, device=case.device)

@@ -15,19 +15,20 @@ from typing import Any
 
 import torch
 
-from lowtide.capture import private
-from lowtide.capture.step import capture
-from lowtide.core.budget import format_bytes
+from lowtide import private
+from lowtide.core.budget import Budget, format_bytes
+from lowtide.core.check import check
 from lowtide.core.costs import Costs
+from lowtide.core.errors import PlanError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.device import resident
 from lowtide.device.find import require_device
 from lowtide.formats import files
 from lowtide.measure.allocator import allocator_figures
+from lowtide.planning.planner import Part, Planned, Planner, Surroundings
 from lowtide.report.case import Run
-from lowtide.runtime.program import Program
-from lowtide.runtime.signature import Call
+from lowtide.runtime.step import PlannedStep
 from lowtide.zoo.build import Workload, build
 from lowtide.zoo.load import load
 from lowtide.zoo.spec import Case, ModelSpec
@@ -136,10 +137,20 @@ def _eager(work: Workload) -> Callable[[], Any]:
 
 
 def _planned(costs: Costs, plan: Plan, work: Workload) -> Callable[[], Any]:
-    recording, call = capture(work.step, work.state, work.args, work.kwargs), Call(work.args, work.kwargs)
-    optimizers = [item for item in work.state if isinstance(item, torch.optim.Optimizer)]
-    program = Program(recording, costs, plan, call, optimizers)
-    return lambda: program(call, program.signature.bind(call))
+    step = PlannedStep(work.step, work.state, Budget(), False, 0, planner=_StoredPlan(costs, plan))
+    return partial(step, *work.args, **work.kwargs)
+
+
+class _StoredPlan(Planner):
+    def __init__(self, costs: Costs, plan: Plan) -> None:
+        super().__init__(Budget(), False, 0)
+        self._costs, self._plan = costs, plan
+
+    def plan(self, graph: Graph, part: Part, around: Surroundings) -> Planned:
+        if graph.digest != self._plan.graph_digest:
+            raise PlanError("with real weights the step has another graph than the stored one")
+        check(graph, self._plan, self._costs)
+        return Planned(graph, self._costs, self._plan)
 
 
 def _train(spec: ModelSpec, case: Case, prepare: Prepare) -> tuple[str, int, float]:

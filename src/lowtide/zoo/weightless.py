@@ -7,9 +7,12 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from lowtide.capture import private, trees
+from lowtide.capture import trees
+from lowtide.capture.tracker import new_tracker
 from lowtide.core.errors import LowtideError
+from lowtide.ir.tensors import layout_of
 
+_MAX_REAL_INPUT_BYTES = 2**28
 Made = tuple[nn.Module, Any]
 """A model and its inputs."""
 
@@ -36,19 +39,29 @@ def on_meta(make: Callable[[], Made]) -> Made:
         return make()
 
 
-def make_fake(model: nn.Module, inputs: Any, device: torch.device) -> Any:
-    """Swap each tensor that is not on the device for a fake one that is. Tied weights stay tied."""
-    mode = private.FakeTensorMode()
-    fakes: dict[torch.Tensor, torch.Tensor] = {}
+def without_data(model: nn.Module, inputs: Any, device: torch.device) -> Any:
+    """Swap each tensor that is not on the device for one that is, and has no data. Tied weights stay tied.
 
-    def fake(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.device.type != device.type and tensor not in fakes:
-            made = private.FakeTensor(mode, tensor.detach().to("meta"), device)
-            fakes[tensor] = nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else made
-        return fakes.get(tensor, tensor)
+    Inputs of integers or booleans are ones instead, since libraries look at masks and token ids to choose kernels.
+    """
+    tracker, swapped = new_tracker(), dict[torch.Tensor, torch.Tensor]()
+
+    def hollow(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device.type != device.type and tensor not in swapped:
+            layout = layout_of(tensor)
+            made = tracker.make(layout.shape, layout.stride, 0, layout.span_bytes, tensor.dtype, device)
+            swapped[tensor] = nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else made
+        return swapped.get(tensor, tensor)
+
+    def as_input(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_floating_point() or tensor.is_complex() or tensor.nbytes > _MAX_REAL_INPUT_BYTES:
+            return hollow(tensor)
+        if tensor not in swapped:
+            swapped[tensor] = torch.ones_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+        return swapped[tensor]
 
     for module in model.modules():
         own = [*module.named_parameters(recurse=False, remove_duplicate=False), *module.named_buffers(recurse=False)]
         for name, tensor in own + [pair for pair in vars(module).items() if torch.is_tensor(pair[1])]:
-            setattr(module, name, fake(tensor))
-    return trees.mapped(inputs, fake, torch.Tensor)
+            setattr(module, name, hollow(tensor))
+    return trees.mapped(inputs, as_input, torch.Tensor)

@@ -1,0 +1,197 @@
+"""What a kernel will return, without its data.
+
+PyTorch's fake kernels say so, but get some layouts wrong, and the step's Python sees a layout before the kernel runs.
+So a kernel is run once on scratch data for each pattern of layouts. Where the fake kernel was wrong, it is run for
+each new shape too.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from lowtide import private
+from lowtide.capture.tracker import is_plain
+from lowtide.ir import kernels, scratch, switches
+from lowtide.ir.calls import KernelCall, Layout, Number, View, views
+from lowtide.ir.tensors import arguments, find_operator, flat, layout_of, tensor_in, tensors_in
+
+MAX_KNOWN = 20_000
+_LOCK = threading.RLock()
+
+
+class New(NamedTuple):
+    """A result in a storage of its own."""
+
+    layout: Layout
+    size_bytes: int
+
+
+class Operand(NamedTuple):
+    """A result that is one of the operands."""
+
+    place: int
+
+
+@dataclass(frozen=True)
+class Shape:
+    results: Any
+    """What the kernel returns, with `New` or `Operand` for each tensor, and lists for its lists and tuples."""
+    flops: int
+
+    @property
+    def leaves(self) -> list[Any]:
+        return _leaves(self.results)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What may be spent on running a kernel to check its layouts."""
+
+    max_bytes: float
+    max_flops: float
+    make_room: Callable[[], None]
+
+
+_known: dict[object, Shape | str] = {}
+_trusted: dict[object, bool] = {}
+
+
+def shape_of(target: str, call: KernelCall, now: switches.Switches, allowance: Allowance) -> Shape | str:
+    """`call` has each operand as a view of its own index. A string says why the kernel cannot run later."""
+    key = target, masked(call.args), masked(call.kwargs), call.grad, now
+    if (shape := _known.get(key)) is None:
+        with _LOCK:
+            if len(_known) > MAX_KNOWN:
+                _known.clear()
+            shape = _faked(target, call)
+            if isinstance(shape, Shape):
+                shape = _checked(target, call, now, shape, allowance)
+            _known[key] = shape
+    return shape
+
+
+def distrust(target: str, call: KernelCall, now: switches.Switches) -> None:
+    """The real kernel was seen to differ from the fake one at one shape, though it agreed at another."""
+    with _LOCK:
+        _trusted[_pattern(target, call, now)] = False
+        _known.clear()
+
+
+def masked(item: Any) -> Any:
+    """A key for arguments: coefficients count only by type, and by whether they are zero. 1, 1.0 and True differ."""
+    if isinstance(item, View):
+        return item
+    if isinstance(item, tuple):
+        return tuple(map(masked, item))
+    if isinstance(item, Number):
+        return type(item.value), not item.value
+    return repr(item) if isinstance(item, bool | float | complex) else item
+
+
+def _faked(target: str, call: KernelCall) -> Shape | str:
+    kernel, mode = find_operator(target), private.FakeTensorMode(allow_fallback_kernels=False)
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints the traceback of each error that it raises
+    was_disabled, log.disabled = log.disabled, True
+    mode.cache_enabled = False
+    with private.without_modes(), private.usual_dispatch(), private.below_autograd(), torch.set_grad_enabled(call.grad):
+        fakes = [
+            private.FakeTensor(mode, tensor_in(torch.UntypedStorage(each.span_bytes, device="meta"), each), each.device)
+            for _, each in scratch.operands(call)
+        ]
+        args, kwargs = arguments(call, lambda view: fakes[view.value])
+        try:
+            with mode:
+                result = kernels.run_fake(kernel, args, kwargs)
+        except Exception as error:  # noqa: BLE001  (the real kernel then gives eager's result, or eager's error)
+            return f"{target} cannot tell its result's shape without running ({' '.join(str(error).split())[:200]})"
+        finally:
+            log.disabled = was_disabled
+        if [layout_of(fake) for fake in fakes] != [view.layout for view in scratch.operands(call)]:
+            return f"{target} resizes a tensor in place"
+        described = _described(kernel, result, fakes)
+        return (
+            described
+            if isinstance(described, str)
+            else Shape(described[0], kernels.flops(kernel, args, kwargs, result))
+        )
+
+
+def _described(kernel: private.OpOverload, result: Any, given: Sequence[torch.Tensor]) -> tuple[Any] | str:
+    """The schema decides what is an operand: a few fake kernels return their input where the real one copies."""
+    writes = bool(kernels.written_names(kernel))
+    operands = {id(tensor): at for at, tensor in enumerate(given)} if writes else {}
+    new = [tensor for tensor in tensors_in(result) if id(tensor) not in operands]
+    if not all(tensor.layout is torch.strided and tensor.device.type in ("cpu", "cuda") for tensor in new):
+        return f"{kernel} makes a tensor that is sparse, or not on the CPU or a GPU"
+    if len(set(map(private.storage_address, new))) < len(new):
+        return f"the results of {kernel} share their memory"
+    return (_with_specs(result, operands),)
+
+
+def _with_specs(item: Any, operands: dict[int, int]) -> Any:
+    if isinstance(item, list | tuple):
+        return [_with_specs(part, operands) for part in item]
+    if not isinstance(item, torch.Tensor):
+        return item
+    if id(item) in operands:
+        return Operand(operands[id(item)])
+    return New(layout_of(item), private.storage_of(item).nbytes())
+
+
+def _leaves(item: Any) -> list[Any]:
+    return [leaf for part in item for leaf in _leaves(part)] if isinstance(item, list) else [item]
+
+
+def _checked(target: str, call: KernelCall, now: switches.Switches, shape: Shape, allowance: Allowance) -> Shape | str:
+    new, given = [leaf for leaf in shape.leaves if isinstance(leaf, New)], scratch.operands(call)
+    pattern = _pattern(target, call, now)
+    layouts = [each.layout for each in new] + [each.layout for each in given]
+    simple = len(shape.leaves) == 1 and all(layout.is_contiguous for layout in layouts)
+    if not new or _trusted.get(pattern, simple) or not kernels.is_pure(kernel := find_operator(target)):
+        return shape
+    size_bytes = sum(layout.span_bytes for layout in layouts)
+    device = scratch.device_of(replace(call, results=tuple(View(0, each.layout) for each in new)))
+    unsafe = device.type == "cuda" and not (torch.cuda.is_available() and scratch.takes_any_data(target, call))
+    if unsafe or size_bytes > allowance.max_bytes or shape.flops > allowance.max_flops:
+        return shape
+    allowance.make_room()
+    generator = torch.Generator(device)
+    try:
+        args, kwargs = scratch.scratch_arguments(target, call, {}, generator=generator)
+        result = scratch.runner(target, call, args, kwargs, generator)()
+    except (RuntimeError, IndexError, ValueError):  # it may want special data, such as a definite matrix
+        return shape
+    operands = tensors_in(args, list(kwargs.values()))
+    returned = [tensor for tensor in tensors_in(result) if not kernels.written_names(kernel)]
+    if not all(map(is_plain, returned)) or {*map(private.storage_address, returned)} & {
+        *map(private.storage_address, operands)
+    }:
+        _trusted[pattern] = False
+        return f"{target} returns part of an operand"
+    real = _described(kernel, result, operands)
+    if isinstance(real, str) or len(flat(result)) != len(shape.leaves):
+        return shape
+    _trusted.setdefault(pattern, real[0] == shape.results)
+    return Shape(real[0], shape.flops)
+
+
+def _pattern(target: str, call: KernelCall, now: switches.Switches) -> object:
+    """All of a call but its sizes."""
+
+    def kind(layout: Layout) -> object:
+        order = tuple(sorted(range(len(layout.shape)), key=lambda dim: -layout.stride[dim]))
+        dense = layout.span_bytes == layout.item_bytes * torch.Size(layout.shape).numel()
+        return order, tuple(min(size, 2) for size in layout.shape), dense, layout.dtype, layout.device[:3]
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, View):
+            return kind(item.layout)
+        if isinstance(item, tuple):
+            return tuple(map(plain, item))
+        return masked(item) if type(item) is not int else min(item, 4) if item >= 0 else item
+
+    return target, plain(call.args), plain(call.kwargs), call.grad, now, len(list(views(call.args)))

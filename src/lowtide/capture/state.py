@@ -1,0 +1,70 @@
+"""The modules and optimizers that the user has named, as they are at one call."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lowtide import private
+
+ModulesAndOptimizers = Sequence[nn.Module | Optimizer]
+
+
+def innermost(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """These optimizers and all that they wrap, as Accelerate's and Lightning's do."""
+    found = {id(optimizer): optimizer for optimizer in optimizers}
+    waiting = list(optimizers)
+    while waiting:
+        for item in vars(waiting.pop()).values():
+            for part in item if type(item) in (list, tuple) else (item,):
+                if isinstance(part, Optimizer) and id(part) not in found:
+                    waiting.append(found.setdefault(id(part), part))
+    return list(found.values())
+
+
+class Declared:
+    def __init__(self, state: ModulesAndOptimizers) -> None:
+        self._roots = [item for item in state if isinstance(item, nn.Module)]
+        self.optimizers = innermost([item for item in state if isinstance(item, Optimizer)])
+        self.modules = list(self._roots)
+        seen, parameters, buffers = set(map(id, self.modules)), list[torch.Tensor](), list[torch.Tensor]()
+        for module in self.modules:  # it grows; this is several times as fast as `parameters()`
+            own = private.own_tensors(module)
+            parameters += own[0].values()
+            buffers += own[1].values()
+            for child in private.children_of(module).values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    self.modules.append(child)
+        parameters += [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
+        distinct = {id(tensor): tensor for tensor in parameters if tensor is not None}
+        self.parameter_count = len(distinct)
+        distinct.update((id(tensor), tensor) for tensor in buffers if tensor is not None)
+        self.tensors = list(distinct.values())
+        """Parameters, and then buffers."""
+
+    def gradients(self) -> dict[int, torch.Tensor]:
+        """By the place of the parameter."""
+        found = [tensor.grad if tensor.is_leaf else None for tensor in self.tensors[: self.parameter_count]]
+        return {at: gradient for at, gradient in enumerate(found) if gradient is not None}
+
+    def state_count(self) -> tuple[int, ...]:
+        """How many parameters each optimizer has state for."""
+        return tuple(len(vars(optimizer).get("state", ())) for optimizer in self.optimizers)
+
+    @cached_property
+    def _prefixed(self) -> list[tuple[nn.Module, str]]:
+        several = len(self._roots) > 1
+        return [(root, f"{type(root).__name__}#{at}" if several else "") for at, root in enumerate(self._roots)]
+
+    @cached_property
+    def module_paths(self) -> dict[int, str]:
+        return {id(part): path for root, prefix in self._prefixed for path, part in root.named_modules(prefix=prefix)}
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """By the id of a parameter or buffer."""
+        named = [pair for root, at in self._prefixed for pair in (*root.named_parameters(at), *root.named_buffers(at))]
+        return {id(tensor): name for name, tensor in reversed(named)}

@@ -1,0 +1,38 @@
+"""Compiles one of lowtide's C++ files against the installed PyTorch, once for each machine."""
+
+import atexit
+import ctypes
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from lowtide.formats.files import cache_folder
+
+
+def compiled(source: Path, purpose: str, *libraries: str) -> Path:
+    """The shared library, which is known to load; or `OSError`."""
+    home = Path(torch.__file__).parent
+    key = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    built = cache_folder(purpose) / f"{key}.so"
+    with suppress(OSError):
+        ctypes.CDLL(str(built))
+        return built
+    compiler = shlex.split(os.environ.get("CXX") or next(filter(shutil.which, ("c++", "g++", "clang++")), "c++"))
+    fresh = Path(tempfile.mkdtemp(), built.name)
+    atexit.register(shutil.rmtree, fresh.parent, ignore_errors=True)
+    flags = ["-O2", "-ftree-vectorize", "-std=c++20", "-shared", "-fPIC", f"-I{home / 'include'}", f"-L{home / 'lib'}"]
+    links = [f"-l{library}" for library in libraries]
+    done = subprocess.run([*compiler, *flags, source, *links, "-o", fresh], capture_output=True, text=True)
+    if done.returncode:
+        raise OSError(f"the compiler failed: {done.stderr.strip()[-300:]}")
+    with suppress(OSError):  # with no writable cache, each process compiles its own
+        built.parent.mkdir(parents=True, exist_ok=True)
+        Path(shutil.copy(fresh, built.with_suffix(f".{os.getpid()}"))).replace(built)
+    return fresh

@@ -1,0 +1,60 @@
+"""DistributedDataParallel's collectives as operators. Each is a start and a wait, and both write one tensor in place.
+
+They are never recomputed, and each comes after the one before it. So all ranks issue them in the same order, whatever
+else their plans do.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import distributed
+
+from lowtide.capture.follower import Follower
+from lowtide.capture.paths import Bucket, Node
+from lowtide.core.graph import COLLECTIVE
+from lowtide.ir.calls import CollectiveCall, View
+
+WAIT = f"{COLLECTIVE}wait"
+Start = Callable[[torch.Tensor], Any]
+"""Starts a collective on this tensor, and returns what to wait for, or None."""
+
+
+class Collectives:
+    def __init__(self, follower: Follower, ranks: int) -> None:
+        self._follower, self._ranks = follower, ranks
+
+    def start(
+        self, kind: str, tensor: torch.Tensor, start: Start, details: object, bucket: Bucket | None = None
+    ) -> None:
+        # A ring sends each byte twice, but for this rank's share (Patarasuk and Yuan, 2009).
+        sent_bytes = (2 if kind == "all_reduce" else 1) * tensor.nbytes * (self._ranks - 1) // self._ranks
+        self._issue(
+            f"{COLLECTIVE}{kind}", tensor, sent_bytes, repr((kind, tensor.shape, tensor.dtype, details)), start, bucket
+        )
+
+    def wait(self, tensor: torch.Tensor) -> None:
+        self._issue(WAIT, tensor, 0, "wait", None, None)
+
+    def _issue(
+        self,
+        target: str,
+        tensor: torch.Tensor,
+        sent_bytes: int,
+        meaning: str,
+        start: Start | None,
+        bucket: Bucket | None,
+    ) -> None:
+        ranks = self._ranks
+
+        def describe(used: list[View]) -> Node:
+            numbers, call = (used[0].value,), CollectiveCall(used[0], ranks)
+            return Node(
+                target, call, numbers, numbers, has_effects=True, moved_bytes=sent_bytes, bucket=bucket, meaning=meaning
+            )
+
+        self._follower.issue_described([tensor], f"{target} {meaning}", describe, start)
+
+
+def same_ranks(one: Any, other: Any) -> bool:
+    return distributed.get_process_group_ranks(one) == distributed.get_process_group_ranks(other)

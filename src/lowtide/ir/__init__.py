@@ -1,0 +1,1 @@
+"""Typed calls, and what is known about each PyTorch operator. `calls` and `encoding` need no torch."""

@@ -1,0 +1,194 @@
+"""How to run each kind of operator: the content of `Operator.call`.
+
+A tensor is a view of a value: its layout within that value's storage. A stored graph can therefore be profiled
+with no model at hand. Calls are frozen and hashable, and every list in one is a tuple.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from lowtide.core.graph import Call
+
+UPDATE, READ, RELEASE = "optimizer.step", "python.read", "python.release"
+"""The targets of operators that are not kernels. Those of collectives begin with `core.graph.COLLECTIVE`."""
+AnyCall = TypeVar("AnyCall", bound=Call)
+Named = tuple[tuple[str, Any], ...]
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    """In elements. In a storage from outside the step it counts from the first tensor used, so it may be negative."""
+    dtype: str
+    device: str
+    conj: bool = False
+    neg: bool = False
+
+    @property
+    def item_bytes(self) -> int:
+        return _item_bytes(self.dtype)
+
+    @property
+    def start_bytes(self) -> int:
+        return self.offset * self.item_bytes
+
+    @property
+    def span_bytes(self) -> int:
+        """From its first element to the end of its last."""
+        if 0 in self.shape:
+            return 0
+        return (1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))) * self.item_bytes
+
+    @property
+    def is_floating(self) -> bool:
+        return "float" in self.dtype
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether it has the very strides of a new tensor, even where a size is one."""
+        expected = 1
+        for size, step in zip(self.shape[::-1], self.stride[::-1], strict=True):
+            if step != expected:
+                return False
+            expected *= max(1, size)
+        return True
+
+    def addressing(self) -> "Layout":
+        """Without the strides that address nothing. Equal layouts then have their elements in one order."""
+        kept = () if 0 in self.shape else tuple(s for n, s in zip(self.shape, self.stride, strict=True) if n > 1)
+        return self._replace(stride=kept)
+
+
+class View(NamedTuple):
+    value: int
+    layout: Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    """A coefficient, which may be another at each call. `value` is the one that was seen first."""
+
+    value: float | complex
+    slot: int
+    """Its place among the coefficients of the kernel that the step issued."""
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """One of PyTorch's own objects, by name."""
+
+    kind: str
+    """`torch` for a dtype, layout or memory format; `device`; or `generator`."""
+    name: str | int
+
+
+@dataclass(frozen=True, slots=True)
+class KernelCall(Call):
+    args: tuple[Any, ...]
+    kwargs: Named = ()
+    results: tuple[View | None, ...] = ()
+    """For each thing that it returns, lists flattened: the new tensor, or None if it is not one."""
+    grad: bool = False
+    """It reads the grad mode, and that was on."""
+    first_run_only: tuple[int, ...] = ()
+    """The positions of running statistics, which a recomputation must not update again."""
+    switches: Named = ()
+    """The global switches that the step had changed when it issued this kernel."""
+
+
+class Member(NamedTuple):
+    """One parameter of an update."""
+
+    parameter: View
+    options: Named
+    """Those of its group's options that can choose a code path."""
+    gradient: View | None = None
+    number: int = 0
+    """Its place among the parameters of the same `optimizer.step()`."""
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateCall(Call):
+    optimizer: str
+    """The name of its class."""
+    members: tuple[Member, ...]
+    tensors: Named = ()
+    """Options that are tensors, such as a learning rate, or GradScaler's scale."""
+    separable: bool = True
+    """False only in graphs of format version 1, for a third party's optimizer that was called as a whole."""
+    switches: Named = ()
+
+
+@dataclass(frozen=True, slots=True)
+class CollectiveCall(Call):
+    tensor: View
+    ranks: int
+
+
+@dataclass(frozen=True, slots=True)
+class PythonCall(Call):
+    """The step's Python reads these tensors' values (`READ`), or lets go of tensors from outside (`RELEASE`)."""
+
+    operands: tuple[View, ...] = ()
+
+
+def leaves(item: Any, kind: type) -> Iterator[Any]:
+    """Each instance of `kind` in a call, or in a part of one, in order."""
+    if isinstance(item, kind):
+        yield item
+    elif isinstance(item, Call):
+        for field in fields(item):
+            yield from leaves(getattr(item, field.name), kind)
+    elif isinstance(item, tuple) and not isinstance(item, View):
+        for part in item:
+            yield from leaves(part, kind)
+
+
+def views(item: Any) -> Iterator[View]:
+    return leaves(item, View)
+
+
+def with_views(call: AnyCall, convert: Callable[[View], Any]) -> AnyCall:
+    """The same call with each view converted, arguments before results."""
+
+    def converted(item: Any) -> Any:
+        if isinstance(item, View):
+            return convert(item)
+        if isinstance(item, Member):
+            return item._replace(parameter=converted(item.parameter), gradient=converted(item.gradient))
+        return tuple(map(converted, item)) if isinstance(item, tuple) else item
+
+    return replace(call, **{field.name: converted(getattr(call, field.name)) for field in fields(call)})
+
+
+def cost_key(target: str, call: Call | None) -> str:
+    """Equal for calls that cost the same: the same kernel, layouts, aliasing and switches. Coefficients may differ."""
+    numbers: dict[int, int] = {}
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, View):
+            shape, stride, _, dtype, device, *flags = item.layout
+            return numbers.setdefault(item.value, len(numbers)), shape, stride, dtype, device.partition(":")[0], *flags
+        if isinstance(item, tuple):
+            return tuple(map(plain, item))
+        if isinstance(item, Constant):
+            return str(item.name).partition(":")[0]  # each rank has its own GPU
+        item = item.value if isinstance(item, Number) else item
+        return "float" if isinstance(item, float) and item and "pow" not in target else item
+
+    if isinstance(call, KernelCall):
+        return repr((target, plain(call.args), plain(call.kwargs), call.grad, call.switches))
+    if isinstance(call, UpdateCall):
+        members = tuple((member.parameter, member.options) for member in call.members)
+        return repr((target, call.optimizer, plain(members), plain(call.tensors), call.separable, call.switches))
+    return repr((target, plain(tuple(views(call)))))
+
+
+@cache
+def _item_bytes(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return max(1, int(bits[0]) // 8) if bits else 1

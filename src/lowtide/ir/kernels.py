@@ -1,0 +1,176 @@
+"""What PyTorch's schemas say about its operators, and what they leave out."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from lowtide.private import OpOverload, schema
+
+aten = torch.ops.aten
+
+RUNNING_STATISTICS = (3, 4)
+"""Positions of the running mean and variance among a batch norm's arguments, forward and backward."""
+_BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
+_FUSED_ATTENTION = {
+    "aten._transformer_encoder_layer_fwd.default": (3, 5, 14, 16),
+    "aten._native_multi_head_attention.default": (5, 7),
+}
+"""The positions of each one's weight matrices."""
+_GRAD_MODE_READERS = {aten.mkldnn_rnn_layer.default}
+_SILENT_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "lift"}
+"""Their results share the bytes of their first argument, though their schemas do not say so."""
+_QUESTIONS = {
+    *("size", "stride", "dim", "numel", "storage_offset", "is_contiguous", "is_same_size", "is_set_to"),
+    *("sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "sym_is_contiguous", "is_strides_like_format"),
+    *("is_non_overlapping_and_dense", "dense_dim", "sparse_dim", "_nnz", "is_coalesced", "_has_same_storage_numel"),
+    *("_fused_sdp_choice", "_use_cudnn_ctc_loss", "_efficientzerotensor"),
+}
+"""They need no tensor's data."""
+_PURE_LIBRARIES = ("aten", "torchvision", "bitsandbytes")
+"""Their operators depend on their arguments alone, and change nothing else. Any other may run any code."""
+
+# Kernels that read each element before they write it, and the overload that writes into a given tensor.
+_WRITERS = {
+    **{f"{name}.Tensor": f"{name}.out" for name in ("add", "sub", "mul", "div")},
+    **{
+        f"{name}.default": f"{name}.out"
+        for name in (
+            *("neg", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "erf", "tanh", "sigmoid", "clamp"),
+            *("gelu", "silu", "mish", "elu", "leaky_relu", "hardsigmoid", "hardtanh", "softplus"),
+            *("_softmax", "_log_softmax", "_log_softmax_backward_data"),
+        )
+    },
+    **{
+        f"{name}_backward.default": f"{name}_backward.grad_input"
+        for name in ("threshold", "gelu", "silu", "tanh", "sigmoid", "hardtanh", "leaky_relu", "hardsigmoid", "elu")
+    },
+    "_softmax_backward_data.default": "_softmax_backward_data.out",
+    "pow.Tensor_Scalar": "pow.Tensor_Scalar_out",
+    "relu.default": "relu_.default",
+    "hardswish.default": "hardswish_.default",
+    "mul.Scalar": "mul_.Scalar",
+    "div.Scalar": "div_.Scalar",
+    "add.Scalar": "add_.Scalar",
+    "masked_fill.Scalar": "masked_fill_.Scalar",
+}
+WRITERS = {f"aten.{target}": f"aten.{writer}" for target, writer in _WRITERS.items()}
+
+
+def needs_no_data(operator: OpOverload) -> bool:
+    """Whether it only makes a view, changes a tensor's shape, or answers a question about shapes."""
+    name, returns = operator.overloadpacket.__name__, schema(operator).returns
+    if operator.namespace != "aten":
+        return operator.namespace in ("prim", "profiler")
+    if name in _SILENT_VIEWS or name in _QUESTIONS:
+        return True
+    if torch.Tag.inplace_view in operator.tags:
+        return "resize" not in name
+    return bool(returns) and all(each.alias_info and not each.alias_info.is_write for each in returns)
+
+
+def is_pure(operator: OpOverload) -> bool:
+    return operator.namespace in _PURE_LIBRARIES and operator is not aten.from_file.default
+
+
+def is_collective(operator: OpOverload) -> bool:
+    return "c10d" in operator.namespace
+
+
+@cache
+def coefficient_names(operator: OpOverload) -> frozenset[str]:
+    """The arguments in which a number changes a result's values alone, and not its shape."""
+    if operator.namespace != "aten" or "range" in operator.overloadpacket.__name__:
+        return frozenset()
+    kinds = ("Tensor", "number", "float", "Optional[number]", "Optional[float]", "Optional[Tensor]", "List[number]")
+    return frozenset(each.name for each in schema(operator).arguments if str(each.type) in kinds)
+
+
+@cache
+def argument_names(operator: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in schema(operator).arguments)
+
+
+@cache
+def taking_generator(operator: OpOverload) -> OpOverload | None:
+    """The overload that takes the same arguments and a generator, if there is one."""
+    own = [(each.name, str(each.type)) for each in schema(operator).arguments if each.name != "generator"]
+    for overload in (operator, *(getattr(operator.overloadpacket, name) for name in operator.overloadpacket)):
+        named = [(each.name, str(each.type)) for each in schema(overload).arguments]
+        if [pair for pair in named if pair[0] != "generator"] == own != named:
+            return overload
+    return None
+
+
+def bound(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The given arguments by name."""
+    return dict(zip(argument_names(operator), args, strict=False)) | kwargs
+
+
+@cache
+def written_names(operator: OpOverload) -> tuple[str, ...]:
+    return tuple(arg.name for arg in schema(operator).arguments if arg.alias_info and arg.alias_info.is_write)
+
+
+def silently_written(operator: OpOverload, args: Sequence[Any]) -> list[Any]:
+    """Running statistics, which a training batch norm updates though its schema is silent. No result reads them."""
+    training = operator in _BATCH_NORMS and args[5]
+    return [args[at] for at in RUNNING_STATISTICS if training and args[at] is not None]
+
+
+def is_random(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    return "attention" not in str(operator) or bool(bound(operator, args, kwargs).get("dropout_p"))
+
+
+def run_fake(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The operator on fake tensors, with the faults of some fake kernels put right."""
+    if operator is aten._transformer_encoder_layer_fwd.default:  # PyTorch 2.11 has none
+        return args[0].new_empty(args[0].shape)
+    if operator is aten.native_layer_norm_backward.default:  # the real one's results are always contiguous
+        return tuple(each if each is None else each.contiguous() for each in operator(*args, **kwargs))
+    # The one for grouped products, which mixtures of experts use, takes only the types that a GPU does.
+    if str(operator) != "aten._grouped_mm.default" or args[0].dtype is torch.bfloat16:
+        return operator(*args, **kwargs)
+    left, right = args[:2]
+    rows, columns = left.shape[-2], right.shape[-1]
+    groups = () if left.dim() != right.dim() else left.shape[:1] if left.dim() == 3 else args[2].shape
+    return left.new_empty((*groups, rows, columns))
+
+
+def reads_grad_mode(operator: OpOverload) -> bool:
+    return operator in _GRAD_MODE_READERS
+
+
+def deferrable(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Arguments that give the same results if the kernel runs later than it is issued."""
+    training_norm = operator is aten.native_batch_norm_backward.default and args[7]
+    if training_norm or operator is aten.cudnn_batch_norm_backward.default:  # it ignores the running statistics
+        return (*args[:3], None, None, *args[5:]), kwargs
+    # A copy to the host waits for itself, since the wait that the step's Python makes would come too early.
+    if operator is aten._to_copy.default and kwargs.get("non_blocking") and getattr(args[0], "is_cuda", False):
+        return args, kwargs | {"non_blocking": False}
+    if operator is aten.copy_.default and args[0].is_cpu and getattr(args[1], "is_cuda", False):
+        return args[:2], {}
+    return args, kwargs
+
+
+def flops(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+    """Floating-point operations of matrix products, convolutions and attention; other kernels count as none."""
+    target = str(operator)
+    backward = "backward" in target
+    if target.startswith("aten._scaled_dot_product"):  # PyTorch's formulas lack the CPU, and in 2.11 grouped heads
+        query, key = args[backward], args[backward + 1]
+        return (10 if backward else 4) * math.prod(query.shape) * key.shape[-2]
+    if target.startswith(("aten.mkldnn_rnn_layer", *_FUSED_ATTENTION)):  # each row of the input meets each weight
+        rows, weights = math.prod(args[0].shape[:-1]), _FUSED_ATTENTION.get(target, (1, 2))
+        attention = 4 * args[0].numel() * args[0].shape[-2] if target in _FUSED_ATTENTION else 0
+        return (4 if backward else 2) * rows * sum(args[at].numel() for at in weights) + attention
+    if operator is aten.convolution_backward.default:  # each gradient is as much work as the convolution
+        return 2 * args[1 if args[7] else 0].numel() * math.prod(args[2].shape[1:]) * sum(args[-1][:2])
+    formula = flop_registry.get(operator.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0

@@ -1,0 +1,129 @@
+"""Made-up operands for a kernel, so that it can be run without the step that issued it."""
+
+import mmap
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lowtide import private
+from lowtide.ir import kernels
+from lowtide.ir.calls import KernelCall, Layout, View, views
+from lowtide.ir.tensors import arguments, find_operator, start_bytes_of, tensor_in
+
+UNTOUCHED_BYTES = 64 * 2**20
+"""Beside a real model, an input this large is left as untouched pages, since this work counts against the budget."""
+_TAKES_ZEROS = re.compile(
+    r"embedding(_dense_backward|_bag.*)?|nll_loss.*|.*max_pool.*|.*attention.*|.*batch_norm.*|native_dropout_backward"
+    r"|index(_select|_add|_put)?|gather|scatter(_add)?|to_copy|copy|fill|zero|cat|sum|cumsum|any|all|tri[lu]"
+    r"|clone|sort|topk|max|min|.*_like|new_.*|random|bernoulli"
+)
+
+Weights = Mapping[int, torch.Tensor] | None
+"""A real model's tensors by value, which are read in place of a scratch copy. None where no model is in memory."""
+
+
+def operands(call: KernelCall) -> list[View]:
+    return list(views((call.args, call.kwargs)))
+
+
+def takes_any_data(target: str, call: KernelCall) -> bool:
+    """Whether scratch data cannot fail an assertion inside the kernel: its integers are zeros, and its masks true."""
+    if "assert" in target:
+        return False
+    if all(view.layout.is_floating for view in operands(call)):
+        return True
+    kernel = find_operator(target)
+    return torch.Tag.pointwise in kernel.tags or bool(_TAKES_ZEROS.fullmatch(kernel.overloadpacket.__name__.strip("_")))
+
+
+def scratch_arguments(
+    target: str, call: KernelCall, weights: Weights, integer: int = 0, generator: torch.Generator | None = None
+) -> tuple[list[Any], dict[str, Any]]:
+    """`integer` fills each tensor that is not floating-point."""
+    kernel = find_operator(target)
+    named = kernels.bound(kernel, call.args, dict(call.kwargs))
+    written = {view.value for name in kernels.written_names(kernel) for view in views(named.get(name))}
+    written |= {view.value for view in kernels.silently_written(kernel, call.args)}
+    homes: dict[int, tuple[torch.UntypedStorage, int]] = {}
+    given = operands(call)
+    for value, layout in given:
+        if value in homes:
+            continue
+        if weights and value in weights and value not in written:
+            homes[value] = private.storage_of(weights[value]), start_bytes_of(weights[value])
+            continue
+        alike = [other.layout for other in given if other.value == value]
+        start = min(each.start_bytes for each in alike) // 64 * 64
+        size_bytes = max(each.start_bytes + each.span_bytes for each in alike) - start
+        free = weights is not None and size_bytes >= UNTOUCHED_BYTES and value not in written and not integer
+        storage = _untouched(size_bytes) if free and layout.device == "cpu" else _filled(size_bytes, layout, integer)
+        homes[value] = storage, -start
+    return arguments(call, lambda view: tensor_in(homes[view.value][0], view.layout, homes[view.value][1]), generator)
+
+
+def runner(
+    target: str, call: KernelCall, args: list[Any], kwargs: dict[str, Any], generator: torch.Generator
+) -> Callable[[], Any]:
+    """Runs the kernel on these arguments. A random one draws from `generator`, and from no other."""
+    kernel = find_operator(target)
+    random = torch.Tag.nondeterministic_seeded in kernel.tags
+    overload = kernels.taking_generator(kernel) if random else None
+    if overload and kernels.argument_names(overload).index("generator") >= len(args):
+        kernel, kwargs, random = overload, kwargs | {"generator": generator}, False
+    entry = private.entry_point(kernel)
+
+    def run() -> Any:
+        with torch.set_grad_enabled(call.grad):
+            if not random or not kernels.is_random(kernel, args, kwargs):
+                return entry(*args, **kwargs)
+            with as_default(generator):
+                return entry(*args, **kwargs)
+
+    return run
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    torch.cuda.init()  # there are none before
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
+@contextmanager
+def as_default(generator: torch.Generator) -> Iterator[None]:
+    """For the few kernels that take no generator: they draw from this one, and the default is left as it was."""
+    default = default_generator(generator.device)
+    kept = default.get_state()
+    default.set_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(default.get_state())
+        default.set_state(kept)
+
+
+def device_of(call: KernelCall) -> torch.device:
+    """Where a kernel runs."""
+    devices = [view.layout.device for view in views(call)]
+    return torch.device(max(devices, default="cpu"))
+
+
+def _untouched(size_bytes: int) -> torch.UntypedStorage:
+    """Zeros that take no memory while they are only read."""
+    return private.storage_of(torch.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8))
+
+
+def _filled(size_bytes: int, layout: Layout, integer: int) -> torch.UntypedStorage:
+    """Varied numbers between 0 and 1, which are valid as probabilities, logarithms and divisors."""
+    flat = torch.empty(-(-size_bytes // layout.item_bytes), dtype=getattr(torch, layout.dtype), device=layout.device)
+    if not layout.is_floating:
+        return private.storage_of(flat.fill_(layout.dtype == "bool" or integer))
+    pattern = torch.rand(4093, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    pattern = pattern * 0.8 + 0.1
+    whole = len(flat) - len(flat) % len(pattern)
+    flat[:whole].view(-1, len(pattern)).copy_(pattern)
+    flat[whole:].copy_(pattern[: len(flat) - whole])
+    return private.storage_of(flat)

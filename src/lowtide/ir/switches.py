@@ -1,0 +1,59 @@
+"""The global switches that change a kernel's bits or its workspace.
+
+A kernel runs later than the step issues it, so each call records them. capture/tracker.cpp reads the same ones.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lowtide import private
+from lowtide.ir.calls import Named
+
+_SWITCHES: dict[str, private.Switch] = {
+    **private.kernel_switches(),
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "default_dtype": (
+        lambda: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda name: torch.set_default_dtype(getattr(torch, name)),
+    ),
+    "flush_denormal": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+}
+_GETTERS = tuple(get for get, _ in _SWITCHES.values())
+
+Switches = tuple[Any, ...]
+"""The setting of each."""
+
+
+def current() -> Switches:
+    return tuple([get() for get in _GETTERS])
+
+
+def changes(before: Switches, after: Switches) -> Named:
+    if before == after:
+        return ()
+    return tuple((name, now) for name, was, now in zip(_SWITCHES, before, after, strict=True) if was != now)
+
+
+def changed(base: Switches, differences: Named) -> Switches:
+    return tuple((dict(zip(_SWITCHES, base, strict=True)) | dict(differences)).values()) if differences else base
+
+
+def set_all(wanted: Switches) -> None:
+    if wanted != current():
+        for (get, put), setting in zip(_SWITCHES.values(), wanted, strict=True):
+            if get() != setting:  # asked afresh, since one switch may set those under it
+                put(setting)
+
+
+@contextmanager
+def switched(wanted: Switches, differences: Named = ()) -> Iterator[None]:
+    before = current()
+    try:
+        set_all(changed(wanted, differences))
+        yield
+    finally:
+        set_all(before)

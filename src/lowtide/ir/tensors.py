@@ -1,0 +1,95 @@
+"""Between the plain data of a call and PyTorch's own objects."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from lowtide import private
+from lowtide.core.errors import InputError
+from lowtide.ir.calls import Constant, KernelCall, Layout, Number, View
+
+GENERATOR = Constant("generator", 0)
+"""Stands for any generator. Which one a kernel draws from, and in what state, is known only at each call."""
+
+
+@cache
+def name_of(item: object) -> str:
+    return str(item).removeprefix("torch.")
+
+
+def layout_of(tensor: torch.Tensor, origin_bytes: int = 0) -> Layout:
+    place = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - origin_bytes // tensor.element_size()
+    return Layout(*place, name_of(tensor.dtype), name_of(tensor.device), tensor.is_conj(), tensor.is_neg())
+
+
+def start_bytes_of(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def tensor_in(storage: torch.UntypedStorage, layout: Layout, origin_bytes: int = 0) -> torch.Tensor:
+    offset = layout.offset + origin_bytes // layout.item_bytes
+    tensor = torch.empty(0, dtype=getattr(torch, layout.dtype), device=storage.device)
+    return with_flags(tensor.set_(storage, offset, layout.shape, layout.stride), layout)
+
+
+def with_flags(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    tensor = tensor.conj() if layout.conj else tensor
+    return private.negated_view(tensor) if layout.neg else tensor
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def constant_of(item: object) -> Any:
+    """The plain form of an argument that is no tensor or list; `TypeError` if it has none."""
+    if isinstance(item, torch.dtype | torch.layout | torch.memory_format):
+        return Constant("torch", name_of(item))
+    if isinstance(item, torch.device):
+        return Constant("device", str(item))
+    if isinstance(item, torch.Generator):
+        return GENERATOR
+    if item is None or isinstance(item, bool | int | float | complex | str):
+        return item
+    raise TypeError(f"an argument of type {type(item).__name__}")
+
+
+def real(item: Any, tensor: Callable[[View], Any], generator: torch.Generator | None = None) -> Any:
+    """A part of a call as a kernel takes it."""
+    if isinstance(item, View):
+        return tensor(item)
+    if isinstance(item, tuple):
+        return [real(part, tensor, generator) for part in item]
+    if isinstance(item, Constant):
+        if item.kind == "generator":
+            return generator
+        return torch.device(item.name) if item.kind == "device" else getattr(torch, str(item.name))
+    return item.value if isinstance(item, Number) else item
+
+
+def arguments(
+    call: KernelCall, tensor: Callable[[View], Any], generator: torch.Generator | None = None
+) -> tuple[list[Any], dict[str, Any]]:
+    return real(call.args, tensor, generator), {name: real(item, tensor, generator) for name, item in call.kwargs}
+
+
+@cache
+def find_operator(target: str) -> private.OpOverload:
+    try:
+        namespace, name, overload = target.split(".")
+        return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    except (AttributeError, ValueError):
+        raise InputError(f"operator {target!r} is not known to this PyTorch; capture the graph again") from None
+
+
+def flat(item: Any) -> list[Any]:
+    """Nested lists and tuples, such as what an operator returned, as one list."""
+    if not isinstance(item, list | tuple):
+        return [item]
+    return [leaf for part in item for leaf in flat(part)]
+
+
+def tensors_in(*items: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in flat(items) if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,77 @@
+"""Profiles and plans on disk, so that the next process neither measures nor solves again.
+
+It is only a cache: an entry that cannot be read or does not pass the checker is made again, and a folder that cannot
+be written is done without.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from lowtide.core.check import check
+from lowtide.core.costs import Costs
+from lowtide.core.errors import LowtideError
+from lowtide.core.graph import Graph
+from lowtide.core.plan import Plan
+from lowtide.device.find import require_device
+from lowtide.formats import files
+from lowtide.ir import switches
+from lowtide.ir.calls import cost_key
+
+MAX_FILES = 300
+
+
+class Entry:
+    """What is stored for one graph on this machine. Plans are filed under what was asked for."""
+
+    def __init__(self, graph: Graph, *settings: object) -> None:
+        kernels = [cost_key(operator.target, operator.call) for operator in graph.operators]
+        self._graph = graph
+        machine = require_device(graph.device).hardware(), switches.current()
+        self.key = digest(graph.digest, kernels, machine, _own_code(), settings)
+
+    def costs(self) -> Costs | None:
+        with suppress(LowtideError):
+            return files.read_costs(self._path("profile"), self._graph)
+        return None
+
+    def plan(self, costs: Costs, request: object, budget_bytes: int | None) -> Plan | None:
+        with suppress(LowtideError):
+            plan = files.read_plan(self._plan_path(costs, request), self._graph)
+            check(self._graph, plan, costs, budget_bytes)
+            return plan
+        return None
+
+    def save_costs(self, costs: Costs) -> None:
+        with self._writing():
+            files.write_costs(self._path("profile"), costs)
+
+    def save_plan(self, costs: Costs, request: object, plan: Plan) -> None:
+        with self._writing():
+            files.write_plan(self._plan_path(costs, request), self._graph, costs, plan)
+
+    def _path(self, kind: str) -> Path:
+        return files.cache_folder("plans") / f"{self.key}.{kind}.json"
+
+    def _plan_path(self, costs: Costs, request: object) -> Path:
+        return self._path(f"{digest(costs.total_s, request)}.plan")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with suppress(LowtideError, OSError):
+            yield
+            stored = sorted(files.cache_folder("plans").glob("*.json"), key=lambda path: path.stat().st_mtime)
+            for path in stored[:-MAX_FILES]:
+                path.unlink()
+
+
+@cache
+def _own_code() -> str:
+    """Entries are not shared between versions of lowtide, which may measure or solve better."""
+    return digest([path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))])
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

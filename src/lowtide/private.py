@@ -1,0 +1,231 @@
+"""Every private PyTorch API that lowtide uses, so that an upgrade has one place to look."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo.eval_frame
+import torch._tensor_str
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only
+
+__all__ = [
+    "SUPPORTED_NODES",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+BACKWARD = "_engine_run_backward"
+"""The function of `torch.autograd` that every backward goes through."""
+RNN_OWNERS = torch, torch._VF
+UNPACK_SEQUENCES = torch._VF, "_pad_packed_sequence"
+TENSOR_TEXT = torch._tensor_str, "_tensor_str"
+"""The function that formats a tensor's elements."""
+COMPILER_CALLBACK = torch._dynamo.eval_frame, "_callback_from_stance"
+"""The function that tells a compiled function, at each call, how to run. None means as plain Python."""
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+TensorBase = torch._C.TensorBase
+storage_of = TensorBase.untyped_storage
+without_modes = _disable_current_modes
+set_grad_enabled = torch._C._set_grad_enabled
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+without_autocast = torch._C._DisableAutocast
+without_torch_function = torch._C.DisableTorchFunction
+negated_view = torch._neg_view
+push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""A getter and a setter."""
+
+_Key = torch._C.DispatchKey
+_TRACKER_KEY: Any = torch._C._parse_dispatch_key("Fake")
+_USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
+_NO_KEYS = _USUAL_KEYS - _USUAL_KEYS
+_AUTOGRAD_KEYS = _NO_KEYS.add(_Key.AutogradFunctionality).add(_Key.AutogradOther).add(_Key.ADInplaceOrView)
+_BARE_EXCLUDED = (_AUTOCAST_KEYS | _AUTOGRAD_KEYS).add(_Key.Python).add(_Key.PythonTLSSnapshot)
+
+
+def usual_dispatch() -> Any:
+    """A context with the dispatch keys of a new thread: nothing is followed, and no autocast or transform applies."""
+    return torch._C._ForceDispatchKeyGuard(_USUAL_KEYS, _AUTOCAST_KEYS)
+
+
+def bare_dispatch() -> Any:
+    """A context in which an operator goes straight to its kernel."""
+    return torch._C._ForceDispatchKeyGuard(_USUAL_KEYS, _BARE_EXCLUDED)
+
+
+def tracker_hidden(hidden: bool = True) -> Any:
+    """A context in which operators pass by the compiled tracker, or reach it again."""
+    return torch._C._SetExcludeDispatchKeyGuard(_TRACKER_KEY, hidden)
+
+
+def schema(operator: OpOverload) -> Any:
+    return operator._schema
+
+
+def entry_point(operator: OpOverload) -> Any:
+    """The compiled callable, without the Python wrapper."""
+    return operator._op
+
+
+def bindings(operator: OpOverload) -> list[Any]:
+    """The generated Python functions and methods of the same name."""
+    owners = (torch._C._VariableFunctions, torch._C._nn, TensorBase) if operator.namespace == "aten" else ()
+    return [found for owner in owners if callable(found := getattr(owner, operator.overloadpacket.__name__, None))]
+
+
+@cache
+def is_composite(operator: OpOverload, backend: str = "CPU") -> bool:
+    """Whether eager runs it as other operators. A few, such as `silu_backward`, have a kernel of their own too."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return has("CompositeImplicitAutograd") and not any(map(has, (backend, "CompositeExplicitAutograd")))
+
+
+def run_composite(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Eager's own C++ decomposition; `decompose` would prefer a Python one, with other bits."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def identity(generator: torch.Generator) -> int:
+    """The address of the C++ object, which several Python objects may wrap."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live tables of its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def saved_tensors(node: Any) -> list[Any]:
+    """The handles of what an autograd node keeps for backward."""
+    found = []
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            with suppress(RuntimeError):  # backward has freed them
+                found += tree_leaves(getattr(node, name))
+    return found
+
+
+def hollow_out(storage: torch.UntypedStorage, size_bytes: int) -> None:
+    """Free its bytes, and give it this size."""
+    hollow: Any = torch._C._construct_storage_from_data_pointer(0, storage.device, size_bytes)
+    swap_data(storage, hollow)
+
+
+def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
+def swap_data(one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    one._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def autograd_node_number() -> int:
+    """In backward, the running node's number; in forward, the number of the node that was made last."""
+    node = torch._C._current_autograd_node()
+    return torch.autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
+
+
+def unhooked_step(kind: type[torch.optim.Optimizer]) -> Callable[..., Any]:
+    """An optimizer's `step`, without the wrapper that calls its hooks."""
+    step: Any = kind.step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    return step
+
+
+def kernel_switches() -> dict[str, Switch]:
+    """Those that only private functions reach without a warning. A switch comes before those that it also sets."""
+    native: Any = torch._C
+    flags = (
+        *("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"),
+        *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "cublas_allow_fp16_accumulation"),
+        "deterministic_fill_uninitialized_memory",
+    )
+    found: dict[str, Switch] = {n: (getattr(native, f"_get_{n}"), getattr(native, f"_set_{n}")) for n in flags}
+    found["deterministic"] = (
+        lambda: (native._get_deterministic_algorithms(), native._get_deterministic_algorithms_warn_only()),
+        lambda both: native._set_deterministic_algorithms(both[0], warn_only=both[1]),
+    )
+    for kind in ("fp16", "bf16"):
+        name = f"cublas_allow_{kind}_reduced_precision_reduction"
+        found[name] = getattr(native, f"_get_{name}"), partial(_spread, getattr(native, f"_set_{name}"))
+    for kind in ("flash", "mem_efficient", "math", "cudnn"):
+        found[f"{kind}_attention"] = (
+            getattr(native, f"_get_{kind}_sdp_enabled"),
+            getattr(native, f"_set_sdp_use_{kind}"),
+        )
+    for name, backends in (("blas", native._BlasBackend), ("linalg", native._LinalgBackend)):
+        get, put = (getattr(native, f"_{verb}_{name}_preferred_backend") for verb in ("get", "set"))
+        found[name] = partial(_member_number, get), partial(_put_member, put, backends)
+    found["matmul_precision"] = _matmul_precision, native._set_float32_matmul_precision
+    for place in itertools.product(("cuda", "mkldnn"), ("matmul", "conv", "rnn")):
+        get, put = native._get_fp32_precision_getter, native._set_fp32_precision_setter
+        found["{}_{}_precision".format(*place)] = partial(get, *place), partial(put, *place)
+    return found
+
+
+def _spread(put: Callable[..., None], settings: tuple[Any, ...]) -> None:
+    put(*settings)
+
+
+def _member_number(get: Callable[[], Any]) -> int:
+    return int(get())
+
+
+def _put_member(put: Callable[[Any], None], kind: type, number: int) -> None:
+    put(kind(number))
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # the program sets each backend's precision instead, and has left this one alone
+        return "highest"
+
+
+class AllocationEvent(NamedTuple):
+    address: int
+    size_bytes: int
+    """Zero for a free."""
+    allocated_bytes: int
+    reserved_bytes: int
+
+
+def allocation_events(profiler: Any, device: torch.device) -> list[AllocationEvent]:
+    """A finished profiler's allocations and frees on this device, in order, with the allocator's totals after each."""
+    found, pending = [], list(reversed(profiler.kineto_results.experimental_event_tree()))
+    while pending:
+        event = pending.pop()
+        pending += reversed(event.children)
+        if event.tag == torch._C._profiler._EventType.Allocation and event.extra_fields.device == device:
+            found.append((event.start_time_ns, event.extra_fields))
+    found.sort(key=lambda pair: pair[0])
+    return [AllocationEvent(e.ptr, max(0, e.alloc_size), e.total_allocated, e.total_reserved) for _, e in found]

@@ -1,0 +1,16 @@
+"""Passes from a graph to a graph that computes the same bits and leaves a plan more freedom."""
+
+from collections.abc import Collection
+
+from lowtide.core.graph import Graph
+from lowtide.rewrite.convolutions import split_convolution_backward
+from lowtide.rewrite.dropout import narrow_masks
+from lowtide.rewrite.factories import drop_templates
+from lowtide.rewrite.overwrites import allow_overwrites
+from lowtide.rewrite.reads import order_reads
+
+
+def rewrite(graph: Graph, commits: Collection[str] = ()) -> Graph:
+    """`commits` names the operators that must wait until the step's Python has ended."""
+    graph = order_reads(drop_templates(graph), commits)
+    return allow_overwrites(narrow_masks(split_convolution_backward(graph)))

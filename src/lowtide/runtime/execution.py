@@ -1,0 +1,302 @@
+"""One call of a step: its Python runs under a follower, while the likeliest program runs behind it.
+
+If the Python leaves that program's path, the program is dropped, and the right one starts from the beginning. That is
+sound because nothing that commits runs before the Python has ended; see `capture.dataflow`.
+"""
+
+import gc
+import math
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowtide import private
+from lowtide.capture.builder import Links
+from lowtide.capture.follower import Follower
+from lowtide.capture.frames import run_step, user_line
+from lowtide.capture.interrupts import interrupts_deferred
+from lowtide.capture.optimizers import Updates
+from lowtide.capture.paths import Node
+from lowtide.capture.segment import Purpose, Segment
+from lowtide.capture.shapes import Allowance
+from lowtide.capture.state import Declared, ModulesAndOptimizers
+from lowtide.capture.tracker import NEVER, NO_DATA
+from lowtide.core.budget import Budget
+from lowtide.core.errors import CaptureError, LowtideError
+from lowtide.core.graph import Graph, Role
+from lowtide.device.arena import trim_heap
+from lowtide.device.find import require_device
+from lowtide.distributed.agreement import Agreement
+from lowtide.distributed.replicas import Replicas
+from lowtide.ir import switches
+from lowtide.planning.graphs import graph_of
+from lowtide.planning.planner import LayoutSurprise, Part, Planner, Surroundings
+from lowtide.runtime import history, patches
+from lowtide.runtime.instructions import END
+from lowtide.runtime.lowering import LAUNCH_EVERY
+from lowtide.runtime.program import Program
+from lowtide.runtime.programs import Programs
+from lowtide.runtime.rollback import Checkpoint, explain
+from lowtide.runtime.run import Run
+from lowtide.runtime.state import spilled
+from lowtide.runtime.values import Evaluator
+
+_MAX_GUESSES = 3
+"""In one segment. Each wrong one costs the work that it has done."""
+_WORTH_COLLECTING_BYTES = 64 * 2**20
+_ALONE = Agreement()
+
+
+class Execution:
+    def __init__(
+        self,
+        state: ModulesAndOptimizers,
+        programs: Programs,
+        planner: Planner,
+        name: str,
+        purpose: Purpose = Purpose.RUN,
+        agreement: Agreement = _ALONE,
+        check_limits: tuple[float, float] | None = None,
+    ) -> None:
+        self._programs, self._planner, self._name, self._agreement = programs, planner, name, agreement
+        self.state, self.declared = state, Declared(state)
+        allowance = Allowance(*(check_limits or (planner.max_operator_bytes, math.inf)), self.stop)
+        self.follower = Follower(programs.paths, self, purpose, allowance)
+        self.ran: list[Program] = []
+        self.assumes_gpu = False
+        self.replicas: Replicas | None = None
+        self._updates = Updates(self.follower, lambda: patches.current() is self)
+        self._run: Run | None = None
+        with self.follower.own_work():
+            _require_plannable(self.declared)
+            self._begin([], "")
+
+    def _begin(self, carried: Sequence[torch.Tensor], earlier_line: str) -> None:
+        self.segment = Segment(self._programs.paths, self.declared, carried)
+        self.checkpoint = Checkpoint(self.segment, earlier_line)
+        self._evaluator = Evaluator(self._planner, self._surroundings)
+        self._guesses = 0
+        self.follower.first_states.clear()
+        self._wake_at(LAUNCH_EVERY)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        before_run: Callable[[Program, Any], None] | None = None,
+    ) -> Any:
+        """`before_run` sees the program and the result, while its tensors are still pending."""
+        with self.undone_on_failure():
+            try:
+                result = self.follow(function, args, kwargs)
+            except Exception as error:
+                if self.follower.failure is None and not isinstance(error, CaptureError):
+                    self._finish_after(error)
+                raise
+            with self.follower.own_work():
+                program = self._program(Part.LATER if self.ran else Part.WHOLE, result)
+                if before_run and program:
+                    before_run(program, result)
+                self._finish(program)
+        return result
+
+    def follow(self, function: Callable[..., Any], args: Any, kwargs: Any, ranks: int = 1) -> Any:
+        """Run the step's Python."""
+        follower = self.follower
+        wrappers = [
+            module for module in self.declared.modules if isinstance(module, nn.parallel.DistributedDataParallel)
+        ]
+        roots = [item for item in self.state if isinstance(item, nn.Module)]
+        self.replicas = Replicas(follower, wrappers, lambda *kept: self.checkpoint.applied.keep(*kept), roots, ranks)
+        try:
+            with (
+                patches.applied(self),
+                self._updates.standing_in(self.declared.optimizers),
+                follower.following(),
+                self.replicas.standing_in(),
+            ):
+                result = run_step(function, args, kwargs)
+        except Exception as error:
+            if follower.failure is None and NO_DATA in str(error):
+                line = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+                follower.failure = CaptureError(
+                    f"{line}: this reaches for the memory of a tensor that is not computed yet, in a way that lowtide "
+                    "cannot see. Call the tensor's .data_ptr() first, which computes it, or do this outside the step."
+                )
+            if follower.failure is not None and follower.failure is not error:
+                raise follower.failure from None
+            raise
+        if follower.failure is not None:
+            raise follower.failure
+        return result
+
+    def _finish_after(self, error: Exception) -> None:
+        """The step's own exception. In eager all that it had issued would have run."""
+        if self._planner.budget != Budget():
+            traceback.clear_frames(error.__traceback__)  # their tensors would all have to be kept
+        try:
+            with self.follower.own_work():
+                self._finish(self._program(Part.LATER, None))
+            self.completed = True
+        except LowtideError as refusal:
+            error.add_note(f"lowtide could not run what the step had done before this error: {refusal}")
+
+    @contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        self.completed = False
+        try:
+            yield
+        except BaseException as error:
+            if not self.completed:
+                explain(error, self.undo())
+            if isinstance(error, LayoutSurprise):
+                self._programs.forget()
+            raise
+        finally:
+            self.close()
+
+    def undo(self) -> list[str]:
+        with interrupts_deferred(), private.bare_dispatch(), private.without_torch_function(), torch.no_grad():
+            self.stop()
+            self._updates.reveal_state()
+            torch.clear_autocast_cache()  # it may hold pending casts
+            return self.checkpoint.restore(list(self.follower.first_states.values()))
+
+    def close(self) -> None:
+        """This object is in reference cycles, and must keep no tensor until they are collected."""
+        self.segment.tracker.clear()
+        self.follower.failure = None
+        for holder in (self.segment, self.checkpoint, self.checkpoint.applied, self._evaluator, self.replicas):
+            if holder is not None:
+                vars(holder).clear()
+
+    def _wake_at(self, position: int) -> None:
+        self._wake = position
+        self.segment.tracker.wake_at(position)
+
+    def launch(self) -> None:
+        if (node := self.segment.node).position >= self._wake:
+            self._advance(node, reading=False)
+
+    def _advance(self, node: Node, reading: bool) -> Sequence[torch.Tensor] | None:
+        with self._failing():
+            if self._run and not self._run.program.passes_through(node):
+                self.stop()
+            if not self._run and self._guesses < _MAX_GUESSES and (program := self._programs.likeliest(node)):
+                self._guesses += 1
+                self._evaluator.forget()
+                self._run = Run(program, self.segment, self.checkpoint.applied)
+            values = self._run.advance(node.position, reading) if self._run else None
+            self._wake_at(self._run.waits_for if self._run else NEVER)
+            return values
+
+    def values_for(self, node: Node) -> Sequence[torch.Tensor]:
+        if (values := self._advance(node, reading=True)) is not None:
+            return values
+        self.stop()
+        with self._failing(), switches.switched(self.segment.switches):
+            return self._evaluator.values_for(self.segment, self.checkpoint.applied)
+
+    def stop(self) -> None:
+        if run := self._run:
+            self._run = None
+            run.close()
+            if run.program.arena:
+                run.program.arena.release()
+            self._wake_at(self.segment.node.position + LAUNCH_EVERY)
+
+    def end_segment(self) -> None:
+        segment = self.segment
+        if not segment.node.position:
+            return
+        with self._failing():
+            self._finish(self._program(Part.LATER if self.ran else Part.FIRST, None))
+            self._updates.reveal_state()
+            watched = {number for number in segment.watched() if number >= segment.declared_count}
+            numbers = sorted(watched | {number for number in segment.tracker.alive() if number in segment.flow.makers})
+            segment.outside.clear()
+            self._begin([whole for number in numbers for whole in segment.tracker.whole(number)], user_line())
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        """An error in here ends the call, even if the step's own code catches it."""
+        try:
+            yield
+        except BaseException as error:
+            self.follower.failure = error
+            raise
+
+    def _ending(self) -> Hashable:
+        return self.segment.node, tuple(self.segment.tracker.alive()), self.declared.state_count()
+
+    def _program(self, part: Part, result: Any) -> Program | None:
+        """For the segment as it stands. None if there is nothing to run."""
+        segment = self.segment
+        self._updates.reveal_state()
+        if not segment.node.position and (self.ran or part is Part.LATER):
+            return None
+        program = self._programs.find(self._ending())
+        if not program and self._planner.budget != Budget() and history.release(result, segment.tracker):
+            program = self._programs.find(self._ending())
+        self._ending_key = self._ending()
+        if self._run and self._run.program is not program:
+            self.stop()
+        self._evaluator.forget()
+        if not program:
+            nodes = segment.node.path()
+            graph, links = graph_of(segment, nodes, segment.tracker.alive(), self._name)
+            agreement = self._agreement if any(node.meaning for node in nodes) else _ALONE
+            with switches.switched(segment.switches):
+                planned = self._planner.plan(graph, part, self._surroundings(graph, links, agreement))
+            program = Program(planned, links, nodes)
+            if program.promise_bytes > _WORTH_COLLECTING_BYTES:
+                gc.collect()
+            trim_heap()  # what planning has freed must not stay resident beside the arena
+        if program.collectives:
+            self._agreement.agree(program.collectives)
+        return program
+
+    def _surroundings(self, graph: Graph, links: Links, agreement: Agreement = _ALONE) -> Surroundings:
+        outside = self.segment.collect_outside()
+        weights = {at: outside[links.numbers[at]] for at in links.bases if graph.storages[at].role is Role.PARAMETER}
+        movable = [at for at in links.homes if graph.storages[at].spillable]
+        away = partial(spilled, self.segment, links, movable, require_device(graph.device))
+        return Surroundings(weights, away, links.position, agreement)
+
+    def replay(self, program: Program) -> dict[int, torch.Tensor]:
+        """Run a program whose segment has been filled in by hand. Returns the storages that it leaves, by number."""
+        if program.collectives:
+            self._agreement.agree(program.collectives)
+        self.ran.append(program)
+        return self._run_to_end(program)
+
+    def _run_to_end(self, program: Program) -> dict[int, torch.Tensor]:
+        run = self._run = self._run or Run(program, self.segment, self.checkpoint.applied)
+        run.advance(END)
+        run.close()
+        self._run = None
+        return run.outputs
+
+    def _finish(self, program: Program | None) -> None:
+        """Ctrl-C waits, so that no weight is left half updated. It then finds the segment complete."""
+        if program is None:
+            return
+        with interrupts_deferred() as presses:
+            tracker = self.segment.tracker
+            for number, tensor in self._run_to_end(program).items():
+                for whole in tracker.whole(number) if tensor is not None else ():
+                    tracker.fill(whole, tensor)
+            self._programs.note_run(self._ending_key, program)
+            self.ran.append(program)
+            self.completed = bool(presses)
+
+
+def _require_plannable(declared: Declared) -> None:
+    if any(map(nn.parameter.is_lazy, declared.tensors)):
+        raise CaptureError("a lazy module has no weights yet. Call the model once before the first step.")

@@ -1,0 +1,233 @@
+"""Lowers a checked plan to typed instructions: which variable holds what, what to wait for, and where to allocate.
+
+No instruction comes before the Python has issued its operator, and none that commits comes before the Python's end.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from lowtide.capture.builder import Links, origin
+from lowtide.core.costs import Request
+from lowtide.core.graph import Operator
+from lowtide.core.plan import Action, Instruction
+from lowtide.core.simulate import Block, blocks
+from lowtide.device.arena import SYSTEM
+from lowtide.distributed.collectives import WAIT
+from lowtide.ir.calls import (
+    READ,
+    CollectiveCall,
+    KernelCall,
+    Layout,
+    Named,
+    Number,
+    PythonCall,
+    UpdateCall,
+    View,
+    views,
+)
+from lowtide.ir.kernels import WRITERS
+from lowtide.ir.tensors import find_operator
+from lowtide.planning.planner import Planned
+from lowtide.private import schema
+from lowtide.runtime import instructions as to
+
+LAUNCH_EVERY = 64
+"""A running plan is resumed after this many nodes, since each resumption costs as much as a few kernels."""
+
+
+def lower(planned: Planned, links: Links, asynchronous: bool) -> to.Lowering:
+    return _Lowerer(planned, links, asynchronous).result
+
+
+class _Lowerer:
+    def __init__(self, planned: Planned, links: Links, asynchronous: bool) -> None:
+        self._graph, self._costs, plan = planned
+        graph, self._links, self._asynchronous = self._graph, links, asynchronous
+        self._out: list[to.Lowered] = []
+        self._places: dict[int, tuple[str, Layout]] = {}
+        """The variable that holds each value's latest copy, and that tensor's layout."""
+        self._taken: set[int] = set()
+        self._arena_bytes = self._resident_bytes = self._awaited = 0
+        self._switches: Named = ()
+        self._ran: set[int] = set()
+        self._leaving: dict[int, list[int]] = defaultdict(list)
+        """By moment, the values whose spills must have ended after it."""
+        self._arriving: set[int] = set()
+        """Values that were fetched, and that nothing has waited for."""
+        self._reads = sorted(links.position(operator) for operator in graph.operators if operator.target == READ)
+        self._committed = False
+
+        found = blocks(graph, plan.instructions)
+        self._variables = {birth: f"t{number}" for number, block in enumerate(found) for birth in block.values}
+        self._births = {block.values[0] for block in found if block.values}
+        self._runs = Counter(each.index for each in plan.instructions if each.action is Action.RUN)
+        self._spilled = {graph.values[each.index] for each in plan.instructions if each.action is Action.SPILL}
+        ending: dict[int, list[Block]] = defaultdict(list)
+        for block in found:
+            if block.values:
+                ending[block.last].append(block)
+
+        for moment, instruction in enumerate(plan.instructions):
+            if instruction.release_to is not None:
+                self._out.append(to.ReleasePages(instruction.release_to))
+                self._resident_bytes = min(self._resident_bytes, instruction.release_to)
+            step = {Action.RUN: self._run, Action.SPILL: self._spill, Action.FETCH: self._fetch}[instruction.action]
+            step(moment, instruction)
+            self._settle(self._leaving.pop(moment, ()))
+            self._free(ending[moment])
+        made = [value for value in graph.outputs if not self._is_held(value)]
+        outputs = {links.numbers[graph.values[value]]: self._places[value][0] for value in made}
+        self.result = to.Lowering(tuple(self._out), outputs, self._arena_bytes, self._resident_bytes)
+
+    def _is_held(self, value: int) -> bool:
+        return self._graph.values[value] in self._graph.held_storages
+
+    def _await(self, operator: Operator) -> None:
+        position = self._links.position(operator)
+        if origin(operator) in self._links.commits and not self._committed:
+            self._awaited, self._committed = to.END, True
+            self._out += [to.Await(to.END), to.Commit()]
+        elif position > self._awaited:
+            next_read = self._reads[at] if (at := bisect_left(self._reads, position)) < len(self._reads) else to.END
+            self._awaited = min(position + -position % LAUNCH_EVERY, next_read)
+            self._out.append(to.Await(self._awaited))
+
+    def _operand(self, view: View) -> to.Operand:
+        storage = self._graph.values[view.value]
+        if not self._is_held(view.value):
+            return to.Operand(*self._places[view.value], view.layout, from_outside=False)
+        if storage not in self._taken:
+            self._taken.add(storage)
+            self._out.append(to.Take(f"given{storage}", self._links.numbers[storage]))
+        return to.Operand(f"given{storage}", self._links.bases[storage], view.layout, from_outside=True)
+
+    def _lowered(self, item: Any, position: int) -> Any:
+        if isinstance(item, View):
+            return self._operand(item)
+        if isinstance(item, Number):
+            return to.Coefficient(position, item.slot, item.value)
+        return tuple([self._lowered(part, position) for part in item]) if isinstance(item, tuple) else item
+
+    def _occupy(self, offset: int | None, size_bytes: int) -> int:
+        if offset is None:
+            return SYSTEM
+        self._resident_bytes = max(self._resident_bytes, offset + size_bytes)
+        self._arena_bytes = max(self._arena_bytes, self._resident_bytes)
+        return offset
+
+    def _requests(self, instruction: Instruction, overwriting: bool) -> to.Requests:
+        sizes = [self._graph.sizes_bytes[value] for value in self._graph.operators[instruction.index].makes]
+        starts: dict[int | None, int] = dict(enumerate(map(self._occupy, instruction.offsets, sizes)))
+        starts[None] = self._occupy(instruction.workspace_offset, instruction.workspace_bytes)
+        asked = self._costs.operators[instruction.index].requests or [
+            Request(size, at) for at, size in enumerate(sizes)
+        ]
+        requests = tuple(
+            (r.size_bytes, SYSTEM if start == SYSTEM or r.offset_bytes is None else start + r.offset_bytes)
+            for r in asked
+            if not (overwriting and r.result is not None)
+            for start in [starts.get(r.result, SYSTEM)]
+        )
+        return requests if any(size and offset != SYSTEM for size, offset in requests) else ()
+
+    def _run(self, moment: int, instruction: Instruction) -> None:
+        operator = self._graph.operators[instruction.index]
+        call, position = operator.call, self._links.position(operator)
+        self._await(operator)
+        self._await_fetches(operator.reads)
+        overwriting = operator.overwrites is not None and (moment, operator.makes[0]) not in self._births
+        requests, name = self._requests(instruction, overwriting), f"{operator.name} {operator.module}".strip()
+        if isinstance(call, KernelCall | UpdateCall) and call.switches != self._switches:
+            self._switches = call.switches
+            self._out.append(to.Switch(call.switches))
+        lowered: to.Lowered
+        match call:
+            case KernelCall():
+                lowered = self._kernel(moment, instruction.index, name, requests, overwriting)
+            case UpdateCall():
+                members = [(each.number, each.parameter, each.gradient) for each in call.members]
+                start = instruction.workspace_offset or 0
+                operands, tensors = self._lowered((tuple(members), call.tensors), position)
+                workspace = start, start + instruction.workspace_bytes
+                lowered = to.Update(name, position, operands, tensors, requests, workspace)
+            case CollectiveCall() if operator.target == WAIT:
+                started = self._graph.operators[self._graph.producers[operator.reads[0]]]
+                lowered = to.WaitForCollective(self._links.position(started))
+            case CollectiveCall():
+                lowered = to.StartCollective(position, self._operand(call.tensor))
+            case PythonCall() if operator.target == READ:
+                lowered = to.Read(position, self._lowered(call.operands, position))
+            case _:
+                lowered = to.AwaitRelease(tuple(self._links.numbers[self._graph.values[v]] for v in operator.reads))
+        self._out.append(lowered)
+        self._ran.add(instruction.index)
+        self._places.update((new, self._places[old]) for old, new in operator.writes if old in self._places)
+
+    def _kernel(self, moment: int, index: int, name: str, requests: to.Requests, overwriting: bool) -> to.Lowered:
+        operator, cost = self._graph.operators[index], self._costs.operators[index]
+        call, position = operator.call, self._links.position(operator)
+        assert isinstance(call, KernelCall)
+        args, kwargs = self._lowered((call.args, call.kwargs), position)
+        target = WRITERS[operator.target] if overwriting else operator.target
+        if overwriting and (last := schema(find_operator(target)).arguments[-1]).is_out:
+            assert call.results[0] and operator.overwrites is not None
+            kwargs += ((last.name, self._operand(View(operator.overwrites, call.results[0].layout))),)
+        results = tuple(view and (self._variables[moment, view.value], view.layout) for view in call.results)
+        self._places.update(
+            (view.value, place) for view, place in zip(call.results, results, strict=True) if view and place
+        )
+        from_statistics = self._runs[index] > 1 and cost.shortcut_s is not None
+        if from_statistics and index in self._ran:
+            variables = tuple(place[0] for place in results if place)
+            return to.RecomputeNorm(name, position, args[0], args[2], variables, requests)
+        harmless = origin(operator) not in self._links.commits
+        written = {old for old, _ in operator.writes if harmless and self._is_held(old)}
+        return to.Launch(
+            *(name, position, target, args, kwargs, results, requests, call.grad, operator.random),
+            unless_done=tuple(self._operand(view) for view in views(call) if view.value in written),
+            statistics=call.first_run_only,
+            conforms=not cost.measured and not overwriting,
+            keeps_statistics=from_statistics,
+        )
+
+    def _settle(self, values: Iterable[int]) -> None:
+        """Only once later kernels wait for a transfer may its bytes be written, read or freed."""
+        for value in values if self._asynchronous else ():
+            storage = self._graph.values[value]
+            self._out.append(to.MoveState("settle", (storage,)) if self._is_held(value) else to.Settle(value))
+
+    def _await_fetches(self, values: Iterable[int]) -> None:
+        due = sorted(self._arriving.intersection(values))
+        self._arriving.difference_update(due)
+        self._settle(due)
+
+    def _spill(self, moment: int, instruction: Instruction) -> None:
+        value = instruction.index
+        self._await_fetches([value])
+        self._leaving[moment + instruction.overlap].append(value)
+        held = self._is_held(value)
+        self._out.append(
+            to.MoveState("spill", (self._graph.values[value],)) if held else to.Spill(value, self._places[value][0])
+        )
+
+    def _fetch(self, moment: int, instruction: Instruction) -> None:
+        value = instruction.index
+        self._arriving.add(value)
+        size_bytes = self._graph.sizes_bytes[value]
+        offset = self._occupy(instruction.offsets[0] if instruction.offsets else None, size_bytes)
+        if self._is_held(value):
+            self._out.append(to.MoveState("fetch", (self._graph.values[value], offset, size_bytes)))
+            return
+        self._places[value] = place = self._variables[moment, value], self._places[value][1]
+        self._out.append(to.Fetch(value, *place, () if offset == SYSTEM else ((size_bytes, offset),)))
+
+    def _free(self, ended: list[Block]) -> None:
+        for block in ended:
+            self._await_fetches(value for _, value in block.values)
+            storage = self._graph.values[block.values[0][1]]
+            if storage not in self._graph.held_storages:
+                self._out.append(to.Free(self._variables[block.values[0]]))
+            elif storage in self._spilled:
+                self._out.append(to.MoveState("evict", (storage,)))

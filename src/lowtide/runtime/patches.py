@@ -1,0 +1,161 @@
+"""Every attribute of PyTorch that lowtide replaces while a step runs, in one table.
+
+These reach a tensor's data, or do work of their own, without dispatching an operator. A replacement acts only in a
+thread that is running a step's own code, and is the original for every other caller.
+"""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any, Protocol
+
+import torch
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+from lowtide import private
+from lowtide.capture import access, assumed_gpu
+from lowtide.capture.follower import Follower
+from lowtide.distributed import reducer
+from lowtide.distributed.replicas import Replicas
+from lowtide.ir.tensors import tensors_in
+
+Real = Callable[..., Any]
+
+
+class Running(Protocol):
+    """A call of a step."""
+
+    follower: Follower
+    replicas: Replicas | None
+    assumes_gpu: bool
+
+
+def _with_bytes(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    with step.follower.own_work():
+        access.expose(step.follower, tensors_in(args), f"{real.__name__} needs a tensor's memory")
+        return real(*args, **kwargs)
+
+
+def _with_values(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    with step.follower.own_work():
+        return real(*access.read(step.follower, [tensor], "the step reads a tensor's value"), *args, **kwargs)
+
+
+def _followed_again(step: Running, real: Real, tensor: torch.Tensor, /) -> Any:
+    """`torch.tensor([a, b])` takes the numbers of `a` and `b` where the tracker cannot see it."""
+    with private.tracker_hidden(False):
+        return real(tensor)
+
+
+def _with_lengths(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    """These read their integer tensors straight from memory."""
+    lengths = [each for each in tensors_in(args[1:], list(kwargs.values())) if not each.is_floating_point()]
+    with step.follower.own_work():
+        access.expose(step.follower, lengths, f"{real.__name__} reads lengths from a tensor")
+    return real(*args, **kwargs)
+
+
+def _uncompiled(step: Running, real: Real, callback: Any, /) -> Any:
+    if callback:
+        warnings.warn(
+            "lowtide runs a function from torch.compile as plain PyTorch inside a planned step, "
+            "since a plan must see each operator. It gives eager's bits, not the compiled ones.",
+            stacklevel=1,
+        )
+    return None
+
+
+def _for_replicas(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda step, real, /, *args, **kwargs: method(step.replicas, real, *args, **kwargs)
+
+
+def _if_gpu_assumed(assumed: Callable[..., Any]) -> Callable[..., Any]:
+    def choose(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+        return assumed(real, *args, **kwargs) if step.assumes_gpu else real(*args, **kwargs)
+
+    return choose
+
+
+def _recurrent(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    if step.assumes_gpu and torch.backends.cudnn.enabled:
+        step.follower.refuse(
+            "cuDNN's recurrent layers (LSTM, GRU, RNN) cannot be recorded without a GPU. "
+            "Call the layer under torch.backends.cudnn.flags(enabled=False)"
+        )
+    return real(*args, **kwargs)
+
+
+_POINTERS = ("numpy", "data_ptr", "const_data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_")
+TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
+    *((torch.Tensor, name, _with_bytes) for name in _POINTERS if hasattr(torch.Tensor, name)),
+    (torch.Tensor, "tolist", _with_values),
+    (*private.TENSOR_TEXT, _with_values),
+    *((torch.Tensor, name, _followed_again) for name in ("__float__", "__int__", "__index__", "__complex__")),
+    (torch, "ctc_loss", _with_lengths),
+    (torch, "tensor_split", _with_lengths),
+    (torch.Tensor, "tensor_split", _with_lengths),
+    (*private.UNPACK_SEQUENCES, _with_lengths),
+    (*private.COMPILER_CALLBACK, _uncompiled),
+    (DistributedDataParallel, reducer.BEFORE_FORWARD, _for_replicas(Replicas.before_forward)),
+    (DistributedDataParallel, reducer.AFTER_FORWARD, _for_replicas(Replicas.after_forward)),
+    (torch.autograd, private.BACKWARD, _for_replicas(Replicas.backward)),
+)
+ASSUMED_GPU_TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
+    (functional, "dropout", _if_gpu_assumed(assumed_gpu.dropout)),
+    (functional, "scaled_dot_product_attention", _if_gpu_assumed(assumed_gpu.attention)),
+    *((owner, name, _recurrent) for owner in private.RNN_OWNERS for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")),
+)
+"""Applied as well while a graph is recorded for a GPU that is not there."""
+
+_lock, _thread = threading.Lock(), threading.local()
+_users: dict[tuple[Any, str], int] = {}
+_originals: dict[tuple[Any, str], Any] = {}
+
+
+def current() -> Running | None:
+    """The step whose own code this thread is running."""
+    step: Running | None = getattr(_thread, "step", None)
+    return None if step is None or step.follower.busy else step
+
+
+def _leave_step_in_child() -> None:
+    _thread.step = None
+
+
+os.register_at_fork(after_in_child=_leave_step_in_child)
+
+
+@contextmanager
+def applied(step: Running) -> Iterator[None]:
+    table, outer = TABLE + ASSUMED_GPU_TABLE * step.assumes_gpu, getattr(_thread, "step", None)
+    with _lock:
+        for owner, name, replacement in table:
+            if not _users.get((owner, name)):
+                _originals[owner, name] = vars(owner).get(name)
+                setattr(owner, name, _patched(getattr(owner, name), replacement))
+            _users[owner, name] = _users.get((owner, name), 0) + 1
+    _thread.step = step
+    try:
+        yield
+    finally:
+        _thread.step = outer
+        with _lock:
+            for owner, name, _ in table:
+                _users[owner, name] -= 1
+                if not _users[owner, name]:
+                    original = _originals.pop((owner, name))
+                    delattr(owner, name) if original is None else setattr(owner, name, original)
+
+
+@cache
+def _patched(real: Real, replacement: Callable[..., Any]) -> Real:
+    @wraps(real)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        step = current()
+        return real(*args, **kwargs) if step is None else replacement(step, real, *args, **kwargs)
+
+    return patched

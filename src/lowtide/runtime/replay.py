@@ -1,0 +1,254 @@
+"""`static=True`: repeats the work of one recorded call on new tensors, without the step's Python."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lowtide import private
+from lowtide.capture import trees
+from lowtide.capture.generators import Draw
+from lowtide.capture.optimizers import Update, state_of
+from lowtide.capture.paths import Node
+from lowtide.capture.segment import Segment
+from lowtide.capture.state import Declared, innermost
+from lowtide.capture.tracker import is_plain
+from lowtide.ir.calls import Layout, View, views
+from lowtide.ir.optimizers import code_path, deciding_options, is_separable, options_of
+from lowtide.ir.tensors import layout_of, start_bytes_of, tensor_in
+from lowtide.runtime.execution import Execution
+from lowtide.runtime.program import Program
+
+START = 0
+"""As where a draw begins: the generator's state at the start of the call."""
+
+
+class Arguments:
+    """One call's tensors, and all else that decides its work."""
+
+    def __init__(self, execution: Execution, args: Any, kwargs: Any) -> None:
+        declared, segment = execution.declared, execution.segment
+        items = list(trees.walk((args, kwargs)))
+        given = [item for _, item, _ in items if isinstance(item, torch.Tensor)]
+        gradients = list(declared.gradients().values())
+        self.leaves = [
+            *declared.tensors[: declared.parameter_count],
+            *(t for t in given if t.requires_grad and t.is_leaf),
+        ]
+        gradients += [tensor.grad for tensor in self.leaves[declared.parameter_count :] if tensor.grad is not None]
+        self.tensors: list[Any] = [*declared.tensors, *gradients, *given]
+        firsts: dict[int, tuple[int, int]] = {}
+        layouts: list[object] = []
+        for at, tensor in enumerate(self.tensors):
+            offset = tensor.storage_offset() if is_plain(tensor) else None
+            if offset is not None:
+                first, first_offset = firsts.setdefault(private.storage_address(tensor), (at, offset))
+                layouts.append((first, offset - first_offset, tensor.stride(), tensor.is_conj(), tensor.is_neg()))
+            layouts.append((type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad))
+        plain = [
+            (path, type(item) if parts is not None else trees.fingerprint(item))
+            for path, item, parts in items
+            if not isinstance(item, torch.Tensor)
+        ]
+        groups = [
+            (
+                code_path(deciding_options(group)),
+                len(group["params"]),
+                *(id(v) for v in group.values() if torch.is_tensor(v)),
+            )
+            for optimizer in declared.optimizers
+            for group in optimizer.param_groups
+        ]
+        training = [module.training for module in declared.modules]
+        self.key: Hashable = segment.root, *layouts, *plain, *groups, *training, *map(id, declared.tensors)
+
+    def let_go(self) -> None:
+        """Before the step's Python runs, since it may drop gradients to make room."""
+        self.weak = [weakref.ref(tensor) for tensor in self.tensors]
+        plain = [(at, tensor) for at, tensor in enumerate(self.tensors) if is_plain(tensor)]
+        self._firsts = {private.storage_address(t): (at, start_bytes_of(t)) for at, t in reversed(plain)}
+        self.tensors = []
+
+    def first_in(self, base: torch.Tensor) -> tuple[int, int] | None:
+        """The index and first byte of the first tensor of the call that shares this one's storage."""
+        return self._firsts.get(private.storage_address(base))
+
+
+def modes() -> Hashable:
+    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A storage from outside: the tensor of the call that it is in, and the tensor that the program expects."""
+
+    index: int
+    layout: Layout
+    shift_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Given:
+    index: int
+
+
+class Replay:
+    """Made while the recorded call's results are still pending."""
+
+    def __init__(self, execution: Execution, arguments: Arguments, program: Program, result: Any) -> None:
+        segment, self.program = execution.segment, program
+        outside = segment.collect_outside()
+        self._sources: dict[int, _Source] = {}
+        self._constants: dict[int, torch.Tensor] = {}
+        used = {view.value for node in program.nodes.values() for view in views(node.call)}  # not optimizer state
+        for number, base in outside.items():
+            if found := arguments.first_in(base):
+                self._sources[number] = _Source(
+                    found[0], layout_of(base)._replace(offset=0), start_bytes_of(base) - found[1]
+                )
+            elif number in used:
+                self._constants[number] = base
+        self._written = [self._sources[n].index for n in segment.flow.written if n in self._sources]
+        self._state_count = execution.declared.state_count()
+        self._coefficients = dict(segment.coefficients)
+        self._given = {id(each()): _Given(at) for at, each in enumerate(arguments.weak) if each() is not None}
+        self._segment: Segment | None = segment
+        self._result = trees.mapped(result, self._template, torch.Tensor)
+        self._gradients = [None if leaf.grad is None else self._template(leaf.grad) for leaf in arguments.leaves]
+        self._segment = None
+        self._payloads = {
+            at: _kept(payload, program.nodes[at])
+            for at, payload in segment.payloads.items()
+            if not isinstance(payload, Draw)
+        }
+        self._draws, self._final_states = _draw_chain(
+            segment, [*execution.follower.first_states.values(), *execution.checkpoint.draws]
+        )
+
+    @staticmethod
+    def is_possible(execution: Execution) -> bool:
+        """Not if the step gives a module or an optimizer new tensors, or has an optimizer whose Python may count."""
+        own = [each for each in execution.declared.optimizers if len(innermost([each])) == 1]
+        return all(map(is_separable, own)) and not execution.checkpoint.has_rebound_tensors()
+
+    def _template(self, tensor: torch.Tensor) -> Any:
+        assert self._segment is not None
+        if id(tensor) in self._given:
+            return self._given[id(tensor)]
+        number, pending, held, *_ = self._segment.tracker.status(tensor) if is_plain(tensor) else (0, False, False)
+        if pending or (held and number in self._sources):
+            return View(number, layout_of(tensor, start_bytes_of(self._segment.outside[number]) if held else 0))
+        return tensor
+
+    def suits(self, declared: Declared) -> bool:
+        return all(now <= was for now, was in zip(declared.state_count(), self._state_count, strict=True))
+
+    def __call__(self, execution: Execution, arguments: Arguments) -> Any:
+        segment, tensors = execution.segment, arguments.tensors
+        segment.outside.update(self._constants)
+        for number, source in self._sources.items():
+            segment.outside[number] = _view(tensors[source.index], source)
+        segment.coefficients = self._coefficients
+        for at, payload in self._payloads.items():
+            segment.payloads[at] = _afresh(*payload) if isinstance(payload, tuple) else payload
+        self._draw(execution)
+        torch.autograd.graph.increment_version([tensors[at] for at in self._written])
+        kept = {
+            each.index
+            for each in (*self._gradients, *(item for _, item, _ in trees.walk(self._result)))
+            if isinstance(each, _Given)
+        }
+        for leaf, gradient in zip(arguments.leaves, self._gradients, strict=True):
+            if not isinstance(gradient, _Given):
+                leaf.grad = None
+        given = {at: tensors[at] for at in kept}
+        tensors.clear()  # so that a dropped gradient is really freed
+        outputs = execution.replay(self.program)
+
+        def filled(item: View | _Given) -> torch.Tensor:
+            if isinstance(item, _Given):
+                return given[item.index]
+            base = outputs[item.value] if item.value in outputs else segment.outside[item.value]
+            return tensor_in(
+                private.storage_of(base), item.layout, 0 if item.value in outputs else start_bytes_of(base)
+            )
+
+        for leaf, gradient in zip(arguments.leaves, self._gradients, strict=True):
+            if isinstance(gradient, View):
+                leaf.grad = filled(gradient)
+        return trees.mapped(self._result, filled, (View, _Given))
+
+    def _draw(self, execution: Execution) -> None:
+        states: dict[tuple[int, int], torch.Tensor] = {}
+
+        def state_at(generator: torch.Generator, origin: int | torch.Tensor) -> torch.Tensor:
+            return origin if isinstance(origin, torch.Tensor) else states[private.identity(generator), origin]
+
+        for generator, _ in self._final_states:
+            states[key := private.identity(generator), START] = generator.get_state()
+            execution.follower.first_states[key] = Draw(generator, states[key, START])
+        for position, generator, origin in self._draws:
+            execution.segment.payloads[position] = Draw(generator, state := state_at(generator, origin))
+            generator.set_state(state)
+            self.program.nodes[position].skip(generator)  # type: ignore[misc]
+            states[private.identity(generator), position] = generator.get_state()
+        for generator, origin in self._final_states:
+            generator.set_state(state_at(generator, origin))
+
+
+def _view(tensor: torch.Tensor, source: _Source) -> torch.Tensor:
+    layout = source.layout
+    if (
+        source.shift_bytes
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or layout[5:] != (False, False)
+        or str(tensor.dtype)[6:] != layout.dtype
+    ):
+        return tensor_in(private.storage_of(tensor), layout, start_bytes_of(tensor) + source.shift_bytes)
+    return tensor.as_strided(layout.shape, layout.stride)
+
+
+def _kept(payload: Any, node: Node) -> Any:
+    if not isinstance(payload, Update):
+        return payload
+    place = next(at for at, group in enumerate(payload.optimizer.param_groups) if group is payload.group)
+    return replace(payload, states=()), place, list(map(bool, node.state))
+
+
+def _afresh(update: Update, place: int, stateful: list[bool]) -> Update:
+    group, state = update.optimizer.param_groups[place], state_of(update.optimizer)
+    states = [
+        state[parameter] if needs_state else {}
+        for parameter, needs_state in zip(update.parameters, stateful, strict=True)
+    ]
+    return replace(update, group=group, options=options_of(group), states=states)
+
+
+def _draw_chain(segment: Segment, first_states: Sequence[Draw]) -> tuple[list[Any], list[Any]]:
+    """Where each draw begins, and where each generator ends: at the start, after a draw, or in a state set outright.
+
+    Checkpointing, for one, sets a generator back to repeat its draws.
+    """
+    origins: dict[tuple[int, bytes], int] = {}
+    generators: dict[int, torch.Generator] = {}
+
+    def key(generator: torch.Generator, state: torch.Tensor) -> tuple[int, bytes]:
+        return private.identity(generator), bytes(state.tolist())
+
+    for draw in reversed(first_states):
+        if private.identity(draw.generator) not in generators:
+            generators[private.identity(draw.generator)] = draw.generator
+            origins[key(draw.generator, draw.state)] = START
+    draws = []
+    for position, draw in segment.payloads.items():
+        if isinstance(draw, Draw):
+            draws.append((position, draw.generator, origins.get(key(draw.generator, draw.state), draw.state)))
+            (twin := torch.Generator(draw.generator.device)).set_state(draw.state)
+            segment.flow.nodes[position].skip(twin)  # type: ignore[misc]
+            origins.setdefault(key(draw.generator, twin.get_state()), position)
+    finals = [(each, origins.get(key(each, each.get_state()), each.get_state())) for each in generators.values()]
+    return draws, finals
