@@ -1,4 +1,4 @@
-"""What must hold on a GPU. It needs no pytest: `python -m tests.device.checks DEVICE` prints one line for each check.
+"""What must hold on a GPU. It needs no pytest: `python -m tests.device.checks DEVICE [WORD ...]` prints a line a check.
 
 The checks take the device's name, so that they can themselves be tried on the CPU.
 """
@@ -18,6 +18,7 @@ import lowtide
 from lowtide.device.find import require_device
 from lowtide.measure.allocator import allocator_figures
 from lowtide.measure.profile import ProfileSettings, profile
+from lowtide.runtime.recording import record
 from tests.loops import Loop, assert_same, assert_trains_as_eager, batches, classifier, mlp, run, training
 
 CHECKS = {}
@@ -52,16 +53,6 @@ def scale(device):
 
 def wide(device, optimizer=torch.optim.AdamW):
     return on(device, mlp(256, 6, dropout=0.1), batches(3, 1024 * scale(device), 256), optimizer)
-
-
-def assert_refused(words, step, *args):
-    try:
-        step(*args)
-    except lowtide.CaptureError as error:
-        message = str(error)
-    else:
-        message = "it was not refused"
-    assert words in message, message
 
 
 @check
@@ -159,50 +150,142 @@ def host_inputs_checkpoints_and_items_work(device):
 
 
 @check
-def a_grad_scaler_scales_inside_the_step_and_is_refused_by_name_if_it_steps_there(device):
-    def make(inside=False, optimizer=torch.optim.AdamW):
-        loop, scaler = on(device, mlp(), batches(4), optimizer), torch.amp.GradScaler(device, growth_interval=2)
-        model, optimizer = loop.state
-
-        def update(_):
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
+def a_grad_scaler_steps_inside_the_step(device):
+    def make(optimizer):
+        loop = on(device, mlp(), batches(6), optimizer)
+        (model, optimizer), scaler = loop.state, torch.amp.GradScaler(device, 2.0**19, growth_interval=2)
 
         def step(x, y):
             with torch.autocast(device, torch.float16):
-                scaler.scale(functional.cross_entropy(model(x), y)).backward()
-            if inside:
-                update(0)
+                loss = functional.cross_entropy(model(x), y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            return scaler.get_scale()
 
-        return Loop(step, loop.state, loop.batches, update, scaler.get_scale)
+        loop.step = step
+        return loop
 
-    assert_trains_as_eager(make)
     for optimizer in (torch.optim.AdamW, partial(torch.optim.AdamW, fused=True)):
-        loop = make(inside=True, optimizer=optimizer)
-        assert_refused("GradScaler", lowtide.optimize(loop.step, *loop.state), *loop.batches[0])
+        assert_trains_as_eager(partial(make, optimizer))
 
 
 @check
-def a_recurrent_layer_is_refused_under_cudnn_and_works_without(device):
+def a_step_reads_values_branches_and_keeps_tensors(device):
     def make():
-        loop = on(device, nn.LSTM(32, 4), batches(rows=8))
+        loop, kept = on(device, mlp(256, 6, dropout=0.1), batches(6, 1024, 256)), []
+        (model, optimizer), generators = loop.state, loop.extra
+        loop.batches[3][1].fill_(-100)
+
+        def step(x, y):
+            hidden = model[:-1](x)
+            loss = functional.cross_entropy(model[-1](hidden), y)
+            kept.append((hidden[y > 2].sum(0).detach(), f"{loss:.4f}", loss.detach().cpu().numpy().tolist()))
+            if loss.isnan():
+                return None
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return float(loss.detach())
+
+        return Loop(step, loop.state, loop.batches, extra=lambda: (kept, generators()))
+
+    for budget in (None, "min"):
+        assert_trains_as_eager(make, budget=budget, timeout=0.3)
+
+
+@check
+def a_static_step_gives_eagers_bits(device):
+    assert assert_trains_as_eager(lambda: on(device, mlp(dropout=0.2), batches(5)), static=True).solves == 1
+
+
+@check
+def a_switch_inside_the_step_is_honoured(device):
+    def make():
+        loop = on(device, mlp(256), batches(3, 512, 256))
+        model, optimizer = loop.state
+
+        def loss_of(x, y):
+            torch.set_float32_matmul_precision("medium")
+            hidden = model[:6](x)
+            torch.set_float32_matmul_precision("highest")
+            return functional.cross_entropy(model[6:](hidden), y)
+
+        loop.step = training(optimizer, loss_of)
+        return loop
+
+    assert_trains_as_eager(make, budget="min")
+
+
+@check
+def a_recurrent_layer_works_with_and_without_cudnn(device):
+    def make():
+        loop = on(device, nn.LSTM(32, 4, 2), batches(rows=8))
         loop.step = training(loop.state[1], lambda x, y: functional.cross_entropy(loop.state[0](x)[0], y))
         return loop
 
+    for enabled in (True, False):
+        with torch.backends.cudnn.flags(enabled=enabled):
+            assert_trains_as_eager(make)
+
+
+@check
+def work_on_another_stream_gives_eagers_bits(device):
+    def make():
+        loop, side = on(device, mlp(), batches()), torch.cuda.Stream()
+        model, optimizer = loop.state
+
+        def loss_of(x, y):
+            doubled = x * 2
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                noisy = doubled + x.flip(0)
+            torch.cuda.current_stream().wait_stream(side)
+            return functional.cross_entropy(model(noisy), y)
+
+        loop.step = training(optimizer, loss_of)
+        return loop
+
     if device == "cuda":
-        loop = make()
-        assert_refused("cuDNN", lowtide.optimize(loop.step, *loop.state), *loop.batches[0])
-    with torch.backends.cudnn.flags(enabled=False):
         assert_trains_as_eager(make)
+
+
+@check
+def a_triton_kernel_gets_real_bytes(device):
+    def make():
+        from tests.device.triton_kernels import Squared
+
+        loop = on(device, mlp(), batches())
+        model, optimizer = loop.state
+        loop.step = training(
+            optimizer, lambda x, y: functional.cross_entropy(model[3:](Squared.apply(model[:3](x))), y)
+        )
+        return loop
+
+    if device == "cuda":
+        assert_trains_as_eager(make)
+
+
+@check
+def a_language_model_gives_eagers_bits(device):
+    def make():
+        import transformers
+
+        sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 2}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, use_cache=False, **sizes))
+        masks = [(torch.arange(256) < length).expand(8, -1).long() for length in (256, 200, 256, 100)]
+        loop = on(device, model.bfloat16(), [(torch.randint(512, (8, 256)), mask) for mask in masks])
+        loop.step = training(loop.state[1], lambda ids, mask: model(ids, mask, labels=ids).loss)
+        return loop
+
+    assert_trains_as_eager(make, budget="min")
 
 
 @check
 def a_profile_has_times_workspaces_and_both_bandwidths(device):
     x = torch.ones(1024, 2048, device=device)
-    costs = profile(
-        capture(lambda x: (x.softmax(1), x[:, ::2].softmax(1)), (), (x,), {}).graph, ProfileSettings(device)
-    )
+    costs = profile(record(lambda x: (x.softmax(1), x[:, ::2].softmax(1)), (), (x,), {}), ProfileSettings(device))
     whole, strided = costs.operators
     assert (costs.basis, costs.device, costs.transfers.overlap) == ("measured", device, device == "cuda")
     assert 0 <= strided.workspace_bytes - whole.workspace_bytes - x.nbytes // 2 <= MIB  # its hidden copy
@@ -236,9 +319,11 @@ def one_rank_runs_its_collectives_on_the_devices_backend(device):
         distributed.destroy_process_group()
 
 
-def main(device):
+def main(device, *words):
     failures = 0
     for name, function in CHECKS.items():
+        if words and not any(word in name for word in words):
+            continue
         try:
             with deterministic():
                 function(device)
@@ -250,4 +335,4 @@ def main(device):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(*sys.argv[1:]))

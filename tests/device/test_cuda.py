@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 import lowtide
 from lowtide import private
@@ -14,9 +13,10 @@ from lowtide.core.costs import Transfers
 from lowtide.core.errors import CaptureError, InputError
 from lowtide.device import cuda, find
 from lowtide.device.cpu import Cpu
+from lowtide.ir.scratch import takes_any_data
 from lowtide.measure.allocations import traced
-from lowtide.measure.operators import takes_any_data
 from lowtide.measure.profile import ProfileSettings
+from lowtide.runtime.recording import record
 from tests.device import checks
 from tests.loops import assert_same, assert_trains_as_eager, batches, classifier, mlp, snapshot
 
@@ -31,7 +31,7 @@ def test_on_a_gpu(name):
         checks.CHECKS[name]("cuda")
 
 
-@pytest.mark.parametrize("word", ["grad_scaler", "allocators_figures"])
+@pytest.mark.parametrize("word", ["grad_scaler", "allocators_figures", "reads_values", "static", "switch"])
 def test_on_the_cpu(word):
     (function,) = (function for name, function in checks.CHECKS.items() if word in name)
     function("cpu")
@@ -143,60 +143,20 @@ def test_a_recomputed_batch_norm_updates_copies_of_its_running_statistics(stream
     assert any(f"\n  {at} " in str(step.plan).partition("Recomputed")[2] for at in (1, 4, 7))
 
 
-@pytest.fixture
-def fake(monkeypatch):
-    """Makes tensors that take CUDA's branches in PyTorch. Autograd would want a driver, so there is no backward."""
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(torch.cuda, "init", lambda: None)
-        monkeypatch.setattr(torch.cuda, "default_generators", (torch.Generator(),) * 2)
-    with private.FakeTensorMode() as mode:
-        pass
-    return lambda *shape, index=0: private.FakeTensor(
-        mode, torch.empty(shape, device="meta"), torch.device("cuda", index)
-    )
-
-
-@pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="this PyTorch has no cuDNN")
-def test_cudas_own_kernels_are_recorded_with_their_hidden_effects(fake):
-    def function(x, weight, mean, variance, host):
-        y, *saved, reserve = torch.cudnn_batch_norm(x, weight, weight, mean, variance, True, 0.1, 1e-5)
-        back = torch.ops.aten.cudnn_batch_norm_backward(x, y, weight, mean, variance, *saved, 1e-5, reserve)[0]
-        return (functional.dropout(back) * host).softmax(-1).to("cpu", non_blocking=True)
-
-    recording = capture(function, (), (fake(4, 3, 10, 11), fake(3), fake(3), fake(3), torch.ones(())), {})
-    graph = recording.graph
-    norm, back, dropout, _, softmax, copy = graph.operators
-    assert (graph.device, graph.alignment_bytes, set(graph.sizes_bytes)) == ("cuda:0", 512, {0, 512, 1536, 5632})
-    assert (norm.call["first_run_only"], norm.once, back.once) == ([3, 4], False, False)
-    assert recording.draws.generators[recording.draws.source[2]] is torch.cuda.default_generators[0]
-    assert (dropout.target, softmax.overwrites) == ("aten.native_dropout.default", None)
-    assert not copy.call["kwargs"]["non_blocking"]
-    assert [graph.storages[graph.values[op.makes[0]]].spillable for op in (softmax, copy)] == [True, False]
-
-
-@needs_no_gpu
-def test_two_gpus_in_one_step_are_refused(fake):
-    with pytest.raises(CaptureError, match="both cuda:0 and cuda:1"):
-        capture(lambda x, y: None, (), (fake(1), fake(1, index=1)), {})
-
-
-def test_with_no_gpu_attention_is_assumed_to_keep_no_scores_and_cudnn_is_refused_as_on_one():
+def test_with_no_gpu_attention_is_assumed_to_keep_no_scores_and_cudnns_recurrent_layers_are_refused():
     loop = classifier(nn.TransformerEncoderLayer(8, 1, 8), data=[(torch.ones(500, 8), torch.zeros(500, dtype=int))])
-    record = partial(capture, loop.step, loop.state, loop.batches[0], {})
-    assert max(record(device="cuda").graph.sizes_bytes) < 500 * 500 <= max(record().graph.sizes_bytes)
+    graph = partial(record, loop.step, loop.state, loop.batches[0], {})
+    assert max(graph(device="cuda").sizes_bytes) < 500 * 500 <= max(graph().sizes_bytes)
     with pytest.raises(CaptureError, match="cuDNN's recurrent"):
-        capture(lstm := nn.LSTM(2, 2), (lstm,), (torch.ones(3, 2),), {}, device="cuda")
-    without = torch.backends.cudnn.flags(enabled=False)(functional.conv1d)
-    with pytest.raises(CaptureError, match="cuDNN's flags"):
-        capture(without, (), (torch.ones(1, 1, 3), torch.ones(1, 1, 3)), {}, device="cuda")
+        record(lstm := nn.LSTM(2, 2), (lstm,), (torch.ones(3, 2),), {}, device="cuda")
 
 
 def test_a_kernel_that_scratch_data_could_make_assert_is_not_run_on_a_gpu():
     def function(x, mask, index):
         return x.sin(), x.masked_fill(mask, 0), x[index], x.masked_scatter(mask, x[:1])
 
-    graph = capture(function, (), (torch.ones(4), torch.ones(4, dtype=bool), torch.zeros(2, dtype=int)), {}).graph
-    assert [takes_any_data(operator) for operator in graph.operators] == [True, True, True, False]
+    graph = record(function, (), (torch.ones(4), torch.ones(4, dtype=bool), torch.zeros(2, dtype=int)), {})
+    assert [takes_any_data(each.target, each.call) for each in graph.operators] == [True, True, True, False]
 
 
 def test_clipping_on_a_gpu_is_recorded_with_eagers_foreach_kernels():
@@ -204,10 +164,5 @@ def test_clipping_on_a_gpu_is_recorded_with_eagers_foreach_kernels():
         model(x).sum().backward()
         return nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
-    graph = capture(step, (model := nn.Linear(4, 4),), (torch.ones(2, 4),), {}, device="cuda").graph
+    graph = record(step, (model := nn.Linear(4, 4),), (torch.ones(2, 4),), {}, device="cuda")
     assert {"aten._foreach_norm.Scalar", "aten._foreach_mul_.Tensor"} <= {each.target for each in graph.operators}
-
-
-def test_a_wait_for_another_stream_is_refused(fake):
-    with pytest.raises(CaptureError, match="wait_stream cannot be replayed"):
-        capture(lambda x: (x + 1, torch.cuda.Stream.wait_stream(None, None)), (), (fake(1),), {})

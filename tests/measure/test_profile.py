@@ -12,10 +12,11 @@ from lowtide.device.cpu import Cpu
 from lowtide.measure.allocations import FOREVER, Allocation, arrange, traced
 from lowtide.measure.profile import ProfileSettings, profile
 from lowtide.measure.rates import Rates
+from lowtide.runtime.recording import record
 
 
 def graph_of(function, *args):
-    return capture(function, (), args, {}).graph
+    return record(function, (), args, {})
 
 
 def test_a_hidden_copy_is_measured_as_workspace():

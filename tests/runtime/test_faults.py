@@ -101,7 +101,7 @@ def test_state_is_away_while_a_new_shape_is_profiled_and_back_after_ctrl_c(spill
         sizes.extend(parameter.untyped_storage().nbytes() for parameter in loop.state[0].parameters())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("lowtide.runtime.prepare.profile", interrupted_profile)
+    monkeypatch.setattr("lowtide.planning.planner.profile", interrupted_profile)
     with pytest.raises(KeyboardInterrupt):
         step(*(part[:7] for part in loop.batches[1]))
     assert set(sizes) == {0}

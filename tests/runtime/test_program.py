@@ -16,7 +16,7 @@ from torch.nn import functional
 
 import lowtide
 from lowtide.device.arena import arena
-from lowtide.runtime import prepare
+from lowtide.planning import planner
 from tests.loops import Loop, assert_trains_as_eager, batches, classifier, mlp, training
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -130,8 +130,8 @@ def test_a_stored_plan_is_reused_and_a_damaged_one_is_made_again(tmp_path, monke
     monkeypatch.setattr("lowtide.formats.files.cache_folder", lambda _: tmp_path)
     first = assert_trains_as_eager(classifier, budget="80%")
     with monkeypatch.context() as patch:
-        patch.delattr(prepare, "profile")
-        patch.delattr(prepare, "make_plan")
+        patch.delattr(planner, "profile")
+        patch.delattr(planner, "make_plan")
         assert assert_trains_as_eager(classifier, budget="80%").plan == first.plan
     for path in tmp_path.iterdir():
         path.write_text(path.read_text()[:200])
@@ -192,13 +192,14 @@ def test_without_a_compiler_it_warns_once_and_still_trains_as_eager():
     done = in_fresh_process(
         """
         import pathlib, tempfile
-        from lowtide.device import arena
+        from lowtide.device import compiler
         from tests.loops import assert_trains_as_eager, classifier
         with tempfile.TemporaryDirectory() as empty:
-            arena.cache_folder = lambda _: pathlib.Path(empty)
+            compiler.cache_folder = lambda _: pathlib.Path(empty)
             print(assert_trains_as_eager(classifier, budget="min", spill=True).plan)
         """,
         CXX="no-such-compiler",
     )
     assert done.stderr.count("lowtide has no arena") == 1
+    assert done.stderr.count("lowtide follows steps in Python") == 1
     assert "live bytes only" in done.stdout

@@ -154,15 +154,17 @@ def views(item: Any) -> Iterator[View]:
 
 def with_views(call: AnyCall, convert: Callable[[View], Any]) -> AnyCall:
     """The same call with each view converted, arguments before results."""
+    return replace(call, **{field.name: _converted(getattr(call, field.name), convert) for field in fields(call)})
 
-    def converted(item: Any) -> Any:
-        if isinstance(item, View):
-            return convert(item)
-        if isinstance(item, Member):
-            return item._replace(parameter=converted(item.parameter), gradient=converted(item.gradient))
-        return tuple(map(converted, item)) if isinstance(item, tuple) else item
 
-    return replace(call, **{field.name: converted(getattr(call, field.name)) for field in fields(call)})
+def _converted(item: Any, convert: Callable[[View], Any]) -> Any:
+    """A recursive closure would be a reference cycle, and keep the step's tensors alive. Autograd counts references."""
+    if isinstance(item, View):
+        return convert(item)
+    if isinstance(item, Member):
+        parameter, gradient = _converted((item.parameter, item.gradient), convert)
+        return item._replace(parameter=parameter, gradient=gradient)
+    return tuple([_converted(part, convert) for part in item]) if isinstance(item, tuple) else item
 
 
 def cost_key(target: str, call: Call | None) -> str:

@@ -6,6 +6,7 @@ from lowtide.core.costs import ROOFLINES, estimate
 from lowtide.core.graph import COLLECTIVE
 from lowtide.core.simulate import eager_plan
 from lowtide.measure.profile import ProfileSettings, profile
+from lowtide.runtime.recording import record
 from tests.loops import batches, classifier
 
 WIDTHS = (32, 512, 1024, 512, 16)
@@ -14,7 +15,7 @@ WIDTHS = (32, 512, 1024, 512, 16)
 def graph_for(ranks):
     model = nn.Sequential(nn.BatchNorm1d(32), *map(nn.Linear, WIDTHS, WIDTHS[1:]))
     loop = classifier(model, lambda parameters: torch.optim.SGD(parameters, 0.1), batches(1, rows=8))
-    return capture(loop.step, loop.state, loop.batches[0], {}, ranks=ranks).graph, model
+    return record(loop.step, loop.state, loop.batches[0], {}, ranks=ranks), model
 
 
 def test_a_plain_model_is_captured_as_one_rank_with_no_process_group():

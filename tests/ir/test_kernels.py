@@ -1,10 +1,12 @@
 import pytest
 import torch
-from lowtide.capture.calls import find_operator
-from lowtide.capture.kernels import WRITERS, overwritable
 
+from lowtide.ir.kernels import WRITERS
+from lowtide.ir.tensors import find_operator
 from lowtide.measure.allocations import traced
 from lowtide.measure.profile import ProfileSettings, profile
+from lowtide.rewrite.overwrites import overwritable
+from lowtide.runtime.recording import record
 
 
 def arguments_for(operator, dtype):
@@ -24,7 +26,8 @@ def test_writing_over_an_input_keeps_the_bits_and_needs_no_copy(target, dtype):
     operator, writer = find_operator(target), find_operator(WRITERS[target])
     args = arguments_for(operator, dtype)
     expected, plain = traced(lambda: operator(*args))
-    donors = [at for at in overwritable(operator, args, torch.device("cpu")) if torch.is_tensor(args[at])]
+    (recorded,) = record(operator, (), args, {}).operators
+    donors = [at for at in overwritable(target, recorded.call, "cpu") if torch.is_tensor(args[at])]
     assert donors
     for at in donors:
         copies = [item.clone() if torch.is_tensor(item) else item for item in args]
@@ -37,7 +40,7 @@ def test_writing_over_an_input_keeps_the_bits_and_needs_no_copy(target, dtype):
 
 def test_the_gradient_of_a_layer_norm_is_recorded_with_its_real_layout():
     norm, x = torch.nn.LayerNorm(8), torch.randn(8, 5, 3).permute(2, 1, 0).requires_grad_()
-    graph, known = capture(lambda x: torch.autograd.grad(norm(x * 2), x, x.detach()), (norm,), (x,), {}).graph, {}
+    graph, known = record(lambda x: torch.autograd.grad(norm(x * 2), x, x.detach()), (norm,), (x,), {}), {}
     profile(graph, ProfileSettings(transfers=False), known)
     assert any("layer_norm_backward" in key for key in known)
     assert not any(found.real_results for found in known.values())
@@ -45,7 +48,7 @@ def test_the_gradient_of_a_layer_norm_is_recorded_with_its_real_layout():
 
 def flops_of(model, *args):
     with torch.no_grad():
-        return sum(operator.flops for operator in capture(model, (model,), args, {}).graph.operators)
+        return sum(operator.flops for operator in record(model, (model,), args, {}).operators)
 
 
 def test_fused_layers_count_the_work_of_their_products():
@@ -60,5 +63,5 @@ def test_the_backward_of_a_view_belongs_to_the_module_that_took_it():
             return x[0]
 
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), First())
-    graph = capture(lambda x: model(x).sum().backward(), (model,), (torch.ones(2, 4),), {}).graph
+    graph = record(lambda x: model(x).sum().backward(), (model,), (torch.ones(2, 4),), {})
     assert [each.module for each in graph.operators if "select_backward" in each.target] == ["1"]

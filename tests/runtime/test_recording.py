@@ -9,11 +9,12 @@ from lowtide.core.costs import estimate
 from lowtide.core.graph import Phase, Role
 from lowtide.core.simulate import eager_plan
 from lowtide.measure.allocations import traced
+from lowtide.runtime.recording import record
 from tests.loops import batches, classifier, mlp
 
 
 def graph_of(function, *args, state=()):
-    return capture(function, state, args, {}).graph
+    return record(function, state, args, {})
 
 
 def test_views_are_free_and_a_write_makes_the_next_version():
@@ -68,4 +69,4 @@ def test_constants_can_be_read_in_python():
         dropped = torch.rand([]) < 0.0
         return None if dropped else functional.pad(x, (0, int(lengths.max()) + lengths.tolist()[0]))
 
-    assert capture(function, (), (torch.ones(2),), {}).result.layout.shape == (7,)
+    assert graph_of(function, torch.ones(2)).operators[-1].call.results[0].layout.shape == (7,)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.runtime.ranks import SCENARIOS
+from tests.distributed.ranks import SCENARIOS
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def outcomes(tmp_path_factory):
         port = probe.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     done = subprocess.run(
-        [sys.executable, *launch, "-m", "tests.runtime.ranks", folder],
+        [sys.executable, *launch, "-m", "tests.distributed.ranks", folder],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         cwd=Path(__file__).parents[2],
         capture_output=True,

@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
-from lowtide.capture import reducer
 from lowtide.core.describe import as_json
 from lowtide.device.arena import arena
+from lowtide.distributed import reducer
 from tests.loops import Loop, assert_same, assert_trains_as_eager, batches, classifier, mlp, snapshot, training
 
 RANK = int(os.environ.get("RANK", 0))
