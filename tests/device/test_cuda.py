@@ -1,6 +1,7 @@
 """The GPU's checks, which skip without one, and all of the CUDA path that can be tried with none."""
 
 import ctypes
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -8,7 +9,6 @@ import torch
 from torch import nn
 
 import lowtide
-from lowtide import private
 from lowtide.core.costs import Transfers
 from lowtide.core.errors import CaptureError, InputError
 from lowtide.device import cuda, find
@@ -44,25 +44,29 @@ def test_cuda_is_refused_before_any_work_where_there_is_none(ask):
         ask("cuda")
 
 
-class LateStream(private.TorchDispatchMode):
+class LateStream:
     """Stands for both streams. A copy happens as late as its fence allows, and until then its target holds NaNs."""
 
     device = "cpu"
 
     def __init__(self):
-        super().__init__()
         self.queue, self.done, self.longest, self.waited = [], 0, 0, False
 
     def wait_stream(self, _):
         self.waited = True
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func is torch.ops.aten.copy_.default and args[2] and self.waited
-        to, source = (tensor.untyped_storage() for tensor in args[:2])
+    @contextmanager
+    def current(self):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.Tensor, "copy_", lambda *args, **kwargs: self.copy(*args, **kwargs), raising=False)
+            yield
+
+    def copy(self, *tensors, non_blocking):
+        assert non_blocking and self.waited
+        to, source = (tensor.untyped_storage() for tensor in tensors)
         ctypes.memset(to.data_ptr(), 255, to.nbytes())
         self.queue.append((to, source, to.nbytes()))
         self.longest, self.waited = max(self.longest, len(self.queue)), False
-        return args[0]
 
     def record_event(self):
         return self.done + len(self.queue)
@@ -94,7 +98,7 @@ def stream(monkeypatch):
         return torch.frombuffer(bytearray(*size), dtype=torch.uint8) if pin_memory else empty(*size, **options)
 
     monkeypatch.setattr(torch, "empty", pinned)
-    monkeypatch.setattr(torch.cuda, "stream", lambda chosen: chosen)
+    monkeypatch.setattr(torch.cuda, "stream", LateStream.current)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
     monkeypatch.setattr(find, "_device", Queued)
     monkeypatch.setattr("lowtide.measure.profile.measure_transfers", lambda _: Transfers(5e10, 5e10, overlap=True))

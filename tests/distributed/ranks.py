@@ -249,12 +249,51 @@ def a_refusal_on_one_rank_ends_the_call_on_all_and_plain_ddp_can_go_on():
         for batch in loop.batches:
             loop.step(*batch)
         if refuse:
-            branching = lambda x, y: (RANK and x.sum() > 0) or loop.step(x, y)  # noqa: E731
-            step = lowtide.optimize(branching, *loop.state, timeout=1)
-            assert_refused(loop, step, lowtide.CaptureError, "ranks.py.*needs a tensor's value")
+            branching = lambda x, y: (RANK and x.sum() > 1e9) or loop.step(x, y)  # noqa: E731
+            step = lowtide.optimize(branching, *loop.state, timeout=1, static=True)
+            assert_refused(loop, step, lowtide.CaptureError, "ranks.py.*reads a tensor's value")
         return snapshot(loop, [loop.step(*batch) for batch in loop.batches])
 
     assert_same(train(refuse=True), train(refuse=False))
+
+
+@scenario
+def plain_ddp_with_sparse_embeddings_goes_on_after_a_refusal():
+    def train(refuse):
+        loop = wrapped(lambda: nn.Sequential(nn.Embedding(50, 8, sparse=True), nn.Linear(8, 4)), torch.optim.SGD)
+        loop.batches = [(torch.randint(50, (9,)), torch.randint(4, (9,))) for _ in range(3)]
+        if refuse:
+            assert_refused(loop, planned(loop), lowtide.CaptureError, "sparse embeddings")
+        return snapshot(loop, [loop.step(*batch) for batch in loop.batches])
+
+    assert_same(train(refuse=True), train(refuse=False))
+
+
+@scenario
+def ranks_read_values_and_gather_inside_the_step():
+    def make():
+        loop = wrapped(normed, count=4)
+        ddp, optimizer = loop.state
+
+        def step(x, y):
+            loss = functional.cross_entropy(ddp(x), y)
+            text = f"{loss:.3f}" if RANK else ""
+            loss.backward()
+            losses = [torch.empty(1), torch.empty(1)]
+            distributed.all_gather(losses, loss.detach().view(1))
+            if nn.utils.clip_grad_norm_(ddp.parameters(), 1.0).isfinite():
+                optimizer.step()
+            optimizer.zero_grad()
+            return text, losses
+
+        return Loop(step, loop.state, loop.batches)
+
+    assert_trains_as_eager(make)
+
+
+@scenario
+def a_static_step_averages_and_broadcasts_at_every_call():
+    assert_trains_as_eager(lambda: wrapped(normed, count=5), static=True)
 
 
 @scenario
@@ -266,9 +305,6 @@ def what_cannot_be_planned_is_refused_by_name():
     loop = wrapped()
     ddp, optimizer = loop.state
     refused("Pass the wrapper, not its .module", loop, state=(ddp.module, optimizer))
-    refused("collective c10d.allgather", loop, lambda x, y: distributed.all_gather([x * 1, x * 1], x))
-    synced = nn.modules._functions.SyncBatchNorm.apply  # the module itself refuses the CPU
-    refused("SyncBatchNorm's", loop, lambda x, y: synced(x, None, None, None, None, 1e-5, 0.1, ddp.process_group, 2))
     with ddp.join(enable=True):
         refused("Join", loop)
     refused("find_unused_parameters=True", wrapped(Heads))
@@ -298,12 +334,19 @@ def sharding_is_refused_by_name():
             lowtide.optimize(model)
 
 
+def any_number_of_ranks_get_the_bits_of_ddp():
+    for options in ({}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}, {"bucket_cap_mb": None}):
+        make = partial(wrapped, lambda: nn.Sequential(mlp(depth=3)[:-1], normed()), count=4, **options)
+        assert_trains_as_eager(make, timeout=0.2)
+    assert_trains_as_eager(make, timeout=0.2, static=True)
+
+
 def main(folder, names):
     distributed.init_process_group("gloo", timeout=timedelta(seconds=200))
     outcomes = {}
     for name in names or SCENARIOS:
         try:
-            SCENARIOS[name]()
+            globals()[name]()
             outcomes[name] = "passed"
         except BaseException:
             outcomes[name] = traceback.format_exc()

@@ -45,7 +45,7 @@ def test_files_of_version_1_for_one_rank_on_a_gpu_open_whole():
     [
         (lambda text: text[:-40], "cut off"),
         (lambda text: "", "cut off"),
-        (lambda text: text.replace('"version": 1', '"version": 99'), "version 99"),
+        (lambda text: text.replace('"version": 2', '"version": 99'), "version 99"),
         (lambda text: text.replace("lowtide.graph", "lowtide.plan"), "not a lowtide graph"),
         (lambda text: text.replace('"size_bytes": 256', '"size_bytes": "x"', 1), r"storages\[0\].size_bytes is 'x'"),
         (lambda text: text.replace('"once"', '"twice"'), "unknown key 'twice'"),

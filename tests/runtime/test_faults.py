@@ -1,7 +1,9 @@
 """A fault in mid-step loses nothing."""
 
+import copy
 import errno
 import os
+import signal
 import threading
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from torch import nn
 import lowtide
 from lowtide.device.arena import arena
 from lowtide.device.spill import FileStore
-from tests.loops import assert_same, batches, classifier, mlp, snapshot
+from tests.loops import assert_same, batches, classifier, mlp, snapshot, training
 
 
 @pytest.fixture
@@ -67,44 +69,64 @@ def test_a_full_disk_is_named_and_loses_nothing(spilling, tmp_path, monkeypatch)
     assert_same(snapshot(loop), before)
 
 
-def test_ctrl_c_among_the_updates_says_how_many_were_applied(spilling, tmp_path, monkeypatch):
+def test_ctrl_c_among_the_updates_waits_until_the_step_is_complete(spilling, tmp_path, monkeypatch):
+    loop, step = spilling
+    twin = copy.deepcopy(loop.state)
+    with torch.random.fork_rng():
+        training(twin[1], lambda x, y: nn.functional.cross_entropy(twin[0](x), y))(*loop.batches[1])
+    update = torch.optim.Adam.step.__wrapped__
+    monkeypatch.setattr(
+        torch.optim.Adam.step, "__wrapped__", lambda self: (signal.raise_signal(signal.SIGINT), update(self))
+    )
+    with pytest.raises(KeyboardInterrupt):
+        step(*loop.batches[1])
+    assert_all_is_normal(loop, tmp_path)
+    assert all(map(torch.equal, loop.state[0].parameters(), twin[0].parameters()))
+    assert all(parameter.grad is None for parameter in loop.state[0].parameters())
+
+
+def test_a_fault_among_the_updates_says_how_many_were_applied(spilling, tmp_path, monkeypatch):
     loop, step = spilling
     model, _ = loop.state
     before = [p.detach().clone() for p in model.parameters()]
-    update, read, calls, interrupted = torch.optim.Adam.step, FileStore.read, iter(range(3)), []
+    update, read, updated, faults = torch.optim.Adam.step.__wrapped__, FileStore.read, [], []
 
-    def interrupting_update(self):
-        if next(calls, None) is None:
-            interrupted.append(True)
-            raise KeyboardInterrupt
+    def failing_update(self):
+        if updated:
+            faults.append(True)
+            raise MemoryError
+        updated.extend(self.param_groups[0]["params"])
         update(self)
 
-    def interrupting_read(*args):
-        if len(interrupted) == 1:  # a second Ctrl-C, while state is on its way back
-            interrupted.append(True)
-            raise KeyboardInterrupt
+    def failing_read(*args):
+        if len(faults) == 1:  # a second fault, while state is on its way back
+            faults.append(True)
+            raise OSError("once")
         read(*args)
 
-    monkeypatch.setattr(torch.optim.Adam, "step", interrupting_update)
-    monkeypatch.setattr(FileStore, "read", interrupting_read)
-    with pytest.raises(KeyboardInterrupt, match=f"3 of {len(before)} optimizer updates had been applied"):
+    monkeypatch.setattr(torch.optim.Adam.step, "__wrapped__", failing_update)
+    monkeypatch.setattr(FileStore, "read", failing_read)
+    with pytest.raises((MemoryError, OSError), match=f"of {len(before)} optimizer updates had been applied"):
         step(*loop.batches[1])
     assert_all_is_normal(loop, tmp_path)
-    assert sum(not torch.equal(old, new) for old, new in zip(before, model.parameters(), strict=True)) == 3
+    assert sum(not torch.equal(old, new) for old, new in zip(before, model.parameters(), strict=True)) == len(updated)
 
 
 def test_state_is_away_while_a_new_shape_is_profiled_and_back_after_ctrl_c(spilling, tmp_path, monkeypatch):
     loop, step = spilling
-    before, sizes = snapshot(loop), []
+    before, away = snapshot(loop), []
 
     def interrupted_profile(*_):
-        sizes.extend(parameter.untyped_storage().nbytes() for parameter in loop.state[0].parameters())
+        for parameter in loop.state[0].parameters():
+            with pytest.raises(RuntimeError, match="no data"):
+                parameter.data_ptr()
+            away.append(parameter)
         raise KeyboardInterrupt
 
     monkeypatch.setattr("lowtide.planning.planner.profile", interrupted_profile)
     with pytest.raises(KeyboardInterrupt):
         step(*(part[:7] for part in loop.batches[1]))
-    assert set(sizes) == {0}
+    assert away
     assert_all_is_normal(loop, tmp_path)
     assert_same(snapshot(loop), before)
 

@@ -1,24 +1,25 @@
-"""Python state around a step is never frozen: a change brings a new plan, and nothing else does."""
+"""A step's Python runs once at every call, so it sees all state as eager does."""
 
+import contextlib
 import contextvars
 import functools
 import itertools
+import queue
 import random
 import types
-import warnings
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torchvision import tv_tensors
+from torchvision.transforms.v2.functional import horizontal_flip
 
 import lowtide
-from lowtide.runtime import step as step_module
 from tests.loops import Loop, assert_trains_as_eager, batches, classifier, mlp, training
 
 SCALE = 1.0
-pytestmark = pytest.mark.filterwarnings("ignore:lowtide keeps planning")
 
 
 class Scaled(nn.Module):
@@ -221,44 +222,74 @@ def test_python_state_is_followed(make):
     assert_trains_as_eager(make)
 
 
-def counted(function):
-    """The function, and a way to learn how often it ran that a plan cannot see."""
-    calls = itertools.count()
-
-    def wrapper(*args):
-        next(calls)
-        return function(*args)
-
-    return wrapper, lambda: next(calls)
+def test_batches_come_from_an_iterator_or_a_queue():
+    waiting, loader = queue.Queue(), iter(torch.utils.data.DataLoader(torch.arange(1.0, 7), batch_size=1))
+    step = lowtide.optimize(lambda: sum(itertools.islice(loader, 2)) * waiting.get())
+    for number in (1, 10, 100):
+        waiting.put(torch.tensor(number))
+    assert [step().item() for _ in range(3)] == [3, 70, 1100]
+    assert step.solves == 1
 
 
-def test_a_schedule_and_an_unread_counter_bring_no_new_plan():
-    class Trainer:
-        def __init__(self):
-            self.loop, self.steps_done = classifier(optimizer=torch.optim.AdamW), 0
+def test_a_schedule_a_counter_a_log_and_changing_numbers_bring_no_new_plan():
+    def make():
+        loop, log = classifier(optimizer=torch.optim.AdamW, data=batches(8)), []
+        model, optimizer = loop.state
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+        random.seed(0)
 
-        def step(self, x, y):
-            return self.loop.step(x, y)
+        def step(x, y):
+            share = random.betavariate(2, 2)
+            loss = functional.cross_entropy(model(torch.lerp(x, x.flip(0), share)), y, label_smoothing=share / 9)
+            (loss / (len(log) + 2)).backward()
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            log.append(loss.detach() + torch.tensor(share))
 
-    trainer = Trainer()
-    function, runs = counted(trainer.step)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(trainer.loop.state[1], 0.1, total_steps=9)
-    step = lowtide.optimize(function, *trainer.loop.state)
-    for _ in range(8):
-        step(*trainer.loop.batches[0])
-        schedule.step()
-        trainer.steps_done += 1
-    assert runs() == 1
+        return Loop(step, loop.state, loop.batches, extra=lambda: log)
+
+    assert assert_trains_as_eager(make, budget="min").solves == 1
 
 
-@pytest.mark.parametrize("length", [0, 30_000])
-def test_a_log_that_is_only_appended_to_brings_no_new_plan(length):
-    history = [0.0] * length
-    function, runs = counted(lambda x: history.append(x.sum().item()))
-    step = lowtide.optimize(function)
-    for number in range(3):
-        step(torch.full((2,), float(number)))
-    assert (history[length:], runs()) == ([0, 2, 4], 1)
+def test_the_step_sees_its_own_arguments():
+    boxes = tv_tensors.BoundingBoxes(torch.tensor([[1.0, 2, 5, 6]]), format="XYXY", canvas_size=(20, 20))
+    flipped = lowtide.optimize(horizontal_flip)(boxes)
+    assert (type(flipped), flipped.tolist()) == (tv_tensors.BoundingBoxes, [[15, 2, 19, 6]])
+    assert lowtide.optimize(lambda given: given is boxes)(boxes)
+
+
+def test_overlapping_arguments_are_written_as_in_eager():
+    def function(a, b):
+        tripled = b * 3
+        return (a.mul_(2) + tripled) * b.sum()
+
+    step, first, second = lowtide.optimize(function), torch.ones(4), torch.ones(4)
+    assert (step(first[:2], first[2:]).tolist(), step(second[:2], second[1:3]).tolist()) == ([10, 10], [15, 15])
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda: torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        lambda: torch.autocast("cpu", torch.bfloat16, cache_enabled=False),
+        lambda: torch.autograd.graph.saved_tensors_hooks(lambda x: x.bfloat16(), lambda x: x.float()),
+        lambda: torch.autograd.graph.save_on_cpu(),
+    ],
+)
+def test_a_context_inside_the_step_takes_effect_at_the_calls_that_enter_it(context):
+    def make():
+        model, calls = nn.Conv2d(8, 8, 3, padding=1), itertools.count()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def loss_of(x):
+            with context() if next(calls) % 2 else contextlib.nullcontext():
+                hidden = model(model(x).sin())
+            return model(hidden.float()).square().mean()
+
+        return Loop(training(optimizer, loss_of), (model, optimizer), [(torch.randn(4, 8, 16, 16),)] * 4)
+
+    assert_trains_as_eager(make, budget="min", timeout=0.2)
 
 
 def test_a_global_hook_that_is_added_later_takes_effect():
@@ -268,17 +299,12 @@ def test_a_global_hook_that_is_added_later_takes_effect():
         assert step(torch.ones(1)).item() == 3
 
 
-def test_varying_shapes_warn_once_by_name_and_old_plans_are_dropped(monkeypatch):
-    monkeypatch.setattr(step_module, "MAX_PLANS", 3)
-    function, runs = counted(lambda batch: batch["x"].sin())
-    step = lowtide.optimize(function)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for rows in (*range(1, 9), 8, 7, 6, 1):
-            step({"x": torch.ones(rows)})
-    (warning,) = caught
-    assert "the shape of args[0]['x'] varies" in str(warning.message)
-    assert runs() == 9
+def test_shapes_that_keep_changing_warn_once_and_old_plans_are_dropped(monkeypatch):
+    monkeypatch.setattr("lowtide.runtime.programs.MAX_PROGRAMS", 3)
+    step = lowtide.optimize(lambda x: x.sin())
+    with pytest.warns(UserWarning, match="shapes keep changing") as caught:
+        found = [step(torch.ones(rows)).shape for rows in (*range(1, 15), 1)]
+    assert (len(caught), found[-2:], step.solves) == (1, [(14,), (1,)], 14)
 
 
 def test_arguments_that_come_to_share_memory_get_their_own_plan():

@@ -1,7 +1,5 @@
 """What cannot be planned is refused by name, with the user's line, and with all state as it was."""
 
-import math
-import queue
 import re
 import signal
 
@@ -10,7 +8,7 @@ import torch
 from torch import nn
 
 import lowtide
-from tests.loops import Loop, assert_same, batches, classifier, mlp, snapshot
+from tests.loops import assert_same, batches, classifier, mlp, snapshot
 
 
 def normed():
@@ -20,62 +18,71 @@ def normed():
     return loop
 
 
+class Wrapped(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *args):
+        return NotImplemented
+
+
+WRAPPED = torch.Tensor._make_wrapper_subclass(Wrapped, ())
+
+
 def swallowed(loss):
     try:
-        return bool(loss > 0)
+        return torch.utils.dlpack.to_dlpack(loss) and loss * WRAPPED
     except Exception:  # noqa: BLE001
-        return False
-
-
-ITEMS = iter(range(100))
-STRAY = torch.optim.SGD(nn.Linear(1, 1).parameters())
-OLD = nn.Linear(1, 1)(torch.ones(1))
+        return None
 
 
 @pytest.mark.parametrize(
-    ("misdeed", "cause"),
+    ("misdeed", "options", "cause"),
     [
-        (lambda loss: 1 if loss > 0 else 2, "torch.where"),
-        (lambda loss: 1 if loss.item() > 0 else 2, "read from a tensor"),
-        (lambda loss: math.exp(loss.item()), "read from a tensor"),
-        (lambda loss: print(f"{loss.item():.2f}"), "read from a tensor"),
-        (lambda loss: loss * loss.item(), "read from a tensor"),
-        (lambda loss: float(loss), ".item()"),
-        (lambda loss: loss.numpy(), "NumPy"),
-        (lambda loss: loss.expand(3)[loss.expand(3) > 0], "fixed shape"),
-        (lambda loss: loss * next(ITEMS), "iterator `ITEMS`"),
-        (lambda loss: STRAY.step(), "SGD was not passed"),
-        (lambda loss: loss * OLD, "autograd history"),
-        (lambda loss: torch.add(loss.expand(3), 1, out=torch.empty(0)), "resizes"),
-        (lambda loss: setattr(OLD, "data", loss.expand(1)), ".data.copy_"),
-        (lambda loss: f"{loss}", "Text needs"),
-        (lambda loss: queue.Queue().put(loss), "queue"),
-        (lambda loss: torch.distributions.Normal(loss, loss), "validate_args=False"),
-        (swallowed, "tensor's value"),
+        (lambda loss: loss * WRAPPED, {}, "subclass Wrapped"),
+        (swallowed, {}, "subclass Wrapped"),
+        (lambda loss: torch._C.TensorBase.data_ptr(loss), {}, "not computed yet"),
+        (lambda loss: loss.item(), {"static": True}, "reads a tensor's value"),
+        (lambda loss: f"{loss}", {"static": True}, "static=True"),
+        (lambda loss: loss.numpy(), {"static": True}, "numpy needs a tensor's memory"),
+        (lambda loss: loss.expand(3)[loss.expand(3) > 0], {"static": True}, "indexed by a mask"),
     ],
 )
-def test_capture_error_names_the_line_and_changes_nothing(misdeed, cause):
+def test_capture_error_names_the_line_and_changes_nothing(misdeed, options, cause):
     loop = normed()
+    model, optimizer = loop.state
     before = snapshot(loop)
+
+    def step(x, y):
+        loss = nn.functional.cross_entropy(model(x), y)
+        misdeed(loss.detach())
+        loss.backward()
+        optimizer.step()
+
     with pytest.raises(lowtide.CaptureError, match=re.escape(cause)) as refusal:
-        lowtide.optimize(lambda x, y: misdeed(loop.step(x, y)), *loop.state)(*loop.batches[0])
+        lowtide.optimize(step, *loop.state, **options)(*loop.batches[0])
     assert re.match(rf"{re.escape(__file__)}:\d+", str(refusal.value))
     assert_same(snapshot(loop), before)
 
 
-def test_the_users_own_error_passes_through_and_changes_nothing():
-    loop, seen = normed(), []
-    before = snapshot(loop)
+def test_a_refusal_after_work_has_been_applied_says_so():
+    loop = classifier()
 
     def step(x, y):
-        seen.append(loop.step(x, y))
-        raise KeyError("mine")
+        loop.step(x, y)
+        float(loop.state[0][0].bias.sum().detach())
+        return x * WRAPPED
 
-    with pytest.raises(KeyError, match="mine"):
+    with pytest.raises(lowtide.CaptureError, match=r"all that the step did before .*float\(.*had been applied"):
         lowtide.optimize(step, *loop.state)(*loop.batches[0])
-    assert_same(snapshot(loop), before)
-    assert seen == []
-    assert torch.ones(()).item() == 1
+
+
+def test_a_tensor_that_a_refused_call_has_left_behind_says_why_it_has_no_data():
+    kept = []
+    with pytest.raises(lowtide.BudgetError):
+        lowtide.optimize(lambda x: kept.append(x.sin()), budget=100)(torch.ones(1000))
+    with pytest.raises(RuntimeError, match="has not computed it"):
+        kept[0].sum()
+    with pytest.raises(lowtide.CaptureError, match="has no data"):
+        lowtide.optimize(lambda: kept[0] + 1)()
 
 
 @pytest.mark.parametrize("spill", [False, True])
@@ -90,59 +97,32 @@ def test_an_impossible_budget_names_one_that_works(spill):
     assert step.plan.arena_peak_bytes <= refusal.value.minimum_bytes
 
 
-def test_saving_inside_the_step_is_refused_before_the_file_is_touched(tmp_path):
-    model, path = mlp(), tmp_path / "best.pt"
-    path.write_text("kept")
-    with pytest.raises(lowtide.CaptureError, match="saves a file"):
-        lowtide.optimize(lambda: torch.save(model.state_dict(), path), model)()
-    assert path.read_text() == "kept"
-
-
-def test_reading_optimizer_state_is_refused_even_while_it_is_empty():
-    loop = classifier()
-    with pytest.raises(lowtide.CaptureError, match="optimizer's state"):
-        lowtide.optimize(lambda: len(loop.state[1].state), *loop.state)()
-    assert loop.state[1].state == {}
-
-
-def test_ctrl_c_waits_until_the_capture_has_been_undone():
-    loop, reached = normed(), iter(range(9))
+def test_ctrl_c_in_the_steps_python_takes_the_call_back():
+    loop = normed()
+    step = lowtide.optimize(lambda x, y, press: (loop.step(x, y), press and signal.raise_signal(press)), *loop.state)
+    for _ in range(2):
+        step(*loop.batches[0], None)
     before = snapshot(loop)
-
-    def step(x, y):
-        signal.raise_signal(signal.SIGINT)
-        loop.step(x, y)
-        next(reached)
-
-    with pytest.raises(KeyboardInterrupt):
-        lowtide.optimize(step, *loop.state)(*loop.batches[0])
-    assert next(reached) == 1
+    with pytest.raises(KeyboardInterrupt, match="weights are as before"):
+        step(*loop.batches[0], signal.SIGINT)
     assert_same(snapshot(loop), before)
 
 
-def test_lbfgs_is_refused_with_its_way_out():
-    loop = classifier(optimizer=torch.optim.LBFGS)
-    with pytest.raises(lowtide.CaptureError, match="Plan its closure"):
-        lowtide.optimize(lambda: loop.state[1].step(lambda: 0), *loop.state)()
-
-
-def test_a_write_to_overlapping_inputs_is_refused():
-    data = torch.ones(8)
-    with pytest.raises(lowtide.CaptureError, match="shares memory"):
-        lowtide.optimize(lambda a, b: a.add_(1) + b)(data[1:], data[:-1])
-    assert data.tolist() == [1] * 8
-
-
-def test_a_result_cannot_be_differentiated_outside_the_step():
+def test_under_a_budget_a_result_cannot_be_differentiated_outside_the_step():
     model = mlp()
-    loop = Loop(lambda x, _: model(x).sum(), (model,), batches(1))
     with pytest.raises(RuntimeError, match="inside the planned function"):
-        (lowtide.optimize(loop.step, model)(*loop.batches[0]) + model[0].bias.sum()).backward()
+        lowtide.optimize(lambda x: model(x).sum(), model, budget="min")(batches(1)[0][0]).backward()
 
 
 @pytest.mark.parametrize(
     ("options", "named"),
-    [({"budget": "6 gigs"}, "6 gigs"), ({"budget": -1}, "-1"), ({"budget": 0.5}, "50%"), ({"timeout": -1}, "timeout")],
+    [
+        ({"budget": "6 gigs"}, "6 gigs"),
+        ({"budget": -1}, "-1"),
+        ({"budget": 0.5}, "50%"),
+        ({"timeout": -1}, "timeout"),
+        ({"static": "yes"}, "static"),
+    ],
 )
 def test_bad_options_are_refused_at_once(options, named):
     with pytest.raises(ValueError, match=named):

@@ -19,7 +19,8 @@ import torch
 from lowtide import private
 from lowtide.core.extras import compiler_command
 from lowtide.device.compiler import compiled
-from lowtide.ir.tensors import bytes_of, layout_of, start_bytes_of, tensor_in
+from lowtide.ir.calls import Layout
+from lowtide.ir.tensors import layout_of, start_bytes_of, tensor_in
 
 NO_DATA = (
     "lowtide: this tensor has no data. Its planned step has not computed it yet, or failed before it did. "
@@ -119,7 +120,7 @@ class Tracker:
         if first := not entry.pending and not entry.held:
             entry.held, entry.origin_bytes = True, start_bytes_of(tensor)
             self._held[0].append(number)
-            self._held[1].append(tensor_in(private.storage_of(tensor), layout_of(tensor)))
+            self._held[1].append(_tensor_on(private.storage_of(tensor), layout_of(tensor)))
         return number, entry.origin_bytes, first
 
     def take_held(self) -> tuple[list[int], list[torch.Tensor]]:
@@ -140,11 +141,8 @@ class Tracker:
         """Its storage's number, and whether that is pending, held, resizable and without data."""
         number, storage = self.find(tensor), private.storage_of(tensor)
         entry = None if number == UNKNOWN else self._entries[number]
-        try:
-            hollow = storage.data_ptr() is None
-        except RuntimeError:
-            hollow = True
-        return number, bool(entry and entry.pending), bool(entry and entry.held), storage.resizable(), hollow
+        pending, held = (entry.pending, entry.held) if entry else (False, False)
+        return number, pending, held, storage.resizable(), _is_hollow(storage)
 
     def alive(self) -> list[int]:
         """The storages that are neither dead, held nor retired."""
@@ -157,8 +155,9 @@ class Tracker:
 
     def whole(self, number: int) -> list[torch.Tensor]:
         """All bytes of a storage as one tensor; nothing if it has died."""
-        storage = self._entries[number].storage()
-        return [] if storage is None else [bytes_of(storage)]
+        if (storage := self._entries[number].storage()) is None:
+            return []
+        return [_tensor_on(storage, Layout((storage.nbytes(),), (1,), 0, "uint8", str(storage.device)))]
 
     def retire(self, tensor: torch.Tensor) -> None:
         """If this storage is met again, it is a new one from outside."""
@@ -197,6 +196,25 @@ class Tracker:
         engine.state = {"bit_generator": "MT19937", "state": {"key": state.astype(np.uint32), "pos": TWISTER_WORDS}}
         engine.random_raw(rounds * TWISTER_WORDS, output=False)
         words.copy_(torch.from_numpy(engine.state["state"]["key"].astype(np.int64)))
+
+
+def _is_hollow(storage: torch.UntypedStorage) -> bool:
+    try:
+        storage.data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _tensor_on(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
+    """PyTorch asks for the pointer of a storage that it makes a tensor of, so the ban is lifted meanwhile."""
+    if not _is_hollow(storage):
+        return tensor_in(storage, layout)
+    private.hollow_out(storage, storage.nbytes())
+    try:
+        return tensor_in(storage, layout)
+    finally:
+        private.forbid_access(storage, NO_DATA)
 
 
 def is_movable(tensor: torch.Tensor) -> bool:

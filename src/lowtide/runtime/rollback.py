@@ -103,7 +103,7 @@ class Checkpoint:
             or (applied.committed and not applied.updates_begun),
             f"{applied.updates} of {applied.update_count} optimizer updates had been applied"
             + ", and more had begun" * (applied.updates_begun > applied.updates)
-            + ", so some weights may be a step ahead of the others": applied.updates_begun,
+            + ", so some weights are a step ahead" * (applied.updates < applied.update_count): applied.updates_begun,
         }
         return [fact for fact, holds in facts.items() if holds]
 

@@ -87,10 +87,8 @@ class Run:
             self._arena.arm(None)
         self._steps.close()
         self._in_flight.clear()
-        try:
-            self.state.bring_home()
-        finally:
-            self.store.close()
+        self.state.bring_home()
+        self.store.close()  # not if that has failed: the store then has the only copy, and the caller tries again
 
     def switch(self, changes: Named) -> None:
         self._switches, self._switched = switches.changed(self._segment.switches, changes), True
