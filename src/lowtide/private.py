@@ -10,6 +10,7 @@ import torch
 import torch._dynamo.eval_frame
 import torch._tensor_str
 from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only
@@ -26,12 +27,20 @@ __all__ = [
 
 BACKWARD = "_engine_run_backward"
 """The function of `torch.autograd` that every backward goes through."""
+BEFORE_FORWARD, AFTER_FORWARD = "_pre_forward", "_post_forward"
+"""The methods that do all of DDP's own work in a forward. Unlike `forward`, nobody holds on to them."""
 RNN_OWNERS = torch, torch._VF
 UNPACK_SEQUENCES = torch._VF, "_pad_packed_sequence"
 TENSOR_TEXT = torch._tensor_str, "_tensor_str"
 """The function that formats a tensor's elements."""
 COMPILER_CALLBACK = torch._dynamo.eval_frame, "_callback_from_stance"
 """The function that tells a compiled function, at each call, how to run. None means as plain Python."""
+NEEDS_REAL_KERNEL = (
+    NotImplementedError,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 TensorBase = torch._C.TensorBase
 storage_of = TensorBase.untyped_storage
@@ -47,12 +56,13 @@ Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 """A getter and a setter."""
 
 _Key = torch._C.DispatchKey
-_TRACKER_KEY: Any = torch._C._parse_dispatch_key("Fake")
 _USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
 _AUTOCAST_KEYS = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
 _NO_KEYS = _USUAL_KEYS - _USUAL_KEYS
-_AUTOGRAD_KEYS = _NO_KEYS.add(_Key.AutogradFunctionality).add(_Key.AutogradOther).add(_Key.ADInplaceOrView)
-_BARE_EXCLUDED = (_AUTOCAST_KEYS | _AUTOGRAD_KEYS).add(_Key.Python).add(_Key.PythonTLSSnapshot)
+_AUTOGRAD_KEYS = _NO_KEYS.add(_Key.AutogradFunctionality).add(_Key.AutogradOther).add(_Key.AutogradNestedTensor)
+_BARE_EXCLUDED = (
+    (_AUTOCAST_KEYS | _AUTOGRAD_KEYS).add(_Key.ADInplaceOrView).add(_Key.Python).add(_Key.PythonTLSSnapshot)
+)
 
 
 def usual_dispatch() -> Any:
@@ -63,11 +73,6 @@ def usual_dispatch() -> Any:
 def bare_dispatch() -> Any:
     """A context in which an operator goes straight to its kernel."""
     return torch._C._ForceDispatchKeyGuard(_USUAL_KEYS, _BARE_EXCLUDED)
-
-
-def tracker_hidden(hidden: bool = True) -> Any:
-    """A context in which operators pass by the compiled tracker, or reach it again."""
-    return torch._C._SetExcludeDispatchKeyGuard(_TRACKER_KEY, hidden)
 
 
 def schema(operator: OpOverload) -> Any:

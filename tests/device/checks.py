@@ -18,7 +18,7 @@ import lowtide
 from lowtide.device.find import require_device
 from lowtide.measure.allocator import allocator_figures
 from lowtide.measure.profile import ProfileSettings, profile
-from lowtide.runtime.recording import record
+from lowtide.planning.recording import record
 from tests.loops import Loop, assert_same, assert_trains_as_eager, batches, classifier, mlp, run, training
 
 CHECKS = {}

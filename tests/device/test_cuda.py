@@ -16,7 +16,7 @@ from lowtide.device.cpu import Cpu
 from lowtide.ir.scratch import takes_any_data
 from lowtide.measure.allocations import traced
 from lowtide.measure.profile import ProfileSettings
-from lowtide.runtime.recording import record
+from lowtide.planning.recording import record
 from tests.device import checks
 from tests.loops import assert_same, assert_trains_as_eager, batches, classifier, mlp, snapshot
 

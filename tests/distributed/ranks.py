@@ -111,7 +111,7 @@ def accumulates_with_no_sync_inside_the_step_and_clips():
     assert_trains_as_eager(make)
 
 
-def accumulating(plain_calls, **options):
+def accumulating(plain_calls, static=False, **options):
     """`no_sync` around every other call, and the optimizer outside. Some calls go to plain DDP."""
 
     def train(plain):
@@ -119,7 +119,7 @@ def accumulating(plain_calls, **options):
         ddp, optimizer = loop.state
         forward = ddp.forward  # bound before any capture, as wrappers do
         eager = lambda x, y: functional.cross_entropy(forward(x), y).backward()  # noqa: E731
-        step = lowtide.optimize(eager, ddp, timeout=1)
+        step = lowtide.optimize(eager, ddp, timeout=1, static=static)
         for at, batch in enumerate(loop.batches):
             with nullcontext() if at % 2 else ddp.no_sync():
                 (eager if at in plain else step)(*batch)
@@ -134,6 +134,7 @@ def accumulating(plain_calls, **options):
 @scenario
 def accumulates_with_no_sync_around_the_step():
     accumulating(())
+    accumulating((), static=True)
 
 
 @scenario

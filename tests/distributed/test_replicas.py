@@ -6,7 +6,7 @@ from lowtide.core.costs import ROOFLINES, estimate
 from lowtide.core.graph import COLLECTIVE
 from lowtide.core.simulate import eager_plan
 from lowtide.measure.profile import ProfileSettings, profile
-from lowtide.runtime.recording import record
+from lowtide.planning.recording import record
 from tests.loops import batches, classifier
 
 WIDTHS = (32, 512, 1024, 512, 16)

@@ -5,8 +5,8 @@ from lowtide.ir.kernels import WRITERS
 from lowtide.ir.tensors import find_operator
 from lowtide.measure.allocations import traced
 from lowtide.measure.profile import ProfileSettings, profile
+from lowtide.planning.recording import record
 from lowtide.rewrite.overwrites import overwritable
-from lowtide.runtime.recording import record
 
 
 def arguments_for(operator, dtype):

@@ -12,7 +12,7 @@ from lowtide.device.cpu import Cpu
 from lowtide.measure.allocations import FOREVER, Allocation, arrange, traced
 from lowtide.measure.profile import ProfileSettings, profile
 from lowtide.measure.rates import Rates
-from lowtide.runtime.recording import record
+from lowtide.planning.recording import record
 
 
 def graph_of(function, *args):

@@ -18,18 +18,9 @@ def normed():
     return loop
 
 
-class Wrapped(torch.Tensor):
-    @classmethod
-    def __torch_dispatch__(cls, *args):
-        return NotImplemented
-
-
-WRAPPED = torch.Tensor._make_wrapper_subclass(Wrapped, ())
-
-
 def swallowed(loss):
     try:
-        return torch.utils.dlpack.to_dlpack(loss) and loss * WRAPPED
+        return bool(loss > 0)
     except Exception:  # noqa: BLE001
         return None
 
@@ -37,8 +28,7 @@ def swallowed(loss):
 @pytest.mark.parametrize(
     ("misdeed", "options", "cause"),
     [
-        (lambda loss: loss * WRAPPED, {}, "subclass Wrapped"),
-        (swallowed, {}, "subclass Wrapped"),
+        (swallowed, {"static": True}, "reads a tensor's value"),
         (lambda loss: torch._C.TensorBase.data_ptr(loss), {}, "not computed yet"),
         (lambda loss: loss.item(), {"static": True}, "reads a tensor's value"),
         (lambda loss: f"{loss}", {"static": True}, "static=True"),
@@ -69,7 +59,7 @@ def test_a_refusal_after_work_has_been_applied_says_so():
     def step(x, y):
         loop.step(x, y)
         float(loop.state[0][0].bias.sum().detach())
-        return x * WRAPPED
+        return torch._C.TensorBase.data_ptr(x * 2)
 
     with pytest.raises(lowtide.CaptureError, match=r"all that the step did before .*float\(.*had been applied"):
         lowtide.optimize(step, *loop.state)(*loop.batches[0])

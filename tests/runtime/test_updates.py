@@ -6,7 +6,7 @@ import torch
 from torch import nn, optim
 
 import lowtide
-from tests.loops import assert_same, assert_trains_as_eager, batches, classifier, mlp, run
+from tests.loops import Loop, assert_same, assert_trains_as_eager, batches, classifier, mlp, run
 
 OPTIMIZERS = {
     **{name: getattr(optim, name) for name in ("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW")},
@@ -142,7 +142,7 @@ def test_accelerates_loop_updates_at_eagers_calls_and_its_state_counts_in_the_fi
         return Loop(step, (model, optimizer), batches(12, rows=1))
 
     step = assert_trains_as_eager(make, budget="min", timeout=0.3)
-    assert step.solves <= 4
+    assert step.solves <= 5  # three kinds of call, and two of them also before there is optimizer state
     loop = make()
     first = lowtide.optimize(loop.step, *loop.state)
     for batch in loop.batches[:4]:

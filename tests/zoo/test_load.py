@@ -16,6 +16,12 @@ from lowtide.zoo.load import load
 from lowtide.zoo.spec import Case, find_spec, known_specs, parse_spec
 
 
+def has_no_data(tensor):
+    with pytest.raises(RuntimeError, match="has no data"):
+        tensor.data_ptr()
+    return True
+
+
 def weight_bytes(graph):
     return sum(storage.size_bytes for storage in graph.storages if storage.role is Role.PARAMETER)
 
@@ -30,7 +36,7 @@ def test_inference_is_captured_and_keeps_no_gradient(name):
 @pytest.mark.parametrize("name", known_specs())
 def test_each_model_is_built_with_its_published_size_and_no_weights(name):
     parameters = list(build(find_spec(name), Case("eval"), weights=False).state[0].parameters())
-    assert all(parameter.untyped_storage().device.type == "meta" for parameter in parameters)
+    assert all(map(has_no_data, parameters))
     published = {"mobilenetv1": 4.2e6, "llama": 6.74e9, "opt-350m": 331e6, "ssd": 35.6e6}.get(name)
     if size := published is None and re.fullmatch(r"opt-([\d_]+)([mb])", name):
         published = float(size[1].replace("_", ".")) * {"m": 1e6, "b": 1e9}[size[2]]
@@ -48,9 +54,7 @@ def test_a_constructor_that_reads_tensor_values_still_allocates_no_weights(tmp_p
         "    return torch.nn.Sequential(*layers), torch.randn(batch_size, 8)\n"
     )
     spec = find_spec("reads_values:make")
-    assert all(
-        each.untyped_storage().device.type == "meta" for each in build(spec, Case(), False).state[0].parameters()
-    )
+    assert all(map(has_no_data, build(spec, Case(), False).state[0].parameters()))
     assert weight_bytes(load(spec, Case())) == 4 * (2 * 64 + 3 * 8)
 
 

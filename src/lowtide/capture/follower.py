@@ -17,7 +17,7 @@ from lowtide.capture import access, generators
 from lowtide.capture.frames import calling_module, user_line
 from lowtide.capture.paths import Node, Paths
 from lowtide.capture.segment import Purpose, Segment
-from lowtide.capture.shapes import Allowance, New, Operand, Shape, masked, shape_of
+from lowtide.capture.shapes import Allowance, New, Operand, Rejected, Shape, masked, shape_of
 from lowtide.capture.tracker import Handling, has_own_dispatch, is_plain
 from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Phase
@@ -58,6 +58,8 @@ class Follower(private.TorchDispatchMode):
         """What has ended the call. It is kept, since the step's own code may catch it and carry on."""
         self.phase: Phase | None = None
         """Set for operators that belong to no module."""
+        self.among_lengths = False
+        """Whether the step is inside one of PyTorch's functions that take sequences' lengths."""
         self.first_states: dict[int, generators.Draw] = {}
         """Each generator that the step has drawn from, before it did."""
         self._allowance, self._thread = allowance, threading.get_ident()
@@ -120,6 +122,11 @@ class Follower(private.TorchDispatchMode):
             if kernels.needs_no_data(func):
                 if self.purpose is Purpose.RECORD:  # so that a view's backward is charged to this module
                     self._locate(Node())
+                if func.overloadpacket is aten.set_:  # it compares the two storages' pointers
+                    pending = [tensor for tensor in given if is_plain(tensor) and self.tracker.status(tensor)[1]]
+                    access.expose(self, pending, f"{func} needs a tensor's memory")
+                return func(*args, **kwargs)
+            if self.purpose is not Purpose.REPLAY and kernels.holds_lengths(func, args, kwargs, self.among_lengths):
                 return func(*args, **kwargs)
             return self.issue(func, args, kwargs, given)
 
@@ -128,7 +135,8 @@ class Follower(private.TorchDispatchMode):
             return Handling.COMPOSITE
         if not kernels.needs_no_data(func):
             return Handling.KERNEL
-        if self.purpose is Purpose.RECORD or (func is aten.lift_fresh.default and self.purpose is Purpose.REPLAY):
+        literal = func is aten.lift_fresh.default and self.purpose is Purpose.REPLAY
+        if self.purpose is Purpose.RECORD or literal or func.overloadpacket is aten.set_:
             return Handling.PYTHON
         return Handling.NATIVE
 
@@ -155,6 +163,8 @@ class Follower(private.TorchDispatchMode):
             return access.run_now(self, func, args, kwargs, f"{func} takes {what}")
         now = switches.current()
         shape = shape_of(str(func), call, now, self._allowance)
+        if isinstance(shape, Rejected) and self.purpose is not Purpose.RUN:
+            raise RuntimeError(shape)
         if isinstance(shape, str):
             return access.run_now(self, func, args, kwargs, shape)
         self._note_devices([view.layout for view in scratch.operands(call)], shape)

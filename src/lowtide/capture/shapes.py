@@ -30,6 +30,10 @@ class New(NamedTuple):
     size_bytes: int
 
 
+class Rejected(str):
+    """What a fake kernel says of arguments that it takes to be wrong."""
+
+
 class Operand(NamedTuple):
     """A result that is one of the operands."""
 
@@ -107,7 +111,9 @@ def _faked(target: str, call: KernelCall) -> Shape | str:
             with mode:
                 result = kernels.run_fake(kernel, args, kwargs)
         except Exception as error:  # noqa: BLE001  (the real kernel then gives eager's result, or eager's error)
-            return f"{target} cannot tell its result's shape without running ({' '.join(str(error).split())[:200]})"
+            if isinstance(error, private.NEEDS_REAL_KERNEL):
+                return f"{target} cannot tell its result's shape without running"
+            return Rejected(f"{target} fails: {' '.join(str(error).split())[:300]}")
         finally:
             log.disabled = was_disabled
         if [layout_of(fake) for fake in fakes] != [view.layout for view in scratch.operands(call)]:

@@ -164,7 +164,8 @@ struct Tracker : torch::CustomClassHolder {
       span *= tensor.element_size();
       auto& storage = storage_of(tensor);
       watched.push_back(find_or_add(tensor));
-      facts.insert(facts.end(), {watched.back(), span, storage.resizable() && span == static_cast<int64_t>(storage.nbytes())});
+      bool own = (storage.resizable() && storage.allocator()) || forbids_access(storage);  // shared memory has no allocator
+      facts.insert(facts.end(), {watched.back(), span, own && span == static_cast<int64_t>(storage.nbytes())});
     }
     return facts;
   }

@@ -220,7 +220,8 @@ def _tensor_on(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
 def is_movable(tensor: torch.Tensor) -> bool:
     """Whether it has a storage to itself, which can be emptied and filled again."""
     storage = private.storage_of(tensor)
-    return storage.resizable() and storage.nbytes() == layout_of(tensor).span_bytes
+    own = _is_hollow(storage) or (storage.resizable() and (tensor.is_cuda or not storage.is_shared()))
+    return own and storage.nbytes() == layout_of(tensor).span_bytes
 
 
 def new_tracker() -> Tracker:

@@ -16,8 +16,6 @@ from lowtide import private
 
 PARTS = ("reducer", "logger")
 """The attributes that hold the reducer."""
-BEFORE_FORWARD, AFTER_FORWARD = "_pre_forward", "_post_forward"
-"""The methods that do all of DDP's own work in a forward. Unlike `forward`, nobody holds on to them."""
 FIRST_BUCKET_BYTES, BUCKET_BYTES = 2**20, 25 * 2**20
 
 
@@ -70,6 +68,11 @@ def buckets_of(ddp: Any) -> Buckets:
     with private.without_modes(), private.usual_dispatch(), private.FakeTensorMode(allow_non_fake_inputs=True):
         members = [list(bucket.parameters()) for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
     return Buckets(members, ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph))
+
+
+def has_settled(ddp: Any) -> bool:
+    """Whether every later backward may send the buckets that the next one does."""
+    return ddp.process_group.size() < 3 or (is_dropped(ddp) and ddp.reducer.buckets.final)
 
 
 def regrouped(ddp: Any, ready: list[torch.Tensor]) -> list[list[torch.Tensor]]:

@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lowtide import private
+from lowtide.capture.call import FollowedCall
 from lowtide.capture.follower import Follower
 from lowtide.capture.paths import Bucket
 from lowtide.capture.segment import Purpose
@@ -28,18 +30,11 @@ _IN_BUCKET = "_lowtide_in_bucket"
 
 
 class Replicas:
-    """Stands in for the wrappers among the state during one call. With `ranks` above one, plain modules count too."""
+    """Stands in for the wrappers among the state during one call. With `ranks` above one, `plain` modules count too."""
 
-    def __init__(
-        self,
-        follower: Follower,
-        wrappers: Sequence[Any],
-        keep: Callable[..., None],
-        plain: Sequence[nn.Module],
-        ranks: int,
-    ) -> None:
-        """`keep` is told of buffers that are about to be written for real."""
-        self._follower, self._wrappers, self._keep = follower, wrappers, keep
+    def __init__(self, call: FollowedCall, plain: Sequence[nn.Module] = (), ranks: int = 1) -> None:
+        wrappers: list[Any] = [each for each in call.declared.modules if isinstance(each, DistributedDataParallel)]
+        self._call, self._follower, self._wrappers = call, (follower := call.follower), wrappers
         self._collectives = Collectives(follower, wrappers[0].process_group.size() if wrappers else ranks)
         self._plain = plain if ranks > 1 and not wrappers else ()
         self._ranks, self._called = ranks, list[Any]()
@@ -63,7 +58,7 @@ class Replicas:
             buffers = reducer.synced_buffers(ddp)
             unused = follower.purpose is Purpose.RUN and not any(any(follower.tracker.status(b)[1:3]) for b in buffers)
             if buffers and unused and not any(node.meaning for node in follower.segment.node.path()):
-                self._keep(*buffers)
+                self._call.checkpoint.applied.keep(*buffers)
                 reducer.broadcast_buffers(ddp)  # at once, so that the plan can start before the Python has ended
                 buffers = []
         self._broadcast(buffers, ddp.process_group)

@@ -112,7 +112,7 @@ class Planner:
                 plan, budget_bytes = self._schedule(graph, entry, common, Budget(lowest=True), ranks), None
         self._highest_promise_bytes = max(self._highest_promise_bytes, plan.promise_bytes)
         check(graph, plan, costs)
-        return self._grouped(Planned(graph, common, plan), costs, budget_bytes, around)
+        return self._grouped(Planned(graph, _with_own_requests(common, costs), plan), budget_bytes, around)
 
     def plan_for_value(self, graph: Graph, around: Surroundings) -> Planned:
         """For the work behind a value that is read on a new path. It runs once, so as a rule it gets no solver."""
@@ -157,26 +157,24 @@ class Planner:
             entry.save_plan(costs, request, plan)
         return plan
 
-    def _grouped(self, solved: Planned, own_costs: Costs, budget_bytes: int | None, around: Surroundings) -> Planned:
+    def _grouped(self, solved: Planned, budget_bytes: int | None, around: Surroundings) -> Planned:
         """Groups use what the budget leaves; with no budget, what the plan leaves below its own peak."""
-        graph, common, plan = solved
+        graph, costs, plan = solved
         device, updates = require_device(graph.device), sum(operator.target == UPDATE for operator in graph.operators)
-        if updates > 1 and (device.asynchronous or updates * _UPDATE_CALL_S > _WORTH_GROUPING * common.total_s):
+        if updates > 1 and (device.asynchronous or updates * _UPDATE_CALL_S > _WORTH_GROUPING * costs.total_s):
             spare_bytes = max(0, min(budget_bytes or 0, plan.eager_peak_bytes) - plan.promise_bytes)
             most_bytes = budget_bytes or int(plan.promise_bytes * (1 + address.SMALL_FRAGMENTATION))
             room_bytes = plan.peak_bytes + spare_bytes - graph.resident_bytes
             for share in (1.0, 0.9, 0.6):  # the arena's gaps may need some of the room
                 limit_bytes = graph.resident_bytes + int(share * room_bytes)
-                found = Planned(
-                    *group_updates(graph, own_costs, plan, limit_bytes, around.step_of, device.library_bytes())
-                )
+                found = Planned(*group_updates(graph, costs, plan, limit_bytes, around.step_of, device.library_bytes()))
                 if plan.arena_peak_bytes is not None:
                     limits = Limits.after(min(self._timeout_s, _SHORT_SOLVE_S))
                     found = found._replace(plan=address.place(*found, limits, most_bytes))
                 if found.plan.promise_bytes <= most_bytes:
                     check(found.graph, found.plan, found.costs)
                     return found
-        return Planned(graph, own_costs, plan)
+        return solved
 
     def _profiled(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:
         if (costs := self._profiles.get(entry.key) or entry.costs()) is None:
@@ -247,6 +245,15 @@ def _keep(latest: dict[str, Kept], key: str, item: Kept) -> Kept:
 
 def _has_arena(graph: Graph) -> bool:
     return require_device(graph.device).arena() is not None
+
+
+def _with_own_requests(common: Costs, own: Costs) -> Costs:
+    """Where a kernel allocates, and which layouts and bits it was seen to give, hold for one machine only."""
+    if common is own:
+        return own
+    pairs = zip(common.operators, own.operators, strict=True)
+    operators = (replace(mine, time_s=theirs.time_s, workspace_bytes=theirs.workspace_bytes) for theirs, mine in pairs)
+    return replace(common, operators=tuple(operators))
 
 
 def _for_all(profiles: list[Costs], own: Costs) -> Costs:

@@ -13,19 +13,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
-from lowtide import private
 from lowtide.capture.builder import Links
-from lowtide.capture.follower import Follower
-from lowtide.capture.frames import run_step, user_line
+from lowtide.capture.call import FollowedCall
+from lowtide.capture.frames import user_line
 from lowtide.capture.interrupts import interrupts_deferred
-from lowtide.capture.optimizers import Updates
 from lowtide.capture.paths import Node
-from lowtide.capture.segment import Purpose, Segment
-from lowtide.capture.shapes import Allowance
-from lowtide.capture.state import Declared, ModulesAndOptimizers
-from lowtide.capture.tracker import NEVER, NO_DATA
+from lowtide.capture.rollback import explain
+from lowtide.capture.segment import Purpose
+from lowtide.capture.state import ModulesAndOptimizers
+from lowtide.capture.tracker import NEVER
 from lowtide.core.budget import Budget
 from lowtide.core.errors import CaptureError, LowtideError
 from lowtide.core.graph import Graph, Role
@@ -36,12 +33,11 @@ from lowtide.distributed.replicas import Replicas
 from lowtide.ir import switches
 from lowtide.planning.graphs import graph_of
 from lowtide.planning.planner import LayoutSurprise, Part, Planner, Surroundings
-from lowtide.runtime import history, patches
+from lowtide.runtime import history
 from lowtide.runtime.instructions import END
 from lowtide.runtime.lowering import LAUNCH_EVERY
 from lowtide.runtime.program import Program
 from lowtide.runtime.programs import Programs
-from lowtide.runtime.rollback import Checkpoint, explain
 from lowtide.runtime.run import Run
 from lowtide.runtime.state import spilled
 from lowtide.runtime.values import Evaluator
@@ -52,36 +48,25 @@ _WORTH_COLLECTING_BYTES = 64 * 2**20
 _ALONE = Agreement()
 
 
-class Execution:
+class Execution(FollowedCall):
     def __init__(
         self,
         state: ModulesAndOptimizers,
         programs: Programs,
         planner: Planner,
         name: str,
-        purpose: Purpose = Purpose.RUN,
-        agreement: Agreement = _ALONE,
-        check_limits: tuple[float, float] | None = None,
+        purpose: Purpose,
+        agreement: Agreement,
     ) -> None:
         self._programs, self._planner, self._name, self._agreement = programs, planner, name, agreement
-        self.state, self.declared = state, Declared(state)
-        allowance = Allowance(*(check_limits or (planner.max_operator_bytes, math.inf)), self.stop)
-        self.follower = Follower(programs.paths, self, purpose, allowance)
         self.ran: list[Program] = []
-        self.assumes_gpu = False
-        self.replicas: Replicas | None = None
-        self._updates = Updates(self.follower, lambda: patches.current() is self)
         self._run: Run | None = None
-        with self.follower.own_work():
-            _require_plannable(self.declared)
-            self._begin([], "")
+        super().__init__(state, programs.paths, purpose, planner.max_operator_bytes, math.inf)
 
-    def _begin(self, carried: Sequence[torch.Tensor], earlier_line: str) -> None:
-        self.segment = Segment(self._programs.paths, self.declared, carried)
-        self.checkpoint = Checkpoint(self.segment, earlier_line)
+    def begin_segment(self, carried: Sequence[torch.Tensor], earlier_line: str) -> None:
+        super().begin_segment(carried, earlier_line)
         self._evaluator = Evaluator(self._planner, self._surroundings)
         self._guesses = 0
-        self.follower.first_states.clear()
         self._wake_at(LAUNCH_EVERY)
 
     def call(
@@ -94,7 +79,7 @@ class Execution:
         """`before_run` sees the program and the result, while its tensors are still pending."""
         with self.undone_on_failure():
             try:
-                result = self.follow(function, args, kwargs)
+                result = self.follow(function, args, kwargs, Replicas(self))
             except Exception as error:
                 if self.follower.failure is None and not isinstance(error, CaptureError):
                     self._finish_after(error)
@@ -104,36 +89,6 @@ class Execution:
                 if before_run and program:
                     before_run(program, result)
                 self._finish(program)
-        return result
-
-    def follow(self, function: Callable[..., Any], args: Any, kwargs: Any, ranks: int = 1) -> Any:
-        """Run the step's Python."""
-        follower = self.follower
-        wrappers = [
-            module for module in self.declared.modules if isinstance(module, nn.parallel.DistributedDataParallel)
-        ]
-        roots = [item for item in self.state if isinstance(item, nn.Module)]
-        self.replicas = Replicas(follower, wrappers, lambda *kept: self.checkpoint.applied.keep(*kept), roots, ranks)
-        try:
-            with (
-                patches.applied(self),
-                self._updates.standing_in(self.declared.optimizers),
-                follower.following(),
-                self.replicas.standing_in(),
-            ):
-                result = run_step(function, args, kwargs)
-        except Exception as error:
-            if follower.failure is None and NO_DATA in str(error):
-                line = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-                follower.failure = CaptureError(
-                    f"{line}: this reaches for the memory of a tensor that is not computed yet, in a way that lowtide "
-                    "cannot see. Call the tensor's .data_ptr() first, which computes it, or do this outside the step."
-                )
-            if follower.failure is not None and follower.failure is not error:
-                raise follower.failure from None
-            raise
-        if follower.failure is not None:
-            raise follower.failure
         return result
 
     def _finish_after(self, error: Exception) -> None:
@@ -159,22 +114,8 @@ class Execution:
                 self._programs.forget()
             raise
         finally:
+            self._evaluator.forget()
             self.close()
-
-    def undo(self) -> list[str]:
-        with interrupts_deferred(), private.bare_dispatch(), private.without_torch_function(), torch.no_grad():
-            self.stop()
-            self._updates.reveal_state()
-            torch.clear_autocast_cache()  # it may hold pending casts
-            return self.checkpoint.restore(list(self.follower.first_states.values()))
-
-    def close(self) -> None:
-        """This object is in reference cycles, and must keep no tensor until they are collected."""
-        self.segment.tracker.clear()
-        self.follower.failure = None
-        for holder in (self.segment, self.checkpoint, self.checkpoint.applied, self._evaluator, self.replicas):
-            if holder is not None:
-                vars(holder).clear()
 
     def _wake_at(self, position: int) -> None:
         self._wake = position
@@ -217,11 +158,11 @@ class Execution:
             return
         with self._failing():
             self._finish(self._program(Part.LATER if self.ran else Part.FIRST, None))
-            self._updates.reveal_state()
+            self.updates.reveal_state()
             watched = {number for number in segment.watched() if number >= segment.declared_count}
             numbers = sorted(watched | {number for number in segment.tracker.alive() if number in segment.flow.makers})
             segment.outside.clear()
-            self._begin([whole for number in numbers for whole in segment.tracker.whole(number)], user_line())
+            self.begin_segment([whole for number in numbers for whole in segment.tracker.whole(number)], user_line())
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
@@ -238,7 +179,7 @@ class Execution:
     def _program(self, part: Part, result: Any) -> Program | None:
         """For the segment as it stands. None if there is nothing to run."""
         segment = self.segment
-        self._updates.reveal_state()
+        self.updates.reveal_state()
         if not segment.node.position and (self.ran or part is Part.LATER):
             return None
         program = self._programs.find(self._ending())
@@ -295,8 +236,3 @@ class Execution:
             self._programs.note_run(self._ending_key, program)
             self.ran.append(program)
             self.completed = bool(presses)
-
-
-def _require_plannable(declared: Declared) -> None:
-    if any(map(nn.parameter.is_lazy, declared.tensors)):
-        raise CaptureError("a lazy module has no weights yet. Call the model once before the first step.")

@@ -98,7 +98,10 @@ class _Given:
 class Replay:
     """Made while the recorded call's results are still pending."""
 
-    def __init__(self, execution: Execution, arguments: Arguments, program: Program, result: Any) -> None:
+    def __init__(
+        self, execution: Execution, arguments: Arguments, program: Program, result: Any, replicas: Sequence[Any]
+    ) -> None:
+        self._forward_syncs = [(ddp, ddp.require_forward_param_sync) for ddp in replicas]
         segment, self.program = execution.segment, program
         outside = segment.collect_outside()
         self._sources: dict[int, _Source] = {}
@@ -167,6 +170,8 @@ class Replay:
         given = {at: tensors[at] for at in kept}
         tensors.clear()  # so that a dropped gradient is really freed
         outputs = execution.replay(self.program)
+        for ddp, syncs in self._forward_syncs:
+            ddp.require_forward_param_sync = syncs
 
         def filled(item: View | _Given) -> torch.Tensor:
             if isinstance(item, _Given):

@@ -9,13 +9,13 @@ import torch
 
 from lowtide import private
 from lowtide.capture.optimizers import apply_update
+from lowtide.capture.rollback import Applied
 from lowtide.capture.segment import Segment
 from lowtide.ir import scratch, switches
 from lowtide.ir.calls import Layout, Named
 from lowtide.ir.tensors import tensor_in
 from lowtide.runtime.instructions import END, Handover
 from lowtide.runtime.program import Program
-from lowtide.runtime.rollback import Applied
 from lowtide.runtime.state import StateMover
 
 

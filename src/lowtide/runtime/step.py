@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lowtide.capture import patches
 from lowtide.capture.interrupts import interrupts_deferred
 from lowtide.capture.segment import Purpose
 from lowtide.capture.state import ModulesAndOptimizers
@@ -21,7 +22,6 @@ from lowtide.core.errors import CaptureError, InputError
 from lowtide.distributed import reducer
 from lowtide.distributed.agreement import Agreement, agreement_in
 from lowtide.planning.planner import Planner
-from lowtide.runtime import patches
 from lowtide.runtime.execution import Execution
 from lowtide.runtime.program import Program
 from lowtide.runtime.programs import MAX_PROGRAMS, Programs
@@ -159,14 +159,14 @@ class PlannedStep:
         with execution.follower.own_work():
             arguments = Arguments(execution, args, kwargs)
         syncs = [(ddp.require_backward_grad_sync, ddp.require_forward_param_sync) for ddp in self._replicas]
-        key = arguments.key, outer_modes, *syncs
-        if (replay := self._replays.get(key)) and replay.suits(execution.declared):
+        key, settled = (arguments.key, outer_modes, *syncs), all(map(reducer.has_settled, self._replicas))
+        if settled and (replay := self._replays.get(key)) and replay.suits(execution.declared):
             with interrupts_deferred(), execution.undone_on_failure(), execution.follower.own_work():
                 return replay(execution, arguments)
 
         def keep(program: Program, result: Any) -> None:
-            if Replay.is_possible(execution):
-                self._replays[key] = Replay(execution, arguments, program, result)
+            if settled and Replay.is_possible(execution):
+                self._replays[key] = Replay(execution, arguments, program, result, self._replicas)
                 if len(self._replays) > MAX_PROGRAMS:
                     del self._replays[next(iter(self._replays))]
 

@@ -10,13 +10,13 @@ import torch
 
 from lowtide.capture.builder import Links
 from lowtide.capture.paths import Node
+from lowtide.capture.rollback import Applied
 from lowtide.capture.segment import Segment
 from lowtide.core.graph import Graph
 from lowtide.planning.graphs import graph_of
 from lowtide.planning.planner import Planner, Surroundings
 from lowtide.runtime.instructions import END
 from lowtide.runtime.program import Program
-from lowtide.runtime.rollback import Applied
 from lowtide.runtime.run import Run
 
 _LONG_NODES = 16

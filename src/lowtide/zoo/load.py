@@ -1,7 +1,7 @@
 """A model's step as a graph, captured with no weights allocated."""
 
 from lowtide.core.graph import Graph
-from lowtide.runtime.recording import record
+from lowtide.planning.recording import record
 from lowtide.zoo.build import blaming, build
 from lowtide.zoo.spec import Case, ModelSpec
 

@@ -42,10 +42,10 @@ def greedy():
     return Greedy(4, 4), torch.randn(8, 4)
 
 
-class Branching(nn.Linear):
+class Pointing(nn.Linear):
     def forward(self, hidden):
-        return super().forward(hidden if hidden.sum() > 0 else -hidden)
+        return super().forward(hidden + torch._C.TensorBase.data_ptr(hidden * 2) * 0)
 
 
-def branching():
-    return Branching(4, 4), torch.randn(8, 4)
+def pointing():
+    return Pointing(4, 4), torch.randn(8, 4)

@@ -69,7 +69,7 @@ def test_the_compilers_settings_reach_it(answer, monkeypatch):
 
 def test_running_out_of_memory_is_told_from_other_failures(answer):
     assert answer("greedy", "eager")["status"] == "out of memory"
-    refused = answer("branching", "lowtide")
+    refused = answer("pointing", "lowtide")
     assert refused["status"] == "failed"
     assert "models.py" in refused["cause"]
 

@@ -123,7 +123,7 @@ def test_the_call_tree_takes_out_operators_but_not_the_python_that_they_call():
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("step", "function"), [("eager", "forward"), ("planned", "execute")])
+@pytest.mark.parametrize(("step", "function"), [("eager", "forward"), ("planned", "follow")])
 def test_the_interpreters_time_is_a_tree_and_a_file_that_pstats_opens(step, function, tmp_path):
     generator = torch.get_rng_state()
     found = lowtide.profile(AT + "product", mode="eval", costs="estimate", python=step, repeats=4, output=tmp_path)

@@ -96,4 +96,4 @@ class _Sums:
         """What the call's forward allocated, and eager still holds once it has returned."""
         forward = [index for index in call if self.graph.operators[index].phase is Phase.FORWARD]
         made = (value for index in forward if index in self.selected for value in self.graph.operators[index].makes)
-        return sum(self.graph.sizes_bytes[value] for value in made if self.last_held[value] > forward[-1])
+        return sum(self.graph.sizes_bytes[value] for value in made if self.last_held.get(value, -1) > forward[-1])

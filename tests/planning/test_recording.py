@@ -9,7 +9,7 @@ from lowtide.core.costs import estimate
 from lowtide.core.graph import Phase, Role
 from lowtide.core.simulate import eager_plan
 from lowtide.measure.allocations import traced
-from lowtide.runtime.recording import record
+from lowtide.planning.recording import record
 from tests.loops import batches, classifier, mlp
 
 

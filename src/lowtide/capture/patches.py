@@ -8,7 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, wraps
 from typing import Any, Protocol
 
@@ -19,18 +19,25 @@ from torch.nn.parallel import DistributedDataParallel
 from lowtide import private
 from lowtide.capture import access, assumed_gpu
 from lowtide.capture.follower import Follower
-from lowtide.distributed import reducer
-from lowtide.distributed.replicas import Replicas
-from lowtide.ir.tensors import tensors_in
+from lowtide.ir.tensors import bytes_of, tensors_in
 
 Real = Callable[..., Any]
+
+
+class StandIn(Protocol):
+    """Does DistributedDataParallel's work. Each replacement is given the original first."""
+
+    def standing_in(self) -> AbstractContextManager[None]: ...
+    def before_forward(self, real: Real, ddp: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+    def after_forward(self, real: Real, ddp: Any, output: Any, /) -> Any: ...
+    def backward(self, real: Real, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Running(Protocol):
     """A call of a step."""
 
     follower: Follower
-    replicas: Replicas | None
+    replicas: StandIn | None
     assumes_gpu: bool
 
 
@@ -45,10 +52,11 @@ def _with_values(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any,
         return real(*access.read(step.follower, [tensor], "the step reads a tensor's value"), *args, **kwargs)
 
 
-def _followed_again(step: Running, real: Real, tensor: torch.Tensor, /) -> Any:
-    """`torch.tensor([a, b])` takes the numbers of `a` and `b` where the tracker cannot see it."""
-    with private.tracker_hidden(False):
-        return real(tensor)
+def _with_storages(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    with step.follower.own_work():
+        tensors = [bytes_of(each) for each in args if isinstance(each, torch.UntypedStorage)]
+        access.expose(step.follower, tensors, f"a storage's {real.__name__} needs its memory")
+        return real(*args, **kwargs)
 
 
 def _with_lengths(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +64,11 @@ def _with_lengths(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> An
     lengths = [each for each in tensors_in(args[1:], list(kwargs.values())) if not each.is_floating_point()]
     with step.follower.own_work():
         access.expose(step.follower, lengths, f"{real.__name__} reads lengths from a tensor")
-    return real(*args, **kwargs)
+    step.follower.among_lengths = True
+    try:
+        return real(*args, **kwargs)
+    finally:
+        step.follower.among_lengths = False
 
 
 def _uncompiled(step: Running, real: Real, callback: Any, /) -> Any:
@@ -69,8 +81,8 @@ def _uncompiled(step: Running, real: Real, callback: Any, /) -> Any:
     return None
 
 
-def _for_replicas(method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda step, real, /, *args, **kwargs: method(step.replicas, real, *args, **kwargs)
+def _for_replicas(method: str) -> Callable[..., Any]:
+    return lambda step, real, /, *args, **kwargs: getattr(step.replicas, method)(real, *args, **kwargs)
 
 
 def _if_gpu_assumed(assumed: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,15 +106,18 @@ TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     *((torch.Tensor, name, _with_bytes) for name in _POINTERS if hasattr(torch.Tensor, name)),
     (torch.Tensor, "tolist", _with_values),
     (*private.TENSOR_TEXT, _with_values),
-    *((torch.Tensor, name, _followed_again) for name in ("__float__", "__int__", "__index__", "__complex__")),
+    # `torch.tensor([a, b])` calls these where no operator is followed.
+    *((torch.Tensor, name, _with_values) for name in ("__float__", "__int__", "__index__", "__complex__")),
+    *((owner, "to_dlpack", _with_bytes) for owner in (torch, torch.utils.dlpack)),
+    *((torch.UntypedStorage, name, _with_storages) for name in ("copy_", "fill_", "resize_", "data_ptr")),
     (torch, "ctc_loss", _with_lengths),
     (torch, "tensor_split", _with_lengths),
     (torch.Tensor, "tensor_split", _with_lengths),
     (*private.UNPACK_SEQUENCES, _with_lengths),
     (*private.COMPILER_CALLBACK, _uncompiled),
-    (DistributedDataParallel, reducer.BEFORE_FORWARD, _for_replicas(Replicas.before_forward)),
-    (DistributedDataParallel, reducer.AFTER_FORWARD, _for_replicas(Replicas.after_forward)),
-    (torch.autograd, private.BACKWARD, _for_replicas(Replicas.backward)),
+    (DistributedDataParallel, private.BEFORE_FORWARD, _for_replicas("before_forward")),
+    (DistributedDataParallel, private.AFTER_FORWARD, _for_replicas("after_forward")),
+    (torch.autograd, private.BACKWARD, _for_replicas("backward")),
 )
 ASSUMED_GPU_TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     (functional, "dropout", _if_gpu_assumed(assumed_gpu.dropout)),

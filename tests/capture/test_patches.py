@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import lowtide
+from lowtide.capture import patches
 from lowtide.ir import switches
-from lowtide.runtime import patches
-from lowtide.runtime.recording import record
+from lowtide.planning.recording import record
 from tests.loops import assert_same, batches, classifier, mlp, snapshot
 
 

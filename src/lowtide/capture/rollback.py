@@ -4,7 +4,7 @@ The step's Python has then put pending tensors into modules, gradients and optim
 """
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -41,6 +41,18 @@ class Applied:
         self.committed, self.update_count = True, update_count
 
 
+class _Gradient(NamedTuple):
+    tensor: weakref.ref[torch.Tensor]
+    dtype: torch.dtype
+    stride: tuple[int, ...] | None
+    offset: Any
+
+    @classmethod
+    def of(cls, gradient: torch.Tensor) -> "_Gradient":
+        place = (gradient.stride(), gradient.storage_offset()) if is_plain(gradient) else (None, 0)
+        return cls(weakref.ref(gradient), gradient.dtype, *place)
+
+
 class Checkpoint:
     """The declared state at the start of a segment. It copies tables, and no tensor."""
 
@@ -54,11 +66,12 @@ class Checkpoint:
         for optimizer in declared.optimizers:
             state = state_of(optimizer)
             tables += *optimizer.param_groups, state, *(each for each in state.values() if type(each) is dict)
-        self._tables = tables
-        self._contents = [table.copy() for table in tables]
+        self._tables = [table for table in tables if isinstance(table, dict)]  # a scripted module's are not
+        self._contents = [table.copy() for table in self._tables]
         self._data = [tensor.data for tensor in declared.tensors]
         # Held weakly, since the step may drop them to make room.
-        self._gradients = {at: weakref.ref(gradient) for at, gradient in declared.gradients().items()}
+        self._gradients = {at: _Gradient.of(gradient) for at, gradient in declared.gradients().items()}
+        self._gradient_numbers = segment.gradient_numbers()
         devices = [torch.device("cpu"), *([] if segment.stream is None else [segment.stream.device])]
         self.draws = [Draw(generator, generator.get_state()) for generator in map(default_generator, devices)]
         self.applied = Applied()
@@ -79,6 +92,16 @@ class Checkpoint:
     def _is_pending(self, item: object) -> bool:
         return isinstance(item, torch.Tensor) and is_plain(item) and self._tracker.status(item)[4]
 
+    def _gradient(self, at: int) -> torch.Tensor | None:
+        """The step may have dropped the tensor while a node still holds its bytes."""
+        reference, dtype, stride, offset = self._gradients[at]
+        if (gradient := reference()) is not None or stride is None:
+            return gradient
+        for whole in self._tracker.whole(self._gradient_numbers[at]):
+            shape = self._declared.tensors[at].shape
+            return whole.new_empty(0, dtype=dtype).set_(private.storage_of(whole), offset, shape, stride)
+        return None
+
     def restore(self, first_draws: list[Draw]) -> list[str]:
         """Returns what is not as it was, in words."""
         applied, lost = self.applied, 0
@@ -90,7 +113,7 @@ class Checkpoint:
             if self._is_pending(tensor):
                 tensor.data = data
             if tensor.is_leaf and at < self._declared.parameter_count:
-                tensor.grad = self._gradients[at]() if at in self._gradients else None
+                tensor.grad = self._gradient(at) if at in self._gradients else None
                 lost += at in self._gradients and tensor.grad is None
         for tensor, copy in reversed(applied.copies) if not applied.updates_begun else ():
             tensor.copy_(copy)
