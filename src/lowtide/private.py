@@ -56,6 +56,7 @@ Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 """A getter and a setter."""
 
 _Key = torch._C.DispatchKey
+_TRACKER_KEY: Any = torch._C._parse_dispatch_key("Fake")
 _USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
 _AUTOCAST_KEYS = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
 _NO_KEYS = _USUAL_KEYS - _USUAL_KEYS
@@ -73,6 +74,11 @@ def usual_dispatch() -> Any:
 def bare_dispatch() -> Any:
     """A context in which an operator goes straight to its kernel."""
     return torch._C._ForceDispatchKeyGuard(_USUAL_KEYS, _BARE_EXCLUDED)
+
+
+def without_tracker() -> Any:
+    """A context in which operators pass by the compiled tracker."""
+    return torch._C._ExcludeDispatchKeyGuard(_NO_KEYS.add(_TRACKER_KEY))
 
 
 def schema(operator: OpOverload) -> Any:

@@ -68,6 +68,8 @@ USES = {
     "a distribution": lambda h: (torch.distributions.Gamma(h.exp(), 1).sample(), torch.multinomial(h.exp(), 2)),
     "packed sequences": packed,
     "ctc": lambda h: functional.ctc_loss(h[:, None].log_softmax(2), h[:1, :2].abs().sign().long(), [8], [2]),
+    "a quantile": lambda h: (h.quantile(0.3), torch.nanquantile(h, h[0, :2].sigmoid(), 1)),
+    "a loss whose result has a large storage": lambda h: functional.smooth_l1_loss(h, h.flip(0)),
     "resizing": lambda h: torch.add(h, 1, out=torch.empty(0)),
     "a checked factorization": lambda h: torch.linalg.cholesky(h @ h.t() + torch.eye(8)),
 }

@@ -58,8 +58,6 @@ class Follower(private.TorchDispatchMode):
         """What has ended the call. It is kept, since the step's own code may catch it and carry on."""
         self.phase: Phase | None = None
         """Set for operators that belong to no module."""
-        self.among_lengths = False
-        """Whether the step is inside one of PyTorch's functions that take sequences' lengths."""
         self.first_states: dict[int, generators.Draw] = {}
         """Each generator that the step has drawn from, before it did."""
         self._allowance, self._thread = allowance, threading.get_ident()
@@ -126,7 +124,7 @@ class Follower(private.TorchDispatchMode):
                     pending = [tensor for tensor in given if is_plain(tensor) and self.tracker.status(tensor)[1]]
                     access.expose(self, pending, f"{func} needs a tensor's memory")
                 return func(*args, **kwargs)
-            if self.purpose is not Purpose.REPLAY and kernels.holds_lengths(func, args, kwargs, self.among_lengths):
+            if self.purpose is not Purpose.REPLAY and kernels.holds_lengths(func, args, kwargs):
                 return func(*args, **kwargs)
             return self.issue(func, args, kwargs, given)
 

@@ -64,11 +64,15 @@ def _with_lengths(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> An
     lengths = [each for each in tensors_in(args[1:], list(kwargs.values())) if not each.is_floating_point()]
     with step.follower.own_work():
         access.expose(step.follower, lengths, f"{real.__name__} reads lengths from a tensor")
-    step.follower.among_lengths = True
-    try:
+    return real(*args, **kwargs)
+
+
+def _eagerly(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    """These read the memory of tensors that they have made themselves."""
+    with step.follower.own_work():
+        access.expose(step.follower, tensors_in(args, list(kwargs.values())), f"{real.__name__} needs real tensors")
+    with private.without_modes(), private.without_tracker():
         return real(*args, **kwargs)
-    finally:
-        step.follower.among_lengths = False
 
 
 def _uncompiled(step: Running, real: Real, callback: Any, /) -> Any:
@@ -110,7 +114,8 @@ TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     *((torch.Tensor, name, _with_values) for name in ("__float__", "__int__", "__index__", "__complex__")),
     *((owner, "to_dlpack", _with_bytes) for owner in (torch, torch.utils.dlpack)),
     *((torch.UntypedStorage, name, _with_storages) for name in ("copy_", "fill_", "resize_", "data_ptr")),
-    (torch, "ctc_loss", _with_lengths),
+    (torch, "ctc_loss", _eagerly),
+    *((owner, name, _eagerly) for owner in (torch, torch.Tensor) for name in ("quantile", "nanquantile")),
     (torch, "tensor_split", _with_lengths),
     (torch.Tensor, "tensor_split", _with_lengths),
     (*private.UNPACK_SEQUENCES, _with_lengths),

@@ -156,7 +156,7 @@ def _checked(target: str, call: KernelCall, now: switches.Switches, shape: Shape
     new, given = [leaf for leaf in shape.leaves if isinstance(leaf, New)], scratch.operands(call)
     pattern = _pattern(target, call, now)
     layouts = [each.layout for each in new] + [each.layout for each in given]
-    simple = len(shape.leaves) == 1 and all(layout.is_contiguous for layout in layouts)
+    simple = len(shape.leaves) == 1 and "loss" not in target and all(layout.is_contiguous for layout in layouts)
     if not new or _trusted.get(pattern, simple) or not kernels.is_pure(kernel := find_operator(target)):
         return shape
     size_bytes = sum(layout.span_bytes for layout in layouts)

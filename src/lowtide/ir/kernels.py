@@ -73,12 +73,11 @@ def needs_no_data(operator: OpOverload) -> bool:
     return bool(returns) and all(each.alias_info and not each.alias_info.is_write for each in returns)
 
 
-def holds_lengths(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], any_dtype: bool) -> bool:
+def holds_lengths(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether it makes a short, empty list of integers on the host. PyTorch's C++ fills such lists by pointer."""
     if operator is not aten.empty.memory_format or torch.device(kwargs.get("device") or "cpu").type != "cpu":
         return False
-    suits = any_dtype or kwargs.get("dtype") in (torch.int32, torch.int64)
-    return suits and len(args[0]) == 1 and args[0][0] <= _MAX_LENGTHS
+    return kwargs.get("dtype") in (torch.int32, torch.int64) and len(args[0]) == 1 and args[0][0] <= _MAX_LENGTHS
 
 
 def is_pure(operator: OpOverload) -> bool:

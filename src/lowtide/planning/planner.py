@@ -215,14 +215,17 @@ class Planner:
     def _after_surprises(self, graph: Graph, costs: Costs, known: dict[str, Measurement]) -> Costs:
         """A kernel whose real layout is not the recorded one is refused once, and recorded from a real run after that.
 
-        If it still differs, its cost counts as estimated. A plan copies the results of such a kernel into place.
+        If only its storage is larger, or it still differs, its cost counts as estimated.
+        A plan copies the results of such a kernel into place.
         """
         operators, wrong = list(costs.operators), {key for key, found in known.items() if found.real_results}
         new = []
         for at, operator in enumerate(graph.operators if wrong else ()):
             if isinstance(call := operator.call, KernelCall) and (key := cost_key(operator.target, call)) in wrong:
                 operators[at] = replace(operators[at], measured=False)
-                if key not in self._surprises:
+                pairs = zip(call.results, known[key].real_results or (), strict=True)
+                unseen = all(real[0].addressing() == view.layout.addressing() for view, real in pairs if view and real)
+                if key not in self._surprises and not unseen:  # the step cannot have seen a storage's size
                     shapes.distrust(operator.target, call, switches.changed(switches.current(), call.switches))
                     new.append((key, operator.target))
         for key, _ in new:

@@ -45,12 +45,14 @@ def view_of(base: torch.Tensor, layout: Layout, origin_bytes: int = 0) -> torch.
 
 def conformed(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     """The result of a kernel that was not measured, in the layout that the step has seen."""
-    if tensor is None or (found := layout_of(tensor)).addressing() == layout.addressing():
+    if tensor is None:
+        return tensor
+    found, size_bytes = layout_of(tensor), layout.start_bytes + layout.span_bytes
+    if found.addressing() == layout.addressing() and private.storage_of(tensor).nbytes() <= size_bytes:
         return tensor
     if (found.shape, found.dtype) != (layout.shape, layout.dtype):
         raise RuntimeError(f"lowtide: a kernel returned {found}, where PyTorch had said it would return {layout}")
-    storage = torch.UntypedStorage(layout.start_bytes + layout.span_bytes, device=tensor.device)
-    return tensor_in(storage, layout).copy_(tensor)
+    return tensor_in(torch.UntypedStorage(size_bytes, device=tensor.device), layout).copy_(tensor)
 
 
 class _Writer:
