@@ -1,6 +1,6 @@
 """Real memory and time of planned steps, beside eager and hand-written checkpointing. Linux only.
 
-    python benchmarks/runtime.py [resnet50 mobilenet gpt2 overhead]
+    python benchmarks/runtime.py [resnet50 mobilenet gpt2 growth]
 
 The rows are those of `lowtide compare`, whose method docs/compare.md describes. Memory is the larger of the cold and
 the warm peak, and time is the mean of two steady steps.
@@ -13,10 +13,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-
-import torch
-from torch import nn
-from torch.nn import functional
 
 import lowtide
 from lowtide.analysis.compare import CompareSettings, Method, compare_case
@@ -69,21 +65,7 @@ def median_s(step: Callable[[], Any], count: int) -> float:
     return statistics.median(times_s)
 
 
-def overhead() -> None:
-    """What a call costs beyond its kernels, guards included, on a network whose kernels do almost nothing."""
-    layers = 300
-    model, x = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(4, 4), nn.GELU()))), torch.ones(2, 4)
-    weights = [(layer.bias.detach(), layer.weight.detach().t()) for layer in model[::2]]
-
-    def kernels() -> None:
-        hidden = x
-        for bias, weight in weights:
-            hidden = functional.gelu(torch.addmm(bias, hidden, weight))
-
-    step = partial(lowtide.optimize(model), x)
-    added_s = median_s(step, 200) - median_s(kernels, 200)
-    print(f"The executor adds {added_s / (2 * layers) * 1e6:.1f} µs an operator to the bare kernels.")
-
+def growth() -> None:
     work = build(find_spec("transformer"), Case(optimizer="adam"))
     soak = partial(lowtide.optimize(work.step, *work.state, budget="min", spill=True), *work.args, **work.kwargs)
     median_s(soak, 20)
@@ -95,10 +77,10 @@ def overhead() -> None:
 
 
 def main() -> None:
-    chosen = sys.argv[1:] or [*CASES, "overhead"]
+    chosen = sys.argv[1:] or [*CASES, "growth"]
     print(f"{hardware()}\n\n| Model | Method | Measured MiB | Promised MiB | Step, s |\n|---|---|--:|--:|--:|")
     for name in chosen:
-        overhead() if name == "overhead" else compare(name)
+        growth() if name == "growth" else compare(name)
 
 
 if __name__ == "__main__":

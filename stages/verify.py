@@ -42,7 +42,7 @@ def run(record: Record) -> Done:
 
 
 def _misrecorded(record: Record) -> str | None:
-    """`lowtide.optimize` captures such a step again with the real layouts; a stored graph keeps PyTorch's guess."""
+    """Recording checks a kernel's layouts by running it, unless it is very large. The profile then finds the fault."""
     kernels = record.as_left_by("profile").found["misrecorded"]
     return f"the real results of {', '.join(kernels)} differ in layout from the graph's" if kernels else None
 
