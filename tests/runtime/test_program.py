@@ -1,10 +1,13 @@
 """The plan is really executed: at its addresses, within its promise, and for real models."""
 
 import copy
+import gc
 import os
+import re
 import subprocess
 import sys
 import textwrap
+import traceback
 
 import pytest
 import torch
@@ -203,3 +206,46 @@ def test_without_a_compiler_it_warns_once_and_still_trains_as_eager():
     assert done.stderr.count("lowtide has no arena") == 1
     assert done.stderr.count("lowtide follows steps in Python") == 1
     assert "live bytes only" in done.stdout
+
+
+def test_a_kernels_error_shows_its_line_of_the_plan():
+    step = lowtide.optimize(lambda x, index: x.sin().index_select(0, index))
+    with pytest.raises(IndexError) as caught:
+        step(torch.ones(3), torch.tensor([7]))
+    assert re.search(r"lowtide plan \d+.*\n.*= index_select_\d+\(", "".join(traceback.format_exception(caught.value)))
+
+
+def test_kernels_run_while_the_python_is_still_running():
+    def long_step(x):
+        for _ in range(200):
+            x = x.sin()
+        launched.append(len(events))
+        return x
+
+    step, launched, events = lowtide.optimize(long_step), [], []
+    step(torch.ones(4))
+    names = step._latest.function.__globals__
+    names.update(
+        {
+            name: lambda *a, real=real, **k: events.append(1) or real(*a, **k)
+            for name, real in names.items()
+            if name.startswith("sin_")
+        }
+    )
+    step(torch.ones(4))
+    assert (launched[0], len(events)) == (0, 200)
+    assert launched[1] > 100
+
+
+def test_the_first_and_later_calls_of_a_transformer_share_one_plan_without_the_garbage_collector():
+    config = transformers.AutoConfig.for_model("llama", **SIZES, intermediate_size=64)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    optimizer = torch.optim.AdamW(model.parameters())
+    step = lowtide.optimize(training(optimizer, lambda ids: model(ids, labels=ids).loss), model, optimizer, timeout=0.1)
+    gc.disable()
+    try:
+        for _ in range(4):
+            step(torch.randint(64, (2, 8)))
+    finally:
+        gc.enable()
+    assert step.solves == 1
