@@ -49,7 +49,7 @@ def test_the_wheel_holds_the_package_and_the_model_configs_and_nothing_else(site
 
     sources = {path for path in files(ROOT / "src/lowtide") if "__pycache__" not in path.parts}
     assert files(site / "lowtide") == sources | {"zoo/configs" / path for path in files(ROOT / "conf/model")}
-    assert {path.suffix for path in files(site / "lowtide")} <= {".py", ".typed", ".cpp", ".css", ".js", ".yaml"}
+    assert {path.suffix for path in files(site / "lowtide")} <= {".py", ".typed", ".cpp", ".h", ".css", ".js", ".yaml"}
     assert {path.name for path in site.iterdir()} == {"lowtide", f"lowtide-{lowtide.__version__}.dist-info"}
 
 

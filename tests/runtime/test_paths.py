@@ -169,6 +169,7 @@ def test_a_random_program_does_what_eager_does(before, after, options):
     with pytest.MonkeyPatch.context() as patch:
         for module in (execution, lowering):  # so that plans are far along when the Python leaves their path
             patch.setattr(module, "LAUNCH_EVERY", 2)
+        patch.setattr(lowering, "_LAUNCH_GROWTH", {False: 0})
         planned = lambda loop: surviving(lowtide.optimize(loop.step, *loop.state, timeout=0.02, **options))  # noqa: E731
         found, _ = run(lambda: loop_of(program), planned)
     assert_same(found, expected)

@@ -234,7 +234,7 @@ def test_kernels_run_while_the_python_is_still_running():
     )
     step(torch.ones(4))
     assert (launched[0], len(events)) == (0, 200)
-    assert launched[1] > 100
+    assert launched[1] >= 64
 
 
 def test_the_first_and_later_calls_of_a_transformer_share_one_plan_without_the_garbage_collector():

@@ -64,6 +64,11 @@ class Follower(private.TorchDispatchMode):
         self._first_autograd_node = private.autograd_node_number()
         self._describe: Callable[[list[View]], Node] | None = None
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """No compiler runs inside a step, so the handler needs no wrapper that turns it off."""
+        return False
+
     @property
     def segment(self) -> Segment:
         return self.executor.segment

@@ -1,8 +1,8 @@
 // Follows a step along a path that it has taken before, with no Python for each operator.
 //
-// It sits on a dispatch key below autograd and autocast. It numbers the storages of one call, and remembers what the
-// Python handler answered for each (node, operator, arguments). It decides nothing: what it has not seen goes to that
-// handler. tracker.py has the same interface in Python, for a machine with no compiler.
+// It sits on a dispatch key below autograd and autocast. It remembers what the Python handler answered for each (node,
+// operator, arguments). It decides nothing: what it has not seen goes to that handler. tracker.py has the same
+// interface in Python, for a machine with no compiler.
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
@@ -17,64 +17,18 @@
 #include <cfloat>
 #include <unordered_map>
 
+#include "storages.h"
+
 namespace {
 
-using c10::DispatchKey;
 using c10::IValue;
-using c10::StorageImpl;
 using Modes = c10::impl::TorchDispatchModeTLS;
 using Stack = torch::jit::Stack;
-using Ints = std::vector<int64_t>;
-using Tensors = std::vector<at::Tensor>;
 
 constexpr auto KEY = DispatchKey::Fake;  // PyTorch reserves it for tensors with no data
 constexpr c10::DispatchKeySet BELOW(c10::DispatchKeySet::FULL_AFTER, KEY);
-constexpr int64_t NONE = -1;
 enum Handling : int64_t { KERNEL, NATIVE, COMPOSITE, PYTHON };  // as in tracker.py
 
-// PyTorch 2.11 has no function that clears this flag. An explicit instantiation may name a private member.
-bool& forbids_access(StorageImpl& storage);
-template <bool StorageImpl::* flag>
-struct Flag {
-  friend bool& forbids_access(StorageImpl& storage) { return storage.*flag; }
-};
-template struct Flag<&StorageImpl::throw_on_immutable_data_ptr_>;
-
-StorageImpl& storage_of(const at::Tensor& tensor) { return *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl(); }
-
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized() && tensor.has_storage() &&
-      !tensor.key_set().has(DispatchKey::Python) && (tensor.is_cpu() || tensor.is_cuda());
-}
-
-// Outlives its call for as long as one of that call's storages has no data.
-struct Clock {
-  std::mutex lock;
-  int64_t position = 0;
-  Ints deaths;  // pairs of a storage's number and a position
-};
-struct Life {
-  std::shared_ptr<Clock> clock;
-  int64_t number;
-  static void end(void* context) {
-    std::unique_ptr<Life> life(static_cast<Life*>(context));
-    std::lock_guard guard(life->clock->lock);
-    life->clock->deaths.insert(life->clock->deaths.end(), {life->number, life->clock->position});
-  }
-};
-
-struct Entry {
-  c10::weak_intrusive_ptr<StorageImpl> storage;  // so that its address is not reused
-  bool pending = false, held = false, retired = false;
-  int64_t origin_bytes = 0, seen_at = NONE;
-};
-
-struct NewTensor {
-  Ints shape, stride;
-  int64_t offset, size_bytes;
-  c10::ScalarType dtype;
-  c10::Device device;
-};
 using Source = std::variant<std::monostate, size_t, NewTensor>;  // undefined, one of the operands, or new
 using Result = std::variant<IValue, Source, std::vector<Source>>;
 struct Hit {
@@ -82,40 +36,21 @@ struct Hit {
   std::vector<Result> results;
 };
 
-at::Tensor tensor_on(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayRef shape, c10::IntArrayRef stride, int64_t offset) {
-  auto keys = c10::DispatchKeySet(storage.device().is_cuda() ? DispatchKey::CUDA : DispatchKey::CPU);
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, stride, offset);
-  return tensor;
-}
-
-// The same bytes under a shape that the step's Python cannot change.
-at::Tensor alias_of(const at::Tensor& tensor) {
-  auto alias = tensor_on(tensor.storage(), tensor.scalar_type(), tensor.sizes(), tensor.strides(), tensor.storage_offset());
-  alias._set_conj(tensor.is_conj());
-  alias._set_neg(tensor.is_neg());
-  return alias;
-}
-
 struct Tracker;
 thread_local Tracker* following = nullptr;
 
-struct Tracker : torch::CustomClassHolder {
-  std::string message;
+struct Tracker : torch::CustomClassHolder, Storages {
   std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> handler;
   std::unordered_map<c10::OperatorHandle, int64_t> handlings[2];  // for the CPU, and for CUDA
   std::unordered_map<std::string, Hit> hits;
+  std::vector<const decltype(hits)::value_type*> latest_hits;  // by node: as a rule the next call takes the same way
 
-  std::shared_ptr<Clock> clock = std::make_shared<Clock>();
-  std::vector<Entry> entries;
-  std::unordered_map<StorageImpl*, int64_t> numbers;
-  Ints watched, newly_held;
-  Tensors aliases, operands;
+  Tensors operands;
   std::string key;
   int64_t node = 0, wake = INT64_MAX, calls = 0, gpu = NONE;
   bool remembering = false;
 
-  explicit Tracker(std::string text) : message(std::move(text)) {}
+  explicit Tracker(std::string text) : Storages{std::move(text)} {}
 
   // The handler is the mode on top of the stack. It is taken off, since PyTorch picks other formulas under any mode.
   void enter() {
@@ -131,96 +66,8 @@ struct Tracker : torch::CustomClassHolder {
   }
 
   void clear() {
-    clock = std::make_shared<Clock>();
-    entries.clear(), numbers.clear(), watched.clear(), newly_held.clear(), aliases.clear();
+    forget_storages();
     node = 0, wake = INT64_MAX, remembering = false;
-  }
-
-  int64_t add(const at::Tensor& tensor, bool pending) {
-    entries.push_back({tensor.storage().getWeakStorageImpl(), pending});
-    return numbers[&storage_of(tensor)] = entries.size() - 1;
-  }
-
-  int64_t find(const at::Tensor& tensor) {
-    auto found = is_plain(tensor) ? numbers.find(&storage_of(tensor)) : numbers.end();
-    return found == numbers.end() ? NONE : found->second;
-  }
-
-  int64_t find_or_add(const at::Tensor& tensor) {
-    auto found = numbers.find(&storage_of(tensor));
-    return found == numbers.end() ? add(tensor, false) : found->second;
-  }
-
-  // For each tensor: its storage's number, the bytes that it spans, and whether it can leave memory for a while.
-  Ints watch(const Tensors& tensors) {
-    Ints facts;
-    for (const auto& tensor : tensors) {
-      if (!is_plain(tensor)) {
-        facts.insert(facts.end(), {NONE, 0, 0});
-        continue;
-      }
-      int64_t span = tensor.numel() > 0;
-      for (int64_t dim = 0; span && dim < tensor.dim(); ++dim) span += (tensor.size(dim) - 1) * tensor.stride(dim);
-      span *= tensor.element_size();
-      auto& storage = storage_of(tensor);
-      watched.push_back(find_or_add(tensor));
-      bool own = (storage.resizable() && storage.allocator()) || forbids_access(storage);  // shared memory has no allocator
-      facts.insert(facts.end(), {watched.back(), span, own && span == static_cast<int64_t>(storage.nbytes())});
-    }
-    return facts;
-  }
-
-  void note_deaths() {
-    std::lock_guard guard(clock->lock);
-    std::erase_if(watched, [&](int64_t number) {
-      if (entries[number].storage.expired()) clock->deaths.insert(clock->deaths.end(), {number, clock->position});
-      return entries[number].held || entries[number].storage.expired();
-    });
-  }
-
-  // An operator uses it. A storage from outside is then kept, and its views count from this tensor's first element.
-  std::tuple<int64_t, int64_t, bool> use(const at::Tensor& tensor) {
-    int64_t number = find_or_add(tensor);
-    auto& entry = entries[number];
-    bool first = !entry.pending && !entry.held;
-    if (first) {
-      entry.held = true, entry.origin_bytes = tensor.storage_offset() * tensor.element_size();
-      newly_held.push_back(number), aliases.push_back(alias_of(tensor));
-    }
-    return {number, entry.origin_bytes, first};
-  }
-
-  at::Tensor make(const NewTensor& what) {
-    c10::DataPtr nothing(nullptr, new Life{clock, static_cast<int64_t>(entries.size())}, &Life::end, what.device);
-    auto storage = c10::make_intrusive<StorageImpl>(StorageImpl::use_byte_size_t(), what.size_bytes, std::move(nothing), nullptr, false);
-    storage->release_data_and_set_meta_custom_data_ptr_error_msg_(message);  // it only forbids access
-    auto tensor = tensor_on(std::move(storage), what.dtype, what.shape, what.stride, what.offset);
-    add(tensor, true);
-    return tensor;
-  }
-
-  // The storages that are neither dead nor kept for the plan.
-  Ints alive() {
-    Ints found;
-    for (size_t number = 0; number < entries.size(); ++number) {
-      const auto& entry = entries[number];
-      if (!entry.held && !entry.retired && !entry.storage.expired()) found.push_back(number);
-    }
-    return found;
-  }
-
-  // The storage's bytes, whole; an empty list if it has died.
-  Tensors whole(int64_t number) {
-    auto storage = entries[number].storage.lock();
-    if (!storage) return {};
-    int64_t size_bytes = storage->nbytes();
-    return {tensor_on(std::move(storage), c10::kByte, {size_bytes}, {1}, 0)};
-  }
-
-  // If it is met again, it is a new storage from outside.
-  void retire(const at::Tensor& tensor) {
-    entries[find(tensor)].retired = true;
-    numbers.erase(&storage_of(tensor));
   }
 
   template <class... T>
@@ -234,16 +81,18 @@ struct Tracker : torch::CustomClassHolder {
     volatile double smallest = DBL_MIN;
     put(all.userEnabledMkldnn(), all.deterministicMkldnn(), all.userEnabledNNPACK(), all.userEnabledCuDNN(),
         all.benchmarkCuDNN(), all.deterministicCuDNN(), all.allowFP16AccumulationCuBLAS(),
-        all.deterministicFillUninitializedMemory(), all.deterministicAlgorithms(), all.deterministicAlgorithmsWarnOnly(),
-        all.allowFP16ReductionCuBLAS(), all.allowBF16ReductionCuBLAS(), all.userEnabledFlashSDP(),
-        all.userEnabledMemEfficientSDP(), all.userEnabledMathSDP(), all.userEnabledCuDNNSDP(), all.linalgPreferredBackend(),
-        at::get_num_threads(), c10::get_default_dtype_as_scalartype(), smallest / 2 == 0, c10::GradMode::is_enabled());
+        all.deterministicFillUninitializedMemory(), all.deterministicAlgorithms(),
+        all.deterministicAlgorithmsWarnOnly(), all.allowFP16ReductionCuBLAS(), all.allowBF16ReductionCuBLAS(),
+        all.userEnabledFlashSDP(), all.userEnabledMemEfficientSDP(), all.userEnabledMathSDP(),
+        all.userEnabledCuDNNSDP(), all.linalgPreferredBackend(), at::get_num_threads(),
+        c10::get_default_dtype_as_scalartype(), smallest / 2 == 0, c10::GradMode::is_enabled());
     for (auto backend : {at::Float32Backend::CUDA, at::Float32Backend::MKLDNN}) {
       for (auto op : {MATMUL, CONV, RNN}) put(static_cast<int8_t>(all.float32Precision(backend, op)));
     }
     if (gpu == NONE) return;
     auto* cuda = c10::impl::getDeviceGuardImpl(c10::kCUDA);
-    put(all.blasPreferredBackend(), cuda->getDevice().index(), cuda->getStream({c10::kCUDA, static_cast<c10::DeviceIndex>(gpu)}).id());
+    put(all.blasPreferredBackend(), cuda->getDevice().index(),
+        cuda->getStream({c10::kCUDA, static_cast<c10::DeviceIndex>(gpu)}).id());
   }
 
   // False for an argument that only the handler can judge.
@@ -255,7 +104,9 @@ struct Tracker : torch::CustomClassHolder {
     else if (item.isBool()) put('b', item.toBool());
     else if (item.isDevice()) put('d', item.toDevice().type(), item.toDevice().index());
     else if (item.isString()) put('s', item.toStringRef().size()), key += item.toStringRef();
-    else if (item.isList()) return put('l', item.toListRef().size()), std::ranges::all_of(item.toListRef(), [&](auto& part) { return put_argument(part); });
+    else if (item.isList())
+      return put('l', item.toListRef().size()),
+             std::ranges::all_of(item.toListRef(), [&](auto& part) { return put_argument(part); });
     else return false;
     return true;
   }
@@ -272,16 +123,20 @@ struct Tracker : torch::CustomClassHolder {
     auto& entry = entries[number];
     bool first = !entry.pending && !entry.held && entry.seen_at != calls;
     if (first) entry.origin_bytes = tensor.storage_offset() * tensor.element_size(), entry.seen_at = calls;
-    put('t', number, first, storage_of(tensor).resizable(), tensor.scalar_type(), tensor.device().index(), tensor.is_conj(),
-        tensor.is_neg(), tensor.storage_offset() - entry.origin_bytes / tensor.element_size(), static_cast<int8_t>(tensor.dim()));
-    for (auto part : {tensor.sizes(), tensor.strides()}) key.append(reinterpret_cast<const char*>(part.data()), part.size() * sizeof(int64_t));
+    put('t', number, first, storage_of(tensor).resizable(), tensor.scalar_type(), tensor.device().index(),
+        tensor.is_conj(), tensor.is_neg(), tensor.storage_offset() - entry.origin_bytes / tensor.element_size(),
+        static_cast<int8_t>(tensor.dim()));
+    for (auto part : {tensor.sizes(), tensor.strides()})
+      key.append(reinterpret_cast<const char*>(part.data()), part.size() * sizeof(int64_t));
     operands.push_back(tensor);
     return true;
   }
 
   void ask(const c10::OperatorHandle& op, Stack* stack) {
-    c10::impl::ExcludeDispatchKeyGuard above(c10::DispatchKeySet(c10::DispatchKeySet::FULL) ^
-        (c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::Python) | c10::DispatchKeySet(DispatchKey::Python)));
+    c10::impl::ExcludeDispatchKeyGuard above(
+        c10::DispatchKeySet(c10::DispatchKeySet::FULL) ^
+        (c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::Python) |
+         c10::DispatchKeySet(DispatchKey::Python)));
     c10::impl::ExcludeDispatchKeyGuard self(KEY);
     struct Pushed {
       explicit Pushed(decltype(handler) mode) { Modes::push_non_infra_mode_onto_stack(std::move(mode)); }
@@ -321,13 +176,21 @@ struct Tracker : torch::CustomClassHolder {
     put_switches();
     bool keyed = std::ranges::all_of(torch::jit::last(*stack, count), [&](auto& item) { return put_argument(item); });
     Tensors given = std::move(operands);
-    auto found = keyed ? hits.find(key) : hits.end();
-    if (found == hits.end()) return learn(op, stack, keyed ? key : "", given);
+    auto* found = keyed ? remembered() : nullptr;
+    if (!found) return learn(op, stack, keyed ? key : "", given);
     for (const auto& tensor : given) use(tensor);
     torch::jit::drop(*stack, count);
     for (const auto& result : found->second.results) stack->push_back(replay(result, given));
     node = found->second.node;
     if (++clock->position >= wake) ask("lowtide::launch", {});
+  }
+
+  const decltype(hits)::value_type* remembered() {
+    if (latest_hits.size() <= static_cast<size_t>(node)) latest_hits.resize(node + 1);
+    auto*& latest = latest_hits[node];
+    if (latest && latest->first == key) return latest;
+    auto found = hits.find(key);
+    return latest = found == hits.end() ? nullptr : &*found;
   }
 
   void learn(const c10::OperatorHandle& op, Stack* stack, std::string question, const Tensors& given) {
@@ -340,7 +203,8 @@ struct Tracker : torch::CustomClassHolder {
       auto same = std::ranges::find_if(given, [&](auto& operand) { return operand.is_same(tensor); });
       if (same != given.end()) return static_cast<size_t>(same - given.begin());
       int64_t size_bytes = storage_of(tensor).nbytes();
-      return NewTensor{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(), size_bytes, tensor.scalar_type(), tensor.device()};
+      return NewTensor{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(),
+                       size_bytes,           tensor.scalar_type(),   tensor.device()};
     };
     Hit hit{node, {}};
     for (const auto& item : torch::jit::last(*stack, op.schema().returns().size())) {
@@ -359,7 +223,9 @@ struct Tracker : torch::CustomClassHolder {
 
   IValue replay(const Result& result, const Tensors& given) {
     auto tensor = [&](const Source& source) {
-      return source.index() == 2 ? make(std::get<2>(source)) : source.index() ? given[std::get<1>(source)] : at::Tensor();
+      return source.index() == 2 ? make(std::get<2>(source))
+             : source.index()    ? given[std::get<1>(source)]
+                                 : at::Tensor();
     };
     if (result.index() < 2) return result.index() ? IValue(tensor(std::get<1>(result))) : std::get<0>(result);
     c10::List<at::Tensor> list;
@@ -373,23 +239,15 @@ void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* st
   following ? following->dispatch(op, keys, stack) : op.redispatchBoxed(keys & BELOW, stack);
 }
 
-// Moves the bytes of `source` into a storage that has none.
-void fill(const at::Tensor& tensor, const at::Tensor& source) {
-  auto &to = storage_of(tensor), &from = storage_of(source);
-  TORCH_CHECK(from.nbytes() >= to.nbytes() || !tensor.numel(), "lowtide: a result is smaller than it was recorded");
-  forbids_access(to) = false;
-  to.set_data_ptr_noswap(from.set_data_ptr(c10::DataPtr(nullptr, from.device())));
-  to.set_nbytes(from.nbytes()), to.set_allocator(from.allocator()), to.set_resizable(from.resizable());
-  from.set_nbytes(0);
-}
-
 // Advances a Mersenne Twister (Matsumoto and Nishimura, 1998) by whole rounds, without tempering any output.
 void twist(const at::Tensor& words, int64_t rounds) {
   constexpr int N = 624, M = 397;
   auto* wide = words.mutable_data_ptr<int64_t>();
   uint32_t state[N];
   std::copy_n(wide, N, state);
-  auto mix = [](uint32_t one, uint32_t next) { return (((one & 0x80000000) | (next & 0x7fffffff)) >> 1) ^ (-(next & 1) & 0x9908b0df); };
+  auto mix = [](uint32_t one, uint32_t next) {
+    return (((one & 0x80000000) | (next & 0x7fffffff)) >> 1) ^ (-(next & 1) & 0x9908b0df);
+  };
   while (rounds--) {
     for (int at = 0; at < N - M; ++at) state[at] = state[at + M] ^ mix(state[at], state[at + 1]);
     for (int at = N - M; at < N - 1; ++at) state[at] = state[at + M - N] ^ mix(state[at], state[at + 1]);
@@ -410,39 +268,47 @@ TORCH_LIBRARY(lowtide_native, library) {
       .def("enter", &Tracker::enter)
       .def("leave", &Tracker::leave)
       .def("clear", &Tracker::clear)
-      .def("watch", &Tracker::watch)
-      .def("use", &Tracker::use)
-      .def("find", &Tracker::find)
-      .def("alive", &Tracker::alive)
-      .def("whole", &Tracker::whole)
-      .def("retire", &Tracker::retire)
-      .def("make", [](Self self, Ints shape, Ints stride, int64_t offset, int64_t size_bytes, c10::ScalarType dtype, c10::Device device) {
-        return self->make({std::move(shape), std::move(stride), offset, size_bytes, dtype, device});
-      })
-      .def("status", [](Self self, const at::Tensor& tensor) {
-        int64_t number = self->find(tensor);
-        auto& storage = storage_of(tensor);
-        bool known = number != NONE;
-        return std::tuple(number, known && self->entries[number].pending, known && self->entries[number].held, storage.resizable(), forbids_access(storage));
-      })
+      .def("watch", [](Self self, const Tensors& tensors) { return self->watch(tensors); })
+      .def("use", [](Self self, const at::Tensor& tensor) { return self->use(tensor); })
+      .def("find", [](Self self, const at::Tensor& tensor) { return self->find(tensor); })
+      .def("alive", [](Self self) { return self->alive(); })
+      .def("whole", [](Self self, int64_t number) { return self->whole(number); })
+      .def("retire", [](Self self, const at::Tensor& tensor) { return self->retire(tensor); })
+      .def("make",
+           [](Self self, Ints shape, Ints stride, int64_t offset, int64_t size_bytes, c10::ScalarType dtype,
+              c10::Device device) {
+             return self->make({std::move(shape), std::move(stride), offset, size_bytes, dtype, device});
+           })
+      .def("status",
+           [](Self self, const at::Tensor& tensor) {
+             int64_t number = self->find(tensor);
+             auto& storage = storage_of(tensor);
+             bool known = number != NONE;
+             return std::tuple(number, known && self->entries[number].pending, known && self->entries[number].held,
+                               storage.resizable(), forbids_access(storage));
+           })
       .def("cursor", [](Self self) { return std::tuple(self->node, static_cast<int64_t>(self->entries.size())); })
-      .def("move_to", [](Self self, int64_t node, int64_t position, bool remember) {
-        self->node = node, self->clock->position = position, self->remembering = remember;
-      })
+      .def("move_to",
+           [](Self self, int64_t node, int64_t position, bool remember) {
+             self->node = node, self->clock->position = position, self->remembering = remember;
+           })
       .def("wake_at", [](Self self, int64_t position) { self->wake = position; })
       .def("follow_streams_of", [](Self self, int64_t gpu) { self->gpu = gpu; })
-      .def("take_held", [](Self self) { return std::tuple(std::exchange(self->newly_held, {}), std::exchange(self->aliases, {})); })
-      .def("deaths", [](Self self) {
-        self->note_deaths();
-        std::lock_guard guard(self->clock->lock);
-        return self->clock->deaths;
-      })
-      .def("forget_paths", [](Self self) { self->hits.clear(); })
+      .def("take_held",
+           [](Self self) { return std::tuple(std::exchange(self->newly_held, {}), std::exchange(self->aliases, {})); })
+      .def("deaths",
+           [](Self self) {
+             self->note_deaths();
+             std::lock_guard guard(self->clock->lock);
+             return self->clock->deaths;
+           })
+      .def("forget_paths", [](Self self) { self->hits.clear(), self->latest_hits.clear(); })
       .def("fill", [](Self, const at::Tensor& tensor, const at::Tensor& source) { fill(tensor, source); })
-      .def("hollow_out", [](Self self, const at::Tensor& tensor) {
-        auto& storage = storage_of(tensor);
-        storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
-        storage.release_data_and_set_meta_custom_data_ptr_error_msg_(self->message);
-      })
+      .def("hollow_out",
+           [](Self self, const at::Tensor& tensor) {
+             auto& storage = storage_of(tensor);
+             storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
+             storage.release_data_and_set_meta_custom_data_ptr_error_msg_(self->message);
+           })
       .def("twist", [](Self, const at::Tensor& words, int64_t rounds) { twist(words, rounds); });
 }

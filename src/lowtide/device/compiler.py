@@ -19,7 +19,8 @@ from lowtide.formats.files import cache_folder
 def compiled(source: Path, purpose: str, *libraries: str) -> Path:
     """The shared library, which is known to load; or `OSError`."""
     home = Path(torch.__file__).parent
-    key = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    text = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
+    key = hashlib.sha256(text + torch.__version__.encode()).hexdigest()[:16]
     built = cache_folder(purpose) / f"{key}.so"
     with suppress(OSError):
         ctypes.CDLL(str(built))

@@ -34,7 +34,9 @@ from lowtide.private import schema
 from lowtide.runtime import instructions as to
 
 LAUNCH_EVERY = 64
-"""A running plan is resumed after this many nodes, since each resumption costs as much as a few kernels."""
+"""A running plan is first resumed after this many nodes. Each resumption costs as much as tens of small kernels."""
+_LAUNCH_GROWTH = {False: 1.0, True: 0.25}
+"""Later it waits for this share more nodes. That is less on an asynchronous device, whose queue must not run dry."""
 
 
 def lower(planned: Planned, links: Links, asynchronous: bool) -> to.Lowering:
@@ -91,7 +93,8 @@ class _Lowerer:
             self._out += [to.Await(to.END), to.Commit()]
         elif position > self._awaited:
             next_read = self._reads[at] if (at := bisect_left(self._reads, position)) < len(self._reads) else to.END
-            self._awaited = min(position + -position % LAUNCH_EVERY, next_read)
+            more = max(LAUNCH_EVERY, int(position * _LAUNCH_GROWTH[self._asynchronous]))
+            self._awaited = min(position - 1 + more, next_read)
             self._out.append(to.Await(self._awaited))
 
     def _operand(self, view: View) -> to.Operand:

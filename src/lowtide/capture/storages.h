@@ -1,0 +1,194 @@
+// Numbers the storages of one call in order of first use, and makes the pending ones, which have a size and no data.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <mutex>
+#include <unordered_map>
+
+namespace {
+
+using c10::DispatchKey;
+using c10::StorageImpl;
+using Ints = std::vector<int64_t>;
+using Tensors = std::vector<at::Tensor>;
+
+constexpr int64_t NONE = -1;
+
+// PyTorch 2.11 has no function that clears this flag. An explicit instantiation may name a private member.
+bool& forbids_access(StorageImpl& storage);
+template <bool StorageImpl::* flag>
+struct Flag {
+  friend bool& forbids_access(StorageImpl& storage) { return storage.*flag; }
+};
+template struct Flag<&StorageImpl::throw_on_immutable_data_ptr_>;
+
+StorageImpl& storage_of(const at::Tensor& tensor) {
+  return *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized() && tensor.has_storage() &&
+         !tensor.key_set().has(DispatchKey::Python) && (tensor.is_cpu() || tensor.is_cuda());
+}
+
+// Outlives its call for as long as one of that call's storages has no data.
+struct Clock {
+  std::mutex lock;
+  int64_t position = 0;
+  Ints deaths;  // pairs of a storage's number and a position
+};
+struct Life {
+  std::shared_ptr<Clock> clock;
+  int64_t number;
+  static void end(void* context) {
+    std::unique_ptr<Life> life(static_cast<Life*>(context));
+    std::lock_guard guard(life->clock->lock);
+    life->clock->deaths.insert(life->clock->deaths.end(), {life->number, life->clock->position});
+  }
+};
+
+struct Entry {
+  c10::weak_intrusive_ptr<StorageImpl> storage;  // so that its address is not reused
+  bool pending = false, held = false, retired = false;
+  int64_t origin_bytes = 0, seen_at = NONE;
+};
+
+struct NewTensor {
+  Ints shape, stride;
+  int64_t offset, size_bytes;
+  c10::ScalarType dtype;
+  c10::Device device;
+};
+at::Tensor tensor_on(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayRef shape, c10::IntArrayRef stride,
+                     int64_t offset) {
+  auto keys = c10::DispatchKeySet(storage.device().is_cuda() ? DispatchKey::CUDA : DispatchKey::CPU);
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, stride, offset);
+  return tensor;
+}
+
+// The same bytes under a shape that the step's Python cannot change.
+at::Tensor alias_of(const at::Tensor& tensor) {
+  auto alias =
+      tensor_on(tensor.storage(), tensor.scalar_type(), tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  alias._set_conj(tensor.is_conj());
+  alias._set_neg(tensor.is_neg());
+  return alias;
+}
+
+// Moves the bytes of `source` into a storage that has none.
+void fill(const at::Tensor& tensor, const at::Tensor& source) {
+  auto &to = storage_of(tensor), &from = storage_of(source);
+  TORCH_CHECK(from.nbytes() >= to.nbytes() || !tensor.numel(), "lowtide: a result is smaller than it was recorded");
+  forbids_access(to) = false;
+  to.set_data_ptr_noswap(from.set_data_ptr(c10::DataPtr(nullptr, from.device())));
+  to.set_nbytes(from.nbytes()), to.set_allocator(from.allocator()), to.set_resizable(from.resizable());
+  from.set_nbytes(0);
+}
+
+struct Storages {
+  std::string message;  // what an access to a pending storage raises
+  std::shared_ptr<Clock> clock = std::make_shared<Clock>();
+  std::vector<Entry> entries;
+  std::unordered_map<StorageImpl*, int64_t> numbers;
+  Ints watched, newly_held;
+  Tensors aliases;
+
+  void forget_storages() {
+    clock = std::make_shared<Clock>();
+    entries.clear(), numbers.clear(), watched.clear(), newly_held.clear(), aliases.clear();
+  }
+
+  int64_t add(const at::Tensor& tensor, bool pending) {
+    entries.push_back({tensor.storage().getWeakStorageImpl(), pending});
+    return numbers[&storage_of(tensor)] = entries.size() - 1;
+  }
+
+  int64_t find(const at::Tensor& tensor) {
+    auto found = is_plain(tensor) ? numbers.find(&storage_of(tensor)) : numbers.end();
+    return found == numbers.end() ? NONE : found->second;
+  }
+
+  int64_t find_or_add(const at::Tensor& tensor) {
+    auto found = numbers.find(&storage_of(tensor));
+    return found == numbers.end() ? add(tensor, false) : found->second;
+  }
+
+  // For each tensor: its storage's number, the bytes that it spans, and whether it can leave memory for a while.
+  Ints watch(const Tensors& tensors) {
+    Ints facts;
+    for (const auto& tensor : tensors) {
+      if (!is_plain(tensor)) {
+        facts.insert(facts.end(), {NONE, 0, 0});
+        continue;
+      }
+      int64_t span = tensor.numel() > 0;
+      for (int64_t dim = 0; span && dim < tensor.dim(); ++dim) span += (tensor.size(dim) - 1) * tensor.stride(dim);
+      span *= tensor.element_size();
+      auto& storage = storage_of(tensor);
+      watched.push_back(find_or_add(tensor));
+      bool own =
+          (storage.resizable() && storage.allocator()) || forbids_access(storage);  // shared memory has no allocator
+      facts.insert(facts.end(), {watched.back(), span, own && span == static_cast<int64_t>(storage.nbytes())});
+    }
+    return facts;
+  }
+
+  void note_deaths() {
+    std::lock_guard guard(clock->lock);
+    std::erase_if(watched, [&](int64_t number) {
+      if (entries[number].storage.expired()) clock->deaths.insert(clock->deaths.end(), {number, clock->position});
+      return entries[number].held || entries[number].storage.expired();
+    });
+  }
+
+  // An operator uses it. A storage from outside is then kept, and its views count from this tensor's first element.
+  std::tuple<int64_t, int64_t, bool> use(const at::Tensor& tensor) {
+    int64_t number = find_or_add(tensor);
+    auto& entry = entries[number];
+    bool first = !entry.pending && !entry.held;
+    if (first) {
+      entry.held = true, entry.origin_bytes = tensor.storage_offset() * tensor.element_size();
+      newly_held.push_back(number), aliases.push_back(alias_of(tensor));
+    }
+    return {number, entry.origin_bytes, first};
+  }
+
+  at::Tensor make(const NewTensor& what) {
+    c10::DataPtr nothing(nullptr, new Life{clock, static_cast<int64_t>(entries.size())}, &Life::end, what.device);
+    auto storage = c10::make_intrusive<StorageImpl>(StorageImpl::use_byte_size_t(), what.size_bytes, std::move(nothing),
+                                                    nullptr, false);
+    storage->release_data_and_set_meta_custom_data_ptr_error_msg_(message);  // it only forbids access
+    auto tensor = tensor_on(std::move(storage), what.dtype, what.shape, what.stride, what.offset);
+    add(tensor, true);
+    return tensor;
+  }
+
+  // The storages that are neither dead nor kept for the plan.
+  Ints alive() {
+    Ints found;
+    for (size_t number = 0; number < entries.size(); ++number) {
+      const auto& entry = entries[number];
+      if (!entry.held && !entry.retired && !entry.storage.expired()) found.push_back(number);
+    }
+    return found;
+  }
+
+  // The storage's bytes, whole; an empty list if it has died.
+  Tensors whole(int64_t number) {
+    auto storage = entries[number].storage.lock();
+    if (!storage) return {};
+    int64_t size_bytes = storage->nbytes();
+    return {tensor_on(std::move(storage), c10::kByte, {size_bytes}, {1}, 0)};
+  }
+
+  // If it is met again, it is a new storage from outside.
+  void retire(const at::Tensor& tensor) {
+    entries[find(tensor)].retired = true;
+    numbers.erase(&storage_of(tensor));
+  }
+};
+
+}  // namespace
