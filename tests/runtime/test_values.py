@@ -77,6 +77,9 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_the_step_gets_eagers_values(use):
+    if use == "a tensor subclass" and torch.__version__ < "2.12":
+        pytest.skip("this PyTorch reaches lowtide before the subclass, which is then refused")
+
     def make():
         loop, seen = classifier(mlp(depth=1), data=batches(rows=8)), []
         model, optimizer = loop.state

@@ -38,6 +38,8 @@ class FollowedCall(ABC):
         if any(map(nn.parameter.is_lazy, self.declared.tensors)):
             raise CaptureError("a lazy module has no weights yet. Call the model once before the first step.")
         with self.follower.own_work():
+            if not paths.nodes and (on_gpu := next((t for t in self.declared.tensors if t.is_cuda), None)) is not None:
+                self.follower.use_gpu(on_gpu.device.index)
             self.begin_segment([], "")
 
     def begin_segment(self, carried: Sequence[torch.Tensor], earlier_line: str) -> None:

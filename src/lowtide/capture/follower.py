@@ -229,10 +229,12 @@ class Follower(private.TorchDispatchMode):
             if layout.device != "cpu" and (index := torch.device(layout.device).index) != self.paths.gpu:
                 if self.paths.gpu is not None:
                     self.refuse(f"the step uses both cuda:{self.paths.gpu} and cuda:{index}. Give each its own process")
-                self.paths.gpu = index
-                if self.purpose is not Purpose.RECORD:
-                    self.tracker.follow_streams_of(index)
-                    self.segment.stream = torch.cuda.current_stream(index)
+                self.use_gpu(index)
+                self.segment.stream = torch.cuda.current_stream(index)
+
+    def use_gpu(self, index: int) -> None:
+        self.paths.gpu = index
+        self.tracker.follow_streams_of(index)
 
     def _kernel_node(
         self, func: OpOverload, call: KernelCall, shape: Shape, count: int, now: switches.Switches, random: bool

@@ -16,7 +16,7 @@ from lowtide.ir import scratch
 from lowtide.ir.calls import KernelCall, cost_key, views
 
 _FIXED_DRAWS = re.compile(
-    r"bernoulli|uniform|normal|exponential|random|rand(n|int)?(_like)?|native_dropout|.*attention.*(?<!backward)"
+    r"bernoulli|uniform|normal|exponential|random|rand(n|int)?(_like)?|native_dropout|.*attention.*"
 )
 """How much these draw depends on no tensor's values."""
 _FEW_ELEMENTS = 64

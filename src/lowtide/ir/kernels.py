@@ -132,7 +132,10 @@ def silently_written(operator: OpOverload, args: Sequence[Any]) -> list[Any]:
 def is_random(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
-    return "attention" not in str(operator) or bool(bound(operator, args, kwargs).get("dropout_p"))
+    if "attention" not in str(operator):
+        return True
+    # Its backward repeats the forward's draws from a seed that it is given.
+    return "backward" not in str(operator) and bool(bound(operator, args, kwargs).get("dropout_p"))
 
 
 def run_fake(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
