@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch._dynamo.eval_frame
 import torch._tensor_str
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -19,6 +19,7 @@ __all__ = [
     "SUPPORTED_NODES",
     "FakeTensor",
     "FakeTensorMode",
+    "HigherOrderOperator",
     "OpOverload",
     "TorchDispatchMode",
     "tree_leaves",
@@ -45,6 +46,7 @@ efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 TensorBase = torch._C.TensorBase
 storage_of = TensorBase.untyped_storage
 without_modes = _disable_current_modes
+show_to_profiler = torch._C._autograd._enable_record_function
 set_grad_enabled = torch._C._set_grad_enabled
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 without_autocast = torch._C._DisableAutocast

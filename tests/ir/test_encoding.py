@@ -7,7 +7,7 @@ import torch
 
 from lowtide.formats import files
 from lowtide.ir import switches
-from lowtide.ir.calls import CollectiveCall, KernelCall, UpdateCall
+from lowtide.ir.calls import CollectiveCall, KernelCall, UpdateCall, cost_key
 from lowtide.measure.profile import ProfileSettings, profile
 from lowtide.planning.recording import record
 from lowtide.planning.store import Entry
@@ -26,7 +26,11 @@ def test_every_kind_of_call_comes_back_from_a_file(tmp_path):
 
     graph = record(step, loop.state, loop.batches[0], {}, ranks=2)
     files.write_graph(tmp_path / "graph.json", graph)
-    assert repr(files.read_graph(tmp_path / "graph.json").operators) == repr(graph.operators)
+    files.write_graph(tmp_path / "again.json", read := files.read_graph(tmp_path / "graph.json"))
+    assert (tmp_path / "again.json").read_text() == (tmp_path / "graph.json").read_text()
+    assert [cost_key(op.target, op.call) for op in read.operators] == [
+        cost_key(op.target, op.call) for op in graph.operators
+    ]
     assert {KernelCall, UpdateCall, CollectiveCall} == {type(operator.call) for operator in graph.operators}
 
 

@@ -125,7 +125,7 @@ def test_state_is_away_while_a_new_shape_is_profiled_and_back_after_ctrl_c(spill
 
     monkeypatch.setattr("lowtide.planning.planner.profile", interrupted_profile)
     with pytest.raises(KeyboardInterrupt):
-        step(*(part[:7] for part in loop.batches[1]))
+        step(*(part[:1] for part in loop.batches[1]))
     assert away
     assert_all_is_normal(loop, tmp_path)
     assert_same(snapshot(loop), before)

@@ -125,7 +125,8 @@ class Program:
 
 
 MOVES = [name for name in vars(Program) if not name.startswith("_")]
-CALLS = 6
+ROWS = 16, 16, 13, 21, 22, 7
+CALLS = len(ROWS)
 ALWAYS = 2**CALLS - 1
 
 
@@ -138,7 +139,7 @@ def loop_of(moves):
                 return "left"
         return x.detach()
 
-    data = [(x, call) for call, (x, _) in enumerate(batches(CALLS, rows=16))]
+    data = [(x[: ROWS[call]], call) for call, (x, _) in enumerate(batches(CALLS, rows=max(ROWS)))]
     extra = lambda: (program.kept, program.total, program.carried, program.scale)  # noqa: E731
     return Loop(step, (program.model, program.optimizer), data, extra=extra)
 

@@ -299,12 +299,18 @@ def test_a_global_hook_that_is_added_later_takes_effect():
         assert step(torch.ones(1)).item() == 3
 
 
-def test_shapes_that_keep_changing_warn_once_and_old_plans_are_dropped(monkeypatch):
+def test_paths_that_keep_changing_warn_once_and_old_plans_are_dropped(monkeypatch):
     monkeypatch.setattr("lowtide.runtime.programs.MAX_PROGRAMS", 3)
-    step = lowtide.optimize(lambda x: x.sin())
-    with pytest.warns(UserWarning, match="shapes keep changing") as caught:
-        found = [step(torch.ones(rows)).shape for rows in (*range(1, 15), 1)]
-    assert (len(caught), found[-2:], step.solves) == (1, [(14,), (1,)], 14)
+    step = lowtide.optimize(lambda x, count: sum([x] * count))
+    with pytest.warns(UserWarning, match="operators keep changing") as caught:
+        found = [step(torch.ones(()), count).item() for count in (*range(1, 15), 1)]
+    assert (len(caught), found[-2:], step.solves) == (1, [14, 1], 14)
+
+
+def test_integers_that_change_at_each_call_need_no_new_plan():
+    step = lowtide.optimize(lambda x, n: x.roll(n) + torch.arange(n, n + 4) + torch.randint(n, n + 1, (4,)))
+    assert [step(torch.arange(4), n)[0].item() for n in range(1, 5)] == [5, 6, 7, 8]
+    assert step.solves == 1
 
 
 def test_arguments_that_come_to_share_memory_get_their_own_plan():

@@ -28,6 +28,7 @@ def swallowed(loss):
 @pytest.mark.parametrize(
     ("misdeed", "options", "cause"),
     [
+        (lambda loss: torch.ops.higher_order.cond(loss > 0, torch.sin, torch.cos, (loss,)), {}, "operator cond"),
         (swallowed, {"static": True}, "reads a tensor's value"),
         (lambda loss: torch._C.TensorBase.data_ptr(loss), {}, "not computed yet"),
         (lambda loss: loss.item(), {"static": True}, "reads a tensor's value"),
@@ -63,6 +64,11 @@ def test_a_refusal_after_work_has_been_applied_says_so():
 
     with pytest.raises(lowtide.CaptureError, match=r"all that the step did before .*float\(.*had been applied"):
         lowtide.optimize(step, *loop.state)(*loop.batches[0])
+
+
+def test_a_budget_that_fails_at_a_read_says_that_the_rest_may_need_more():
+    with pytest.raises(lowtide.BudgetError, match=r"as far as .*test_refusals.py.*the rest may need more"):
+        lowtide.optimize(lambda x: x.sin().sum().item(), budget=100)(torch.ones(1000))
 
 
 def test_a_tensor_that_a_refused_call_has_left_behind_says_why_it_has_no_data():

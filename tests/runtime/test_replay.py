@@ -35,6 +35,15 @@ def test_the_python_runs_again_only_for_other_layouts_or_plain_arguments():
     assert (found, runs) == ([2, 4, 12, 12], [2, 2, 3])
 
 
+def test_a_static_step_with_an_optimizer_that_was_not_named_is_still_followed():
+    def make():
+        loop = classifier(data=batches(5))
+        loop.state, loop.extra = loop.state[:1], loop.state[1].state_dict
+        return loop
+
+    assert_trains_as_eager(make, static=True, timeout=0.1)
+
+
 def test_a_static_step_spills_and_needs_one_solve():
     make = lambda: classifier(mlp(dropout=0.2), torch.optim.Adam, batches(5))  # noqa: E731
     assert assert_trains_as_eager(make, static=True, budget="min", spill=True).solves == 1

@@ -5,6 +5,7 @@ import ctypes
 import io
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -70,6 +71,12 @@ USES = {
     "ctc": lambda h: functional.ctc_loss(h[:, None].log_softmax(2), h[:1, :2].abs().sign().long(), [8], [2]),
     "a quantile": lambda h: (h.quantile(0.3), torch.nanquantile(h, h[0, :2].sigmoid(), 1)),
     "a loss whose result has a large storage": lambda h: functional.smooth_l1_loss(h, h.flip(0)),
+    "a write after dlpack": lambda h: (array := np.from_dlpack(h), h.add_(1), array.tolist())[2],
+    "small normal draws": lambda h: [
+        torch.randn(n, dtype=d) for d in (h.dtype, torch.double) for n in (1, 2, 2, 3, 18)
+    ],
+    "strided normal draws": lambda h: (torch.randn(1), h[:, ::2].normal_(), h[:, ::2].normal_(), torch.randn(1)),
+    "quantizing": lambda h: torch.quantize_per_tensor(h, 0.1, 0, torch.qint8).dequantize(),
     "resizing": lambda h: torch.add(h, 1, out=torch.empty(0)),
     "a checked factorization": lambda h: torch.linalg.cholesky(h @ h.t() + torch.eye(8)),
 }
@@ -121,6 +128,41 @@ def test_kept_tensors_are_ordinary_afterwards_and_keep_their_views_and_history()
     kept[1].zero_()
     assert (type(kept[0]), kept[0].tolist(), weight.grad.tolist()) == (torch.Tensor, [1, 0, 0], [0, 0, 0])
     assert torch.equal(kept[2], torch.ones(3).exp())
+
+
+def test_a_numpy_view_of_a_weight_sees_its_update_and_can_write_to_it():
+    def make():
+        loop = classifier(mlp(depth=1))
+        step, bias = loop.step, loop.state[0][0].bias
+
+        def watched(x, y):
+            view = bias.detach().numpy()
+            step(x, y)
+            seen, doubled = view.tolist(), bias.detach() * 2
+            view[:4] = 0
+            return seen, doubled
+
+        return Loop(watched, loop.state, loop.batches)
+
+    assert_trains_as_eager(make, timeout=0.05)
+
+
+def test_a_thread_that_is_given_work_after_the_update_sees_the_new_weights():
+    def make():
+        loop, pool = classifier(mlp(depth=1)), ThreadPoolExecutor(1)
+        step, bias = loop.step, loop.state[0][0].bias
+        return Loop(lambda x, y: (step(x, y), pool.submit(bias.tolist).result()), loop.state, loop.batches)
+
+    assert_trains_as_eager(make, timeout=0.05)
+
+
+def test_the_profiler_sees_each_kernel_once_with_its_shapes(capfd):
+    step = lowtide.optimize(lambda x: x.sin().cos())
+    step(torch.ones(3))
+    with torch.profiler.profile(record_shapes=True, profile_memory=True) as profiler:
+        step(torch.ones(3))
+    assert [event.input_shapes for event in profiler.events() if event.name == "aten::sin"] == [[[3]]]
+    assert "no data" not in capfd.readouterr().err
 
 
 def test_a_compiled_submodule_runs_as_plain_pytorch_and_says_so():

@@ -7,9 +7,11 @@ There are three ways, from the cheapest:
 - *Ending the segment* runs all that was issued. Every tensor that is still alive is then real, as in eager.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,10 +19,11 @@ from lowtide import private
 from lowtide.capture import generators
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import Purpose
-from lowtide.capture.tracker import NO_DATA, is_plain
+from lowtide.capture.sizes import Sizes
+from lowtide.capture.tracker import NO_DATA, UNKNOWN, is_plain
 from lowtide.core.graph import Phase
 from lowtide.ir import kernels
-from lowtide.ir.calls import READ, PythonCall
+from lowtide.ir.calls import READ, UPDATE, PythonCall, View
 from lowtide.ir.tensors import bytes_of, layout_of, start_bytes_of, tensor_in, tensors_in
 from lowtide.private import OpOverload
 
@@ -48,16 +51,18 @@ def read(follower: "Follower", tensors: Sequence[torch.Tensor], cause: str) -> l
             require_data(follower, tensor)
     if not wanted:
         return list(tensors)
-    operands = tuple(follower.use(tensor, []) for tensor in wanted.values())
-    key, latest = (READ, tracker.cursor()[1], operands), segment.node
+    used, latest = [follower.use(tensor) for tensor in wanted.values()], segment.node
+    key = READ, tracker.cursor()[1], *[(each.number, each.is_base, each.layout[3:]) for each in used]
     if (node := latest.children.get(key)) is None:
-        numbers = tuple(dict.fromkeys(view.value for view in operands))
+        numbers = tuple(dict.fromkeys(each.number for each in used))
         if key in latest.ending_reads or _ends_segment(follower, numbers):
-            latest.ending_reads.add(key)
+            latest.ending_reads = tuple({*latest.ending_reads, key})
             end_segment(follower, cause)
             return list(tensors)
-        node = follower.add(key, Node(READ, PythonCall(operands), numbers), [])
-    tracker.move_to(node.id, node.position, False)
+        operands = tuple(View(each.number, each.layout, at) for at, each in enumerate(used))
+        node = follower.add(key, Node(READ, PythonCall(operands), numbers))
+    layouts = tuple([each.layout for each in used])
+    tracker.move_to(node.id, follower.paths.sizes.interned(layouts, lambda: Sizes(layouts)).id, UNKNOWN)
     values = dict(zip(wanted, follower.executor.values_for(node), strict=True))
     return [values.get(id(tensor), tensor) for tensor in tensors]
 
@@ -75,9 +80,9 @@ def _ends_segment(follower: "Follower", numbers: Sequence[int]) -> bool:
         return False
     if not any(node.phase is Phase.BACKWARD for node in needed):
         return False
-    forward = dict(made for node in flow.nodes.values() if node.phase is Phase.FORWARD for made in node.makes)
-    alive_bytes = sum(forward.get(number, 0) for number in follower.tracker.alive())
-    return alive_bytes <= _FEW_ACTIVATIONS * sum(forward.values())
+    forward = {number for node in flow.nodes.values() if node.phase is Phase.FORWARD for number in node.makes}
+    sizes_bytes, alive = follower.segment.sizes_bytes(), forward.intersection(follower.tracker.alive())
+    return bool(sizes_bytes[list(alive)].sum() <= _FEW_ACTIVATIONS * sizes_bytes[list(forward)].sum())
 
 
 def _require_knowable(follower: "Follower", tensors: Sequence[torch.Tensor], cause: str) -> None:
@@ -137,6 +142,31 @@ def expose(follower: "Follower", tensors: Sequence[torch.Tensor], cause: str) ->
             tracker.retire(tensor)
 
 
+def share(follower: "Follower", tensor: torch.Tensor, view: Any) -> None:
+    """Another library now has a view of this exposed tensor. Operators on it can no longer be put off."""
+    if not is_plain(tensor) or follower.purpose is not Purpose.RUN:
+        return
+    if 0 <= follower.tracker.find(tensor) < follower.segment.declared_count:
+        follower.shared.append((tensor.detach(), weakref.ref(view) if isinstance(view, np.ndarray) else lambda: True))
+        follower.tracker.wake_at(0)
+    else:
+        follower.tracker.lend(tensor)
+
+
+def settle_shared(follower: "Follower") -> None:
+    """Run the latest node now, if it uses a parameter or buffer that another library can see."""
+    follower.shared = [(tensor, view) for tensor, view in follower.shared if view() is not None]
+    if any(follower.tracker.status(tensor)[2] for tensor, _ in follower.shared):
+        follower.executor.end_segment()
+    if follower.shared:
+        follower.tracker.wake_at(0)
+
+
+def apply_updates(follower: "Follower") -> None:
+    if follower.purpose is Purpose.RUN and any(node.target == UPDATE for node in follower.segment.node.path()):
+        follower.executor.end_segment()
+
+
 def _owns_storage(tensor: torch.Tensor) -> bool:
     return private.storage_of(tensor).nbytes() <= max(2 * layout_of(tensor).span_bytes, 2**20)
 
@@ -155,6 +185,8 @@ def why_now(
         return f"the shape of the result of {func} depends on tensor values"
     if kernels.is_random(func, args, kwargs) and not generators.draws_fixed_amount(func):
         return None if follower.purpose is Purpose.RECORD else f"{func} draws as many random numbers as its data needs"
+    if "quantiz" in str(func) and "fake_" not in str(func) and func.namespace == "aten":
+        return f"{func} deals with quantized tensors"
     if kwargs.get("pin_memory") or "pin" in func.overloadpacket.__name__.split("_") or func is aten.is_pinned.default:
         return f"{func} deals with pinned memory"
     if _sees_whole_storage(func) and not (layout_of(args[0]).is_contiguous and "scatter" in str(func)):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from lowtide.capture.dataflow import Dataflow
 from lowtide.capture.optimizers import state_of
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import Segment
@@ -57,7 +56,7 @@ def build_graph(
     alive, deaths = set(segment.tracker.alive()), segment.deaths()
     released = defaultdict(list)
     for number in builder.watched.keys() - segment.collect_outside().keys() - alive:
-        if number in deaths and number not in builder.flow.bases:
+        if number in deaths:
             released[deaths[number]].append(number)
     whole = len(nodes) == segment.node.position
     for node in [segment.root, *nodes]:
@@ -86,7 +85,8 @@ class _Builder:
         self._by_slot: dict[tuple[int, int, str], int] = {}
         self._statistics_users: dict[int, int] = {}
         self._replaced: dict[int, int] = {}
-        self._spans_bytes = _spans_bytes(nodes, self.flow)
+        self._sizes, self._outside = segment.collect_sizes(), segment.collect_outside()
+        self._spans_bytes = _spans_bytes(nodes, segment)
         self._state_names = _state_by_number(segment)
 
     def _new(self, storage: Storage, number: int | None, device: str, held: bool) -> int:
@@ -105,7 +105,7 @@ class _Builder:
     def _storage(self, number: int) -> int:
         """One that no node here makes is from outside."""
         if number not in self._by_number:
-            base, size_bytes = self.flow.bases.get(number), self._spans_bytes.get(number, 0)
+            base, size_bytes = self._base(number), self._spans_bytes.get(number, 0)
             storage, owner = Storage(size_bytes, Role.INPUT, "input", spillable=False), None
             if watched := self.watched.get(number):
                 owner, declared = watched.owner, self.segment.declared
@@ -122,6 +122,12 @@ class _Builder:
             if storage.spillable and owner is not None:
                 self.links.homes[at] = owner
         return self._by_number[number]
+
+    def _base(self, number: int) -> Layout | None:
+        """The layout of the tensor that stands for a storage: its maker's result, or the first one that was used."""
+        if (at := self.flow.makers.get(number)) is None:
+            return layout_of(self._outside[number])._replace(offset=0) if number in self._outside else None
+        return self._sizes[at].layouts[number - self.flow.nodes[at].makes[-1] - 1]
 
     def _value(self, number: int) -> int:
         return self._current[self._storage(number)]
@@ -143,9 +149,10 @@ class _Builder:
             return self._add_updates(node, node.call)
         reads, writes, statistics = tuple(map(self._value, node.reads)), node.writes, node.statistics
         role = Role.GRADIENT if node.phase is Phase.BACKWARD else Role.ACTIVATION
-        for number, size_bytes in node.makes:
-            self._new(Storage(size_bytes, role, node.module), number, self.flow.bases[number].device, held=False)
-        call = with_views(node.call, lambda view: View(self._value(view.value), view.layout))
+        sizes = self._sizes[node.position]
+        for at, (number, size_bytes) in enumerate(zip(node.makes, sizes.made_bytes, strict=True), -len(node.makes)):
+            self._new(Storage(size_bytes, role, node.module), number, sizes.layouts[at].device, held=False)
+        call = self.segment.call_of(node, self._value)
         if node.position in self.flow.versioned_statistics:
             writes, statistics = tuple(dict.fromkeys(writes + statistics)), ()
         elif statistics and isinstance(call, KernelCall):
@@ -154,7 +161,7 @@ class _Builder:
         written = [self._storage(number) for number in writes]
         once = node.has_effects or uses_statistics or isinstance(call, PythonCall) or not self._held.isdisjoint(written)
         operator = Operator(
-            *("", reads, tuple(self._value(number) for number, _ in node.makes)),
+            *("", reads, tuple(map(self._value, node.makes))),
             writes=tuple(map(self._next_version, written)),
             once=once,
             random=node.random,
@@ -162,8 +169,8 @@ class _Builder:
             target=node.target,
             phase=node.phase,
             module=node.module,
-            flops=node.flops,
-            moved_bytes=node.moved_bytes,
+            flops=sizes.flops,
+            moved_bytes=sizes.moved_bytes + node.sent_bytes,
             call=call,
         )
         if node.meaning:
@@ -220,8 +227,8 @@ class _Builder:
         elif key not in self._by_slot:
             at = self._by_slot[key] = self._new(Storage(size_bytes, Role.OPTIMIZER_STATE, name), number, device, True)
             self.links.homes[at] = slot
-            if number is not None:
-                self.links.bases[at] = self.flow.bases[number]
+            if number is not None and (base := self._base(number)):
+                self.links.bases[at] = base
         return self._by_slot[key]
 
     def release(self, position: int, numbers: list[int]) -> None:
@@ -266,12 +273,13 @@ class _Builder:
         )
 
 
-def _spans_bytes(nodes: Sequence[Node], flow: Dataflow) -> dict[int, int]:
+def _spans_bytes(nodes: Sequence[Node], segment: Segment) -> dict[int, int]:
     """The bytes that the nodes use of each storage which they do not make. A slice of a dataset counts as the slice."""
-    made, ranges = {number for node in nodes for number, _ in node.makes}, defaultdict(set)
+    made, ranges, sizes = {number for node in nodes for number in node.makes}, defaultdict(set), segment.collect_sizes()
     for node in nodes:
-        for number, layout in views(node.call):
+        for number, layout, slot in () if made.issuperset(node.reads) else views(node.call):
             if number not in made:
+                layout = layout if slot < 0 else sizes[node.position].layouts[slot]
                 ranges[number].add((layout.start_bytes, layout.start_bytes + layout.span_bytes))
     totals = {}
     for number, found in ranges.items():
@@ -279,7 +287,8 @@ def _spans_bytes(nodes: Sequence[Node], flow: Dataflow) -> dict[int, int]:
         for start, stop in sorted(found):
             totals[number] += max(0, stop - max(start, reach))
             reach = max(reach, stop)
-    return totals | {n: dict(flow.nodes[flow.makers[n]].makes)[n] for n in ranges if n in flow.makers}
+    earlier, sizes_bytes = ranges.keys() & segment.flow.makers.keys(), segment.sizes_bytes()
+    return totals | {number: int(sizes_bytes[number]) for number in earlier}
 
 
 def _state_tensors(segment: Segment) -> list[tuple[StateSlot, torch.Tensor]]:

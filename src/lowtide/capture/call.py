@@ -95,7 +95,7 @@ class FollowedCall(ABC):
     def close(self) -> None:
         """This object is in reference cycles, and must keep no tensor until they are collected."""
         self.segment.tracker.clear()
-        self.follower.failure = None
+        self.follower.failure, self.follower.shared = None, []
         for holder in (self.segment, self.checkpoint.applied, self.checkpoint, self.replicas):
             if holder is not None:
                 vars(holder).clear()

@@ -9,7 +9,6 @@ from collections.abc import Container, Iterable
 
 from lowtide.capture.paths import Node
 from lowtide.core.graph import Phase
-from lowtide.ir.calls import Layout, views
 
 
 class Dataflow:
@@ -22,8 +21,6 @@ class Dataflow:
         """Batch norms whose running statistics count as written, since something else has used them."""
         self.makers: dict[int, int] = {}
         self.written: set[int] = set()
-        self.bases: dict[int, Layout] = {}
-        """The layout of the tensor that stands for each storage: its maker's result, or the first one used."""
         self.modules: dict[int, str] = {}
         """By autograd node."""
         self._needs: dict[int, set[int]] = {}
@@ -41,7 +38,6 @@ class Dataflow:
     def _add(self, node: Node) -> None:
         at, writes, statistics = node.position, set(node.writes), set(node.statistics)
         self.nodes[at] = node
-        self.bases.update(node.first_uses)
         if node.phase is Phase.FORWARD:
             self.modules.setdefault(node.autograd_node, node.module)
         if any(number in self.makers or number in self._not_only_statistics for number in statistics):
@@ -57,11 +53,8 @@ class Dataflow:
         self._read.update(number for number in node.reads if number not in writes)
         self._not_only_statistics.update(number for number in node.reads if number not in statistics)
         self.written |= writes | statistics
-        if node.makes:
-            made = dict(node.makes)
-            self.makers.update(dict.fromkeys(made, at))
-            self.bases.update(view for view in views(node.call) if view.value in made)
-        self._last_writer.update(dict.fromkeys([*writes, *statistics, *(number for number, _ in node.makes)], at))
+        self.makers.update(dict.fromkeys(node.makes, at))
+        self._last_writer.update(dict.fromkeys([*writes, *statistics, *node.makes], at))
 
     def needed_for(self, numbers: Iterable[int], known: Container[int] = ()) -> list[Node]:
         """The nodes behind these storages' present content, in order. `known` nodes need not run."""

@@ -3,31 +3,37 @@
 An operator whose results cannot be told without data runs at once, on real operands; see `access`.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 import torch
 
 from lowtide import private
 from lowtide.capture import access, generators
 from lowtide.capture.frames import calling_module, user_line
+from lowtide.capture.nodes import Issued
 from lowtide.capture.paths import Node, Paths
 from lowtide.capture.segment import Purpose, Segment
 from lowtide.capture.shapes import Allowance, New, Operand, Rejected, Shape, masked, shape_of
-from lowtide.capture.tracker import Handling, has_own_dispatch, is_plain
+from lowtide.capture.sizes import Sizes
+from lowtide.capture.tracker import UNKNOWN, Handling, has_own_dispatch, is_plain
 from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Phase
 from lowtide.ir import kernels, scratch, switches
-from lowtide.ir.calls import KernelCall, Layout, Number, View, leaves, views, with_views
-from lowtide.ir.tensors import constant_of, find_operator, layout_of, tensors_in, with_flags
+from lowtide.ir.calls import KernelCall, Layout, View
+from lowtide.ir.tensors import find_operator, layout_of, tensors_in, with_flags
 from lowtide.private import OpOverload
 
 aten, own = torch.ops.aten, torch.ops.lowtide
-FirstUses = list[tuple[int, Layout]]
+
+
+class Use(NamedTuple):
+    number: int
+    layout: Layout
+    is_base: bool
+    """Whether that is the layout which the storage was made with, or first used with."""
 
 
 class Executor(Protocol):
@@ -58,6 +64,10 @@ class Follower(private.TorchDispatchMode):
         """What has ended the call. It is kept, since the step's own code may catch it and carry on."""
         self.phase: Phase | None = None
         """Set for operators that belong to no module."""
+        self.shared: list[tuple[torch.Tensor, Callable[[], object]]] = []
+        """Parameters and buffers that another library has a view of, and a weak reference to each view."""
+        self.optimizer_steps = 0
+        """How many the step has begun, under `Purpose.REPLAY`."""
         self.first_states: dict[int, generators.Draw] = {}
         """Each generator that the step has drawn from, before it did."""
         self._allowance, self._thread = allowance, threading.get_ident()
@@ -77,10 +87,12 @@ class Follower(private.TorchDispatchMode):
     def following(self) -> Iterator[None]:
         private.push_mode(self)
         self.tracker.enter()
+        private.show_to_profiler(False)  # it would read pending tensors' pointers. It sees the kernels when they run
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
+            private.show_to_profiler(True)
             self.tracker.leave()
 
     @contextmanager
@@ -117,11 +129,13 @@ class Follower(private.TorchDispatchMode):
                 private.pop_mode(None)
         with self.own_work():
             if func is own.launch.default:
-                return self.executor.launch()
+                return self._launch()
             if func is own.issue.default:
                 return self._issue_described(*args)
             if func is aten.lift_fresh.default and self.purpose is not Purpose.RUN:
                 return self._literal(args[0])
+            if func.namespace == "profiler" and str(args[0]).startswith("Optimizer.step#"):
+                self.optimizer_steps += 1
             if kernels.needs_no_data(func):
                 if self.purpose is Purpose.RECORD:  # so that a view's backward is charged to this module
                     self._locate(Node())
@@ -138,8 +152,8 @@ class Follower(private.TorchDispatchMode):
             return Handling.COMPOSITE
         if not kernels.needs_no_data(func):
             return Handling.KERNEL
-        literal = func is aten.lift_fresh.default and self.purpose is Purpose.REPLAY
-        if self.purpose is Purpose.RECORD or literal or func.overloadpacket is aten.set_:
+        noted = self.purpose is Purpose.REPLAY and (func is aten.lift_fresh.default or func.namespace == "profiler")
+        if self.purpose is Purpose.RECORD or noted or func.overloadpacket is aten.set_:
             return Handling.PYTHON
         return Handling.NATIVE
 
@@ -158,14 +172,14 @@ class Follower(private.TorchDispatchMode):
             return self.issue(func, (args[0], indices), {}, tensors_in(args[0], indices), remember=False)
         if cause := access.why_now(self, func, args, kwargs, given):
             return access.run_now(self, func, args, kwargs, cause)
-        kept_args, kept_kwargs = kernels.deferrable(func, args, kwargs)
-        operands: list[torch.Tensor] = []
         try:
-            call = _call_of(func, kept_args, kept_kwargs, operands)
+            issued = Issued(func, *kernels.deferrable(func, args, kwargs))
         except TypeError as what:
             return access.run_now(self, func, args, kwargs, f"{func} takes {what}")
-        now = switches.current()
-        shape = shape_of(str(func), call, now, self._allowance)
+        call, now, table = issued.call, switches.current(), self.paths.sizes
+        question = func, masked(call.args), masked(call.kwargs), call.grad, now
+        if (shape := table.shapes.get(question)) is None:
+            shape = table.shapes[question] = shape_of(str(func), call, now, self._allowance)
         if isinstance(shape, Rejected) and self.purpose is not Purpose.RUN:
             raise RuntimeError(shape)
         if isinstance(shape, str):
@@ -174,40 +188,43 @@ class Follower(private.TorchDispatchMode):
         if access.on_other_stream(self):
             return access.run_now(self, func, args, kwargs, "the step changes CUDA's current stream")
 
-        first_uses: FirstUses = []
         borrowed = [tensor for tensor in given if access.has_borrowed_memory(self, tensor)]
         copies = {id(tensor): access.snapshot(self, tensor) for tensor in borrowed}
-        used = {id(tensor): self.use(copies.get(id(tensor), tensor), first_uses) for tensor in given}
-        call = with_views(call, lambda view: used[id(operands[view.value])])
-        count = self.tracker.cursor()[1]
-        key = func, count, masked(call.args), masked(call.kwargs), call.grad, now, tuple(first_uses)
-        random = kernels.is_random(func, args, kwargs)
-        node = self.segment.node.children.get(key) or self.add(
-            key, self._kernel_node(func, call, shape, count, now, random), first_uses
-        )
-        coefficients = tuple(number.value for number in leaves((call.args, call.kwargs), Number))
-        if varies := repr(coefficients) != repr(node.coefficients):
-            self.segment.coefficients[node.position] = coefficients
+        uses = {id(tensor): self.use(copies.get(id(tensor), tensor)) for tensor in given}
+        used = [uses[id(tensor)] for tensor in issued.operands]
+        layouts = tuple([each.layout for each in used])
+        sizes = table.interned((shape, layouts), lambda: issued.sizes(shape, layouts, now, table))
+        count, random = self.tracker.cursor()[1], kernels.is_random(func, args, kwargs)
+        key = sizes.form, count, *[(each.number, each.is_base) for each in used]
+        if (node := self.segment.node.children.get(key)) is None:
+            changes = switches.changes(self.segment.switches, now)
+            node = self.add(key, issued.node(shape, [each.number for each in used], count, changes, random))
+        coefficients = repr(tuple(issued.coefficients))
+        if varies := coefficients != repr(node.coefficients):
+            self.segment.coefficients[node.position] = tuple(issued.coefficients)
+        repeats = remember and not (varies or random or borrowed)
+        self.tracker.move_to(node.id, sizes.id, table.form((sizes.form, coefficients)) if repeats else UNKNOWN)
+        result = self._pending(shape.results, issued.operands)
         if random:
-            self._draw(node, kernels.bound(func, args, kwargs).get("generator"))
-        self.tracker.move_to(node.id, node.position, remember and not (varies or random or borrowed))
-        result = self._pending(shape.results, operands)
-        self.executor.launch()
+            self._draw(node, sizes, kernels.bound(func, args, kwargs).get("generator"))
+        self._launch()
         return tuple(result) if len(private.schema(func).returns) > 1 else result
 
-    def use(self, tensor: torch.Tensor, first_uses: FirstUses) -> View:
-        number, origin_bytes, first = self.tracker.use(tensor)
-        view = View(number, layout_of(tensor, origin_bytes))
-        if first:
-            first_uses.append(view)
-            if self.purpose is not Purpose.RECORD and self.tracker.status(tensor)[4]:
-                access.require_data(self, tensor)
-        return view
+    def _launch(self) -> None:
+        self.executor.launch()
+        if self.shared and not self._describe:
+            access.settle_shared(self)
 
-    def add(self, key: Hashable, node: Node, first_uses: FirstUses) -> Node:
+    def use(self, tensor: torch.Tensor) -> Use:
+        _, pending, held, _, hollow = self.tracker.status(tensor)
+        if hollow and not (pending or held) and self.purpose is not Purpose.RECORD:
+            access.require_data(self, tensor)
+        number, origin_bytes, is_base = self.tracker.use(tensor)
+        return Use(number, layout_of(tensor, origin_bytes), is_base)
+
+    def add(self, key: Hashable, node: Node) -> Node:
         """A node that no call has issued here before. No known plan can then be right."""
         self.executor.stop()
-        node.first_uses = tuple(first_uses)
         self._locate(node)
         return self.paths.add(self.segment.node, key, node)
 
@@ -236,30 +253,7 @@ class Follower(private.TorchDispatchMode):
         self.paths.gpu = index
         self.tracker.follow_streams_of(index)
 
-    def _kernel_node(
-        self, func: OpOverload, call: KernelCall, shape: Shape, count: int, now: switches.Switches, random: bool
-    ) -> Node:
-        new = [leaf for leaf in shape.leaves if isinstance(leaf, New)]
-        numbers = iter(range(count, count + len(new)))
-        results = tuple(View(next(numbers), leaf.layout) if isinstance(leaf, New) else None for leaf in shape.leaves)
-        named, read = kernels.bound(func, call.args, dict(call.kwargs)), scratch.operands(call)
-        written = [view for name in kernels.written_names(func) for view in views(named.get(name))]
-        touched = [] if "empty" in str(func) else [*read, *written, *filter(None, results)]
-        return Node(
-            target=sys.intern(str(func)),
-            call=replace(call, results=results, switches=switches.changes(self.segment.switches, now)),
-            reads=tuple(dict.fromkeys(view.value for view in read)),
-            writes=tuple(dict.fromkeys(view.value for view in written)),
-            statistics=tuple(view.value for view in kernels.silently_written(func, call.args)),
-            makes=tuple((count + at, leaf.size_bytes) for at, leaf in enumerate(new)),
-            random=random,
-            has_effects=not kernels.is_pure(func),
-            flops=shape.flops,
-            moved_bytes=sum(each.layout.span_bytes for each in touched),
-            coefficients=tuple(number.value for number in leaves((call.args, call.kwargs), Number)),
-        )
-
-    def _draw(self, node: Node, generator: torch.Generator | None) -> None:
+    def _draw(self, node: Node, sizes: Sizes, generator: torch.Generator | None) -> None:
         assert isinstance(node.call, KernelCall)
         device = scratch.device_of(node.call)
         if self.purpose is Purpose.RECORD and not (device.type == "cpu" or torch.cuda.is_available()):
@@ -268,8 +262,11 @@ class Follower(private.TorchDispatchMode):
         draw = self.segment.payloads[node.position] = generators.Draw(generator, generator.get_state())
         self.first_states.setdefault(private.identity(generator), draw)
         if self.purpose is not Purpose.RECORD:
-            node.skip = node.skip or generators.skipper(node.target, node.call, self.tracker, self.executor.stop)
-            node.skip(generator)
+            if sizes.skip is None:
+                self.segment.collect_sizes()
+                call = cast(KernelCall, self.segment.call_of(node))
+                sizes.skip = generators.skipper(node.target, call, self.tracker, self.executor.stop)
+            sizes.skip(generator)
 
     def _pending(self, result: Any, operands: list[torch.Tensor]) -> Any:
         if isinstance(result, list):
@@ -299,30 +296,9 @@ class Follower(private.TorchDispatchMode):
         self._note_devices(list(map(layout_of, tensors[:1])), Shape([], 0))
         if access.on_other_stream(self):
             self.refuse("an optimizer or a collective runs on another CUDA stream than the step began on")
-        first_uses: FirstUses = []
-        used = [self.use(tensor, first_uses) for tensor in tensors]
-        key = signature, self.tracker.cursor()[1], tuple(used), switches.current(), tuple(first_uses)
-        node = self.segment.node.children.get(key) or self.add(key, self._describe(used), first_uses)
-        self.tracker.move_to(node.id, node.position, True)
+        used = [self.use(tensor) for tensor in tensors]
+        form = self.paths.sizes.form((signature, switches.current(), *[each.layout for each in used]))
+        key = form, self.tracker.cursor()[1], *[(each.number, each.is_base) for each in used]
+        node = self.segment.node.children.get(key) or self.add(key, self._describe([View(*u[:2]) for u in used]))
+        self.tracker.move_to(node.id, 0, form)
         self.executor.launch()
-
-
-def _call_of(func: OpOverload, args: Any, kwargs: dict[str, Any], operands: list[torch.Tensor]) -> KernelCall:
-    """Each tensor is added to `operands`, and becomes a view of its index there."""
-    varying, numbers = kernels.coefficient_names(func), list[Any]()
-    names = kernels.argument_names(func)
-    plain = [_plain(item, name in varying, operands, numbers) for name, item in zip(names, args, strict=False)]
-    named = [(name, _plain(item, name in varying, operands, numbers)) for name, item in kwargs.items()]
-    return KernelCall(tuple(plain), tuple(named), grad=kernels.reads_grad_mode(func) and torch.is_grad_enabled())
-
-
-def _plain(item: Any, varies: bool, operands: list[torch.Tensor], numbers: list[Any]) -> Any:
-    if isinstance(item, torch.Tensor):
-        operands.append(item)
-        return View(len(operands) - 1, layout_of(item)._replace(offset=0))
-    if isinstance(item, list | tuple):
-        return tuple([_plain(part, varies, operands, numbers) for part in item])
-    if varies and type(item) in (int, float, complex):
-        numbers.append(item)
-        return Number(item, len(numbers) - 1)
-    return constant_of(item)

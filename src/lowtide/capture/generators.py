@@ -13,7 +13,7 @@ import torch
 from lowtide import private
 from lowtide.capture.tracker import TWISTER_WORDS, Tracker
 from lowtide.ir import scratch
-from lowtide.ir.calls import KernelCall, cost_key, views
+from lowtide.ir.calls import KernelCall, views
 
 _FIXED_DRAWS = re.compile(
     r"bernoulli|uniform|normal|exponential|random|rand(n|int)?(_like)?|native_dropout|.*attention.*"
@@ -22,7 +22,6 @@ _FIXED_DRAWS = re.compile(
 _FEW_ELEMENTS = 64
 _LEFT, _NEXT, _WORDS = 2, 2, slice(3, 3 + TWISTER_WORDS)
 """Places in the state of the CPU's generator: the first as 32-bit numbers, and the others as 64-bit ones."""
-_lengths: dict[str, int | None] = {}
 
 
 @dataclass(frozen=True)
@@ -38,19 +37,15 @@ def draws_fixed_amount(operator: private.OpOverload) -> bool:
 
 def skipper(target: str, call: KernelCall, tracker: Tracker, make_room: Callable[[], None]) -> Callable[..., None]:
     """A function that advances a generator as this kernel would."""
-    key, device = (
-        cost_key(target, call) + repr([view.layout.shape for view in views(call.results)]),
-        scratch.device_of(call),
-    )
+    device = scratch.device_of(call)
 
     def rehearse(generator: torch.Generator) -> None:
         scratch.runner(target, call, *scratch.scratch_arguments(target, call, {}, generator=generator), generator)()
 
-    if key not in _lengths:
-        make_room()
-        elements = max(torch.Size(view.layout.shape).numel() for view in views(call))
-        _lengths[key] = _words_drawn(rehearse, elements, tracker) if device.type == "cpu" else _offset(rehearse, device)
-    if (length := _lengths[key]) is None:
+    make_room()
+    elements = max(torch.Size(view.layout.shape).numel() for view in views(call))
+    length = _words_drawn(rehearse, elements, tracker) if device.type == "cpu" else _offset(rehearse, device)
+    if length is None:
         return rehearse
     if device.type == "cpu":
         return lambda generator: generator.set_state(_skipped(generator.get_state(), length, tracker))
@@ -67,14 +62,14 @@ def _words_drawn(rehearse: Callable[[torch.Generator], None], elements: int, tra
     """None unless the kernel just takes that many words. It may also use a normal number that an earlier one left."""
     counts = {0, 1, 2, elements, 2 * elements, elements + 16, 2 * (elements + 16)}
     generator = torch.Generator().manual_seed(0)
-    for dtype in (torch.float32, torch.float64):  # leaves a spare normal number of each kind
-        torch.randn(1, dtype=dtype, device="cpu", generator=generator)
+    torch.randn(1, dtype=torch.float64, device="cpu", generator=generator)  # they come in pairs, so one is left
     for _ in range(1 + (elements < _FEW_ELEMENTS)):
         before = generator.get_state()
         rehearse(generator)
-        after = generator.get_state()
-        counts = {count for count in counts if torch.equal(_skipped(before.clone(), count, tracker), after)}
-    return min(counts) if len(counts) == 1 and torch.equal(before[-40:], after[-40:]) else None
+        counts = {
+            count for count in counts if torch.equal(_skipped(before.clone(), count, tracker), generator.get_state())
+        }
+    return min(counts) if len(counts) == 1 else None
 
 
 def _skipped(state: torch.Tensor, count: int, tracker: Tracker) -> torch.Tensor:

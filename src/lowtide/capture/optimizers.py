@@ -73,6 +73,8 @@ class Updates:
         """`is_followed` says whether the step's own code is running, in this thread."""
         self._follower, self._is_followed = follower, is_followed
         self._unmade: list[Optimizer] = []
+        self.count = 0
+        """How many calls of `step()` have become updates."""
 
     @contextmanager
     def standing_in(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
@@ -105,6 +107,10 @@ class Updates:
         for group, members in groups:
             if members:
                 self._issue(optimizer, group, members)
+        self.count += 1
+        if self._follower.shared:
+            with self._follower.own_work():
+                access.settle_shared(self._follower)
         return (without_parameters(optimizer), lambda: loss), {}
 
     def _issue(self, optimizer: Optimizer, group: dict[str, Any], parameters: list[torch.Tensor]) -> None:

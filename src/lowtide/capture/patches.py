@@ -1,4 +1,4 @@
-"""Every attribute of PyTorch that lowtide replaces while a step runs, in one table.
+"""Every attribute that lowtide replaces while a step runs, in one table.
 
 These reach a tensor's data, or do work of their own, without dispatching an operator. A replacement acts only in a
 thread that is running a step's own code, and is the original for every other caller.
@@ -8,8 +8,10 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, wraps
+from multiprocessing.process import BaseProcess
 from typing import Any, Protocol
 
 import torch
@@ -45,6 +47,25 @@ def _with_bytes(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
     with step.follower.own_work():
         access.expose(step.follower, tensors_in(args), f"{real.__name__} needs a tensor's memory")
         return real(*args, **kwargs)
+
+
+def _shared(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """What these return goes on seeing the tensor's memory, and can write to it."""
+    result = _with_bytes(step, real, tensor, *args, **kwargs)
+    with step.follower.own_work():
+        access.share(step.follower, tensor, result)
+    return result
+
+
+def _handing_over(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    """Work for another thread or process, such as saving a checkpoint, must find the weights up to date."""
+    with step.follower.own_work():
+        access.apply_updates(step.follower)
+    return real(*args, **kwargs)
+
+
+def _higher_order(step: Running, real: Real, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    step.follower.refuse(f"the higher-order operator {operator.name()} cannot be followed. Write it in plain Python")
 
 
 def _with_values(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,14 +126,19 @@ def _recurrent(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-_POINTERS = ("numpy", "data_ptr", "const_data_ptr", "untyped_storage", "__dlpack__", "apply_", "map_", "map2_")
+_POINTERS = ("data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_")
 TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     *((torch.Tensor, name, _with_bytes) for name in _POINTERS if hasattr(torch.Tensor, name)),
     (torch.Tensor, "tolist", _with_values),
     (*private.TENSOR_TEXT, _with_values),
     # `torch.tensor([a, b])` calls these where no operator is followed.
     *((torch.Tensor, name, _with_values) for name in ("__float__", "__int__", "__index__", "__complex__")),
-    *((owner, "to_dlpack", _with_bytes) for owner in (torch, torch.utils.dlpack)),
+    *((torch.Tensor, name, _shared) for name in ("numpy", "__dlpack__")),
+    *((owner, "to_dlpack", _shared) for owner in (torch, torch.utils.dlpack)),
+    (threading.Thread, "start", _handing_over),
+    (ThreadPoolExecutor, "submit", _handing_over),
+    (BaseProcess, "start", _handing_over),
+    (private.HigherOrderOperator, "__call__", _higher_order),
     *((torch.UntypedStorage, name, _with_storages) for name in ("copy_", "fill_", "resize_", "data_ptr")),
     (torch, "ctc_loss", _eagerly),
     *((owner, name, _eagerly) for owner in (torch, torch.Tensor) for name in ("quantile", "nanquantile")),
@@ -140,6 +166,10 @@ def current() -> Running | None:
     """The step whose own code this thread is running."""
     step: Running | None = getattr(_thread, "step", None)
     return None if step is None or step.follower.busy else step
+
+
+def is_following() -> bool:
+    return getattr(_thread, "step", None) is not None
 
 
 def _leave_step_in_child() -> None:

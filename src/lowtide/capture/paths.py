@@ -1,16 +1,17 @@
 """The paths that a step has taken, as a tree.
 
 A node is one piece of work that the step's Python issued. Its calls name storages by the number that they got within
-the call, in order of first use. So two calls reach the same node exactly if they issued the same work.
+the call, in order of first use. So two calls reach the same node exactly if they issued the same work, apart from
+its sizes. A node's call has those that were seen first, and `capture.sizes` has each call's own.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lowtide.capture.sizes import SizeTable
 from lowtide.capture.tracker import new_tracker
 from lowtide.core.graph import Call, Phase
-from lowtide.ir.calls import Layout
 
 
 class StateEntry(NamedTuple):
@@ -39,15 +40,12 @@ class Node:
     writes: tuple[int, ...] = ()
     statistics: tuple[int, ...] = ()
     """A batch norm's running statistics, which it writes though no result depends on them."""
-    makes: tuple[tuple[int, int], ...] = ()
-    """The number and size of each new storage."""
+    makes: tuple[int, ...] = ()
     random: bool = False
-    skip: Callable[[Any], None] | None = None
-    """Moves a generator past its draw."""
     has_effects: bool = False
     """It does more than write its tensors, so it runs once, and only when the path is certain."""
-    flops: int = 0
-    moved_bytes: int = 0
+    sent_bytes: int = 0
+    """For a collective."""
     coefficients: tuple[Any, ...] = ()
     state: tuple[tuple[StateEntry, ...], ...] = ()
     """For each member of an update."""
@@ -59,13 +57,11 @@ class Node:
     parent: "Node | None" = None
     position: int = 0
     """How many nodes are issued once it is. A root's is zero."""
-    first_uses: tuple[tuple[int, Layout], ...] = ()
-    """The storages from outside that it is the first to use, and the tensor in each that later views count from."""
     phase: Phase = Phase.FORWARD
     module: str = ""
     autograd_node: int = 0
     children: dict[Hashable, "Node"] = field(default_factory=dict)
-    ending_reads: set[Hashable] = field(default_factory=set)
+    ending_reads: tuple[Hashable, ...] = ()
     """The keys of reads that end the segment here."""
 
     def path(self, after: int = 0) -> list["Node"]:
@@ -79,7 +75,7 @@ class Node:
 
 class Paths:
     def __init__(self) -> None:
-        self.tracker = new_tracker()
+        self.tracker, self.sizes = new_tracker(), SizeTable()
         self.nodes: list[Node] = []
         self.gpu: int | None = None
         self._roots: dict[Hashable, Node] = {}
@@ -99,8 +95,14 @@ class Paths:
         self.nodes.append(node)
         return node
 
+    def forget_sizes(self) -> None:
+        self.tracker.forget_sizes()
+        self.sizes.clear()
+
     def forget(self) -> None:
+        self.forget_sizes()
         self.tracker.forget_paths()
+        self.sizes = SizeTable()
         for node in self.nodes:
             node.children.clear()
         self.nodes, self._roots = [], {}

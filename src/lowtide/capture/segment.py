@@ -3,18 +3,22 @@
 Most calls are one segment. A segment is planned as a whole.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from lowtide import private
 from lowtide.capture.dataflow import Dataflow
 from lowtide.capture.paths import Node, Paths
+from lowtide.capture.sizes import Sizes
 from lowtide.capture.state import Declared
 from lowtide.capture.tracker import UNKNOWN
-from lowtide.core.graph import Role
+from lowtide.core.graph import Call, Role
 from lowtide.ir import switches
+from lowtide.ir.calls import View, with_views
 
 
 class Purpose(Enum):
@@ -50,6 +54,7 @@ class Segment:
         self.literals: set[int] = set()
         """Storages from outside that hold constants which the step has made itself."""
         self.snapshots: dict[object, torch.Tensor] = {}
+        self._sizes = [paths.sizes.by_id[0]]
         self._flow = Dataflow()
         self._exposed: dict[int, Watched] = {}
 
@@ -60,9 +65,11 @@ class Segment:
         self._carried_count = len(carried)
         self.declared_count = max(self._facts[: 3 * len(declared.tensors) : 3], default=UNKNOWN) + 1
         """The storages of parameters and buffers have the numbers below this."""
-        key: Hashable = self._facts, declared.parameter_count, tuple(gradients), self.switches, self.stream
+        facts, first = list(self._facts), 3 * len(declared.tensors)
+        facts[first + 1 : first + 3 * len(carried) : 3] = [0] * len(carried)  # their sizes vary with the batch
+        key: Hashable = tuple(facts), declared.parameter_count, tuple(gradients), self.switches, self.stream
         self.root = paths.root(key)
-        self.tracker.move_to(self.root.id, 0, False)
+        self.tracker.start_at(self.root.id)
 
     @property
     def node(self) -> Node:
@@ -71,7 +78,26 @@ class Segment:
 
     @property
     def flow(self) -> Dataflow:
+        self.collect_sizes()
         return self._flow.extend_to(self.node)
+
+    def collect_sizes(self) -> list[Sizes]:
+        """By position. It is always the same list."""
+        self._sizes += map(self.paths.sizes.by_id.__getitem__, self.tracker.take_trail())
+        return self._sizes
+
+    def sizes_bytes(self) -> np.ndarray:
+        """By the storage's number."""
+        return private.TensorBase.numpy(self.tracker.sizes_bytes())
+
+    def call_of(self, node: Node, value_of: Callable[[int], int] = int) -> Call:
+        """With the sizes of this call, and with `value_of` each storage's number."""
+        layouts, extents = (sizes := self._sizes[node.position]).layouts, sizes.extents
+        return with_views(
+            node.call,
+            lambda view: View(value_of(view[0]), layouts[view.slot] if layouts else view[1], view.slot),
+            extents,
+        )
 
     def collect_outside(self) -> dict[int, torch.Tensor]:
         self.outside.update(zip(*self.tracker.take_held(), strict=True))

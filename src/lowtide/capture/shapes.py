@@ -6,9 +6,11 @@ each new shape too.
 """
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +18,9 @@ import torch
 from lowtide import private
 from lowtide.capture.tracker import is_plain
 from lowtide.ir import kernels, scratch, switches
-from lowtide.ir.calls import KernelCall, Layout, Number, View, views
+from lowtide.ir.calls import Extent, KernelCall, Layout, Number, View, views
 from lowtide.ir.tensors import arguments, find_operator, flat, layout_of, tensor_in, tensors_in
 
-MAX_KNOWN = 20_000
 _LOCK = threading.RLock()
 
 
@@ -40,13 +41,13 @@ class Operand(NamedTuple):
     place: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shape:
     results: Any
     """What the kernel returns, with `New` or `Operand` for each tensor, and lists for its lists and tuples."""
     flops: int
 
-    @property
+    @cached_property
     def leaves(self) -> list[Any]:
         return _leaves(self.results)
 
@@ -60,37 +61,30 @@ class Allowance:
     make_room: Callable[[], None]
 
 
-_known: dict[object, Shape | str] = {}
 _trusted: dict[object, bool] = {}
 
 
 def shape_of(target: str, call: KernelCall, now: switches.Switches, allowance: Allowance) -> Shape | str:
     """`call` has each operand as a view of its own index. A string says why the kernel cannot run later."""
-    key = target, masked(call.args), masked(call.kwargs), call.grad, now
-    if (shape := _known.get(key)) is None:
-        with _LOCK:
-            if len(_known) > MAX_KNOWN:
-                _known.clear()
-            shape = _faked(target, call)
-            if isinstance(shape, Shape):
-                shape = _checked(target, call, now, shape, allowance)
-            _known[key] = shape
-    return shape
+    with _LOCK:
+        shape = _faked(target, call)
+        return _checked(target, call, now, shape, allowance) if isinstance(shape, Shape) else shape
 
 
 def distrust(target: str, call: KernelCall, now: switches.Switches) -> None:
     """The real kernel was seen to differ from the fake one at one shape, though it agreed at another."""
     with _LOCK:
         _trusted[_pattern(target, call, now)] = False
-        _known.clear()
 
 
-def masked(item: Any) -> Any:
+def masked(item: Any, sizes: bool = True) -> Any:
     """A key for arguments: coefficients count only by type, and by whether they are zero. 1, 1.0 and True differ."""
     if isinstance(item, View):
-        return item
+        return item if sizes else View
     if isinstance(item, tuple):
-        return tuple(map(masked, item))
+        return tuple([masked(part, sizes) for part in item])
+    if isinstance(item, Extent):
+        return repr(item.value) if sizes else len(item.value) if isinstance(item.value, tuple) else type(item.value)
     if isinstance(item, Number):
         return type(item.value), not item.value
     return repr(item) if isinstance(item, bool | float | complex) else item
@@ -104,7 +98,7 @@ def _faked(target: str, call: KernelCall) -> Shape | str:
     with private.without_modes(), private.usual_dispatch(), private.below_autograd(), torch.set_grad_enabled(call.grad):
         fakes = [
             private.FakeTensor(mode, tensor_in(torch.UntypedStorage(each.span_bytes, device="meta"), each), each.device)
-            for _, each in scratch.operands(call)
+            for _, each, _ in scratch.operands(call)
         ]
         args, kwargs = arguments(call, lambda view: fakes[view.value])
         try:
@@ -185,17 +179,22 @@ def _checked(target: str, call: KernelCall, now: switches.Switches, shape: Shape
     return Shape(real[0], shape.flops)
 
 
+def kind_of(layout: Layout) -> object:
+    """All of a layout but its sizes."""
+    shape, stride, _, *rest = layout
+    order = tuple(sorted(range(len(shape)), key=stride.__getitem__, reverse=True))
+    dense = layout.span_bytes == layout.item_bytes * math.prod(shape)
+    return order, tuple([min(size, 2) for size in shape]), dense, layout.is_contiguous, *rest
+
+
 def _pattern(target: str, call: KernelCall, now: switches.Switches) -> object:
     """All of a call but its sizes."""
 
-    def kind(layout: Layout) -> object:
-        order = tuple(sorted(range(len(layout.shape)), key=lambda dim: -layout.stride[dim]))
-        dense = layout.span_bytes == layout.item_bytes * torch.Size(layout.shape).numel()
-        return order, tuple(min(size, 2) for size in layout.shape), dense, layout.dtype, layout.device[:3]
-
     def plain(item: Any) -> Any:
         if isinstance(item, View):
-            return kind(item.layout)
+            return kind_of(item.layout)
+        if isinstance(item, Extent):
+            return plain(item.value)
         if isinstance(item, tuple):
             return tuple(map(plain, item))
         return masked(item) if type(item) is not int else min(item, 4) if item >= 0 else item

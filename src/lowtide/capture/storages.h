@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 
 #include <mutex>
 #include <unordered_map>
@@ -53,6 +54,8 @@ struct Entry {
   c10::weak_intrusive_ptr<StorageImpl> storage;  // so that its address is not reused
   bool pending = false, held = false, retired = false;
   int64_t origin_bytes = 0, seen_at = NONE;
+  int64_t size_bytes = 0;  // from outside: the most that one tensor in it has spanned
+  size_t base = 0;         // a hash of the layout that it was made with, or first used with
 };
 
 struct NewTensor {
@@ -61,12 +64,28 @@ struct NewTensor {
   c10::ScalarType dtype;
   c10::Device device;
 };
+
 at::Tensor tensor_on(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayRef shape, c10::IntArrayRef stride,
                      int64_t offset) {
   auto keys = c10::DispatchKeySet(storage.device().is_cuda() ? DispatchKey::CUDA : DispatchKey::CPU);
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, stride, offset);
   return tensor;
+}
+
+int64_t span_bytes(const at::Tensor& tensor) {
+  int64_t span = tensor.numel() > 0;
+  for (int64_t dim = 0; span && dim < tensor.dim(); ++dim) span += (tensor.size(dim) - 1) * tensor.stride(dim);
+  return span * tensor.element_size();
+}
+
+size_t layout_hash(const at::Tensor& tensor) {
+  size_t hash = 4 * static_cast<size_t>(tensor.scalar_type()) + 2 * tensor.is_conj() + tensor.is_neg();
+  auto mix = [&](int64_t part) { hash = (hash ^ (hash >> 29) ^ part) * 0x9e3779b97f4a7c15 + 1; };
+  mix(tensor.dim()), mix(tensor.storage_offset());
+  for (auto part : tensor.sizes()) mix(part);
+  for (auto part : tensor.strides()) mix(part);
+  return hash;
 }
 
 // The same bytes under a shape that the step's Python cannot change.
@@ -124,13 +143,12 @@ struct Storages {
         facts.insert(facts.end(), {NONE, 0, 0});
         continue;
       }
-      int64_t span = tensor.numel() > 0;
-      for (int64_t dim = 0; span && dim < tensor.dim(); ++dim) span += (tensor.size(dim) - 1) * tensor.stride(dim);
-      span *= tensor.element_size();
+      int64_t span = span_bytes(tensor);
       auto& storage = storage_of(tensor);
       watched.push_back(find_or_add(tensor));
-      bool own =
-          (storage.resizable() && storage.allocator()) || forbids_access(storage);  // shared memory has no allocator
+      entries[watched.back()].size_bytes = std::max(entries[watched.back()].size_bytes, span);
+      // Shared memory has no allocator.
+      bool own = (storage.resizable() && storage.allocator()) || forbids_access(storage);
       facts.insert(facts.end(), {watched.back(), span, own && span == static_cast<int64_t>(storage.nbytes())});
     }
     return facts;
@@ -145,15 +163,24 @@ struct Storages {
   }
 
   // An operator uses it. A storage from outside is then kept, and its views count from this tensor's first element.
+  // Returns the storage's number, that element's byte, and whether the tensor has the storage's base layout.
   std::tuple<int64_t, int64_t, bool> use(const at::Tensor& tensor) {
     int64_t number = find_or_add(tensor);
     auto& entry = entries[number];
-    bool first = !entry.pending && !entry.held;
-    if (first) {
+    if (!entry.pending && !entry.held) {
       entry.held = true, entry.origin_bytes = tensor.storage_offset() * tensor.element_size();
+      entry.base = layout_hash(tensor);
       newly_held.push_back(number), aliases.push_back(alias_of(tensor));
     }
-    return {number, entry.origin_bytes, first};
+    if (!entry.pending) entry.size_bytes = std::max(entry.size_bytes, span_bytes(tensor));
+    return {number, entry.origin_bytes, entry.base == layout_hash(tensor)};
+  }
+
+  at::Tensor sizes_bytes() {
+    c10::impl::ExcludeDispatchKeyGuard unfollowed(DispatchKey::Fake);
+    auto found = at::empty({static_cast<int64_t>(entries.size())}, at::TensorOptions(c10::kLong).device(c10::kCPU));
+    std::ranges::transform(entries, found.mutable_data_ptr<int64_t>(), &Entry::size_bytes);
+    return found;
   }
 
   at::Tensor make(const NewTensor& what) {
@@ -162,7 +189,8 @@ struct Storages {
                                                     nullptr, false);
     storage->release_data_and_set_meta_custom_data_ptr_error_msg_(message);  // it only forbids access
     auto tensor = tensor_on(std::move(storage), what.dtype, what.shape, what.stride, what.offset);
-    add(tensor, true);
+    auto& entry = entries[add(tensor, true)];
+    entry.size_bytes = what.size_bytes, entry.base = layout_hash(tensor);
     return tensor;
   }
 

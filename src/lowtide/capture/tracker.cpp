@@ -1,8 +1,9 @@
 // Follows a step along a path that it has taken before, with no Python for each operator.
 //
-// It sits on a dispatch key below autograd and autocast. It remembers what the Python handler answered for each (node,
-// operator, arguments). It decides nothing: what it has not seen goes to that handler. tracker.py has the same
-// interface in Python, for a machine with no compiler.
+// It sits on a dispatch key below autograd and autocast, and remembers two of the Python handler's answers. One is what
+// a kernel returns for these layouts and arguments. The other is which node follows, for this form of kernel on these
+// storages. It decides nothing: what it has not seen goes to that handler. tracker.py has the same interface in Python,
+// for a machine with no compiler.
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
@@ -31,10 +32,31 @@ enum Handling : int64_t { KERNEL, NATIVE, COMPOSITE, PYTHON };  // as in tracker
 
 using Source = std::variant<std::monostate, size_t, NewTensor>;  // undefined, one of the operands, or new
 using Result = std::variant<IValue, Source, std::vector<Source>>;
-struct Hit {
-  int64_t node;
+struct Kernel {
+  int64_t sizes, form;  // the handler's numbers
   std::vector<Result> results;
 };
+
+// As a rule a node is followed by what followed it last time, and that needs no hashing.
+template <class Value>
+struct Memo {
+  std::unordered_map<std::string, Value> all;
+  std::vector<const std::pair<const std::string, Value>*> latest;
+
+  const Value* find(size_t node, const std::string& key) {
+    if (latest.size() <= node) latest.resize(node + 1);
+    if (!latest[node] || latest[node]->first != key) {
+      auto found = all.find(key);
+      latest[node] = found == all.end() ? nullptr : &*found;
+    }
+    return latest[node] ? &latest[node]->second : nullptr;
+  }
+};
+
+template <class... T>
+void append(std::string& text, T... values) {
+  (text.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+}
 
 struct Tracker;
 thread_local Tracker* following = nullptr;
@@ -42,13 +64,13 @@ thread_local Tracker* following = nullptr;
 struct Tracker : torch::CustomClassHolder, Storages {
   std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> handler;
   std::unordered_map<c10::OperatorHandle, int64_t> handlings[2];  // for the CPU, and for CUDA
-  std::unordered_map<std::string, Hit> hits;
-  std::vector<const decltype(hits)::value_type*> latest_hits;  // by node: as a rule the next call takes the same way
+  Memo<Kernel> kernels;
+  Memo<int64_t> next_nodes;
 
   Tensors operands;
-  std::string key;
-  int64_t node = 0, wake = INT64_MAX, calls = 0, gpu = NONE;
-  bool remembering = false;
+  std::string key, way;  // into `kernels` and into `next_nodes`
+  Ints trail;            // the sizes of each node that Python has not been told of
+  int64_t node = 0, calls = 0, wake = INT64_MAX, gpu = NONE, answered_sizes = 0, answered_form = NONE;
 
   explicit Tracker(std::string text) : Storages{std::move(text)} {}
 
@@ -67,12 +89,12 @@ struct Tracker : torch::CustomClassHolder, Storages {
 
   void clear() {
     forget_storages();
-    node = 0, wake = INT64_MAX, remembering = false;
+    node = 0, wake = INT64_MAX, answered_form = NONE, trail.clear();
   }
 
   template <class... T>
   void put(T... values) {
-    (key.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+    append(key, values...);
   }
 
   void put_switches() {
@@ -121,11 +143,13 @@ struct Tracker : torch::CustomClassHolder, Storages {
     }
     int64_t number = find_or_add(tensor);
     auto& entry = entries[number];
-    bool first = !entry.pending && !entry.held && entry.seen_at != calls;
-    if (first) entry.origin_bytes = tensor.storage_offset() * tensor.element_size(), entry.seen_at = calls;
-    put('t', number, first, storage_of(tensor).resizable(), tensor.scalar_type(), tensor.device().index(),
-        tensor.is_conj(), tensor.is_neg(), tensor.storage_offset() - entry.origin_bytes / tensor.element_size(),
-        static_cast<int8_t>(tensor.dim()));
+    size_t layout = layout_hash(tensor);
+    if (!entry.pending && !entry.held && entry.seen_at != calls) {  // `use` will note the same
+      entry.origin_bytes = tensor.storage_offset() * tensor.element_size(), entry.base = layout, entry.seen_at = calls;
+    }
+    append(way, number, entry.base == layout, storage_of(tensor).resizable());
+    put('t', tensor.scalar_type(), tensor.device().index(), tensor.is_conj(), tensor.is_neg(),
+        tensor.storage_offset() - entry.origin_bytes / tensor.element_size(), static_cast<int8_t>(tensor.dim()));
     for (auto part : {tensor.sizes(), tensor.strides()})
       key.append(reinterpret_cast<const char*>(part.data()), part.size() * sizeof(int64_t));
     operands.push_back(tensor);
@@ -171,54 +195,60 @@ struct Tracker : torch::CustomClassHolder, Storages {
     // Gradients are watched last and dropped together, so one look as a rule tells whether any has gone.
     if (!watched.empty() && (entries[watched.back()].held || entries[watched.back()].storage.expired())) note_deaths();
     size_t count = op.schema().arguments().size();
-    key.clear(), operands.clear(), ++calls;
-    put(node, entries.size(), &op.schema());
+    key.clear(), way.clear(), operands.clear(), ++calls;
+    put(&op.schema());
+    append(way, node, entries.size());
     put_switches();
     bool keyed = std::ranges::all_of(torch::jit::last(*stack, count), [&](auto& item) { return put_argument(item); });
     Tensors given = std::move(operands);
-    auto* found = keyed ? remembered() : nullptr;
-    if (!found) return learn(op, stack, keyed ? key : "", given);
-    for (const auto& tensor : given) use(tensor);
+    if (!op.schema().returns().empty() && op.schema().is_mutable()) {  // which operand it returns
+      for (const auto& tensor : given) put(place_of(tensor, given));
+    }
+    const Kernel* kernel = keyed ? kernels.find(node, key) : nullptr;
+    size_t length = way.size();
+    const int64_t* next = kernel ? (append(way, kernel->form), next_nodes.find(node, way)) : nullptr;
+    if (!next) return learn(op, stack, keyed ? key : "", way.substr(0, length), given);
+    for (const auto& tensor : given) {
+      if (!entries[find(tensor)].pending) use(tensor);
+    }
     torch::jit::drop(*stack, count);
-    for (const auto& result : found->second.results) stack->push_back(replay(result, given));
-    node = found->second.node;
+    for (const auto& result : kernel->results) stack->push_back(replay(result, given));
+    node = *next;
+    trail.push_back(kernel->sizes);
     if (++clock->position >= wake) ask("lowtide::launch", {});
   }
 
-  const decltype(hits)::value_type* remembered() {
-    if (latest_hits.size() <= static_cast<size_t>(node)) latest_hits.resize(node + 1);
-    auto*& latest = latest_hits[node];
-    if (latest && latest->first == key) return latest;
-    auto found = hits.find(key);
-    return latest = found == hits.end() ? nullptr : &*found;
+  static size_t place_of(const at::Tensor& tensor, const Tensors& given) {
+    return std::ranges::find_if(given, [&](auto& operand) { return operand.is_same(tensor); }) - given.begin();
   }
 
-  void learn(const c10::OperatorHandle& op, Stack* stack, std::string question, const Tensors& given) {
+  void learn(const c10::OperatorHandle& op, Stack* stack, std::string question, std::string from, const Tensors& given) {
     note_deaths();
-    remembering = false;
+    answered_form = NONE;
     ask(op, stack);
-    if (!std::exchange(remembering, false) || question.empty()) return;
+    Kernel kernel{answered_sizes, std::exchange(answered_form, NONE), {}};
+    if (kernel.form == NONE || question.empty()) return;
     auto source = [&](const at::Tensor& tensor) -> Source {
       if (!tensor.defined()) return {};
-      auto same = std::ranges::find_if(given, [&](auto& operand) { return operand.is_same(tensor); });
-      if (same != given.end()) return static_cast<size_t>(same - given.begin());
+      if (size_t place = place_of(tensor, given); place < given.size()) return place;
       int64_t size_bytes = storage_of(tensor).nbytes();
       return NewTensor{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(),
                        size_bytes,           tensor.scalar_type(),   tensor.device()};
     };
-    Hit hit{node, {}};
     for (const auto& item : torch::jit::last(*stack, op.schema().returns().size())) {
       if (item.isTensorList()) {
         std::vector<Source> list;
         for (const auto& part : item.toListRef()) list.push_back(source(part.toTensor()));
-        hit.results.emplace_back(std::in_place_index<2>, std::move(list));
+        kernel.results.emplace_back(std::in_place_index<2>, std::move(list));
       } else if (item.isTensor()) {
-        hit.results.emplace_back(std::in_place_index<1>, source(item.toTensor()));
+        kernel.results.emplace_back(std::in_place_index<1>, source(item.toTensor()));
       } else {
-        hit.results.emplace_back(std::in_place_index<0>, item);
+        kernel.results.emplace_back(std::in_place_index<0>, item);
       }
     }
-    hits.emplace(std::move(question), std::move(hit));
+    append(from, kernel.form);
+    next_nodes.all.emplace(std::move(from), node);
+    kernels.all.emplace(std::move(question), std::move(kernel));
   }
 
   IValue replay(const Result& result, const Tensors& given) {
@@ -288,10 +318,14 @@ TORCH_LIBRARY(lowtide_native, library) {
                                storage.resizable(), forbids_access(storage));
            })
       .def("cursor", [](Self self) { return std::tuple(self->node, static_cast<int64_t>(self->entries.size())); })
+      .def("start_at", [](Self self, int64_t root) { self->node = root; })
       .def("move_to",
-           [](Self self, int64_t node, int64_t position, bool remember) {
-             self->node = node, self->clock->position = position, self->remembering = remember;
+           [](Self self, int64_t node, int64_t sizes, int64_t form) {
+             self->node = node, self->answered_sizes = sizes, self->answered_form = form;
+             ++self->clock->position, self->trail.push_back(sizes);
            })
+      .def("take_trail", [](Self self) { return std::exchange(self->trail, {}); })
+      .def("sizes_bytes", [](Self self) { return self->sizes_bytes(); })
       .def("wake_at", [](Self self, int64_t position) { self->wake = position; })
       .def("follow_streams_of", [](Self self, int64_t gpu) { self->gpu = gpu; })
       .def("take_held",
@@ -302,7 +336,9 @@ TORCH_LIBRARY(lowtide_native, library) {
              std::lock_guard guard(self->clock->lock);
              return self->clock->deaths;
            })
-      .def("forget_paths", [](Self self) { self->hits.clear(), self->latest_hits.clear(); })
+      .def("lend", [](Self, const at::Tensor& tensor) { storage_of(tensor).set_resizable(false); })
+      .def("forget_sizes", [](Self self) { self->kernels = {}; })
+      .def("forget_paths", [](Self self) { self->next_nodes = {}; })
       .def("fill", [](Self, const at::Tensor& tensor, const at::Tensor& source) { fill(tensor, source); })
       .def("hollow_out",
            [](Self self, const at::Tensor& tensor) {

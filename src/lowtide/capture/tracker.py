@@ -20,7 +20,7 @@ from lowtide import private
 from lowtide.core.extras import compiler_command
 from lowtide.device.compiler import compiled
 from lowtide.ir.calls import Layout
-from lowtide.ir.tensors import layout_of, start_bytes_of, tensor_in
+from lowtide.ir.tensors import bytes_of, layout_of, start_bytes_of, tensor_in
 
 NO_DATA = (
     "lowtide: this tensor has no data. Its planned step has not computed it yet, or failed before it did. "
@@ -66,6 +66,8 @@ class _Entry:
     held: bool = False
     retired: bool = False
     origin_bytes: int = 0
+    size_bytes: int = 0
+    base: Layout | None = None
 
 
 class Tracker:
@@ -84,6 +86,7 @@ class Tracker:
         self._numbers: dict[int, int] = {}
         self._deaths: list[int] = []
         self._held: tuple[list[int], list[torch.Tensor]] = [], []
+        self._trail: list[int] = []
         self._node = self._position = 0
 
     def find(self, tensor: torch.Tensor) -> int:
@@ -103,25 +106,32 @@ class Tracker:
 
     def watch(self, tensors: list[torch.Tensor]) -> list[int]:
         """Three numbers a tensor: its storage's, the bytes that it spans, and whether it can leave memory."""
-        facts = []
+        facts: list[int] = []
         for tensor in tensors:
-            plain = is_plain(tensor)
-            facts += (
-                [self._find_or_add(tensor), layout_of(tensor).span_bytes, is_movable(tensor)] if plain else [-1, 0, 0]
-            )
+            if not is_plain(tensor):
+                facts += UNKNOWN, 0, 0
+                continue
+            entry, span_bytes = self._entries[number := self._find_or_add(tensor)], layout_of(tensor).span_bytes
+            entry.size_bytes = max(entry.size_bytes, span_bytes)
+            facts += number, span_bytes, is_movable(tensor)
         return facts
 
     def use(self, tensor: torch.Tensor) -> tuple[int, int, bool]:
-        """Its storage's number, the byte that views count from, and whether this is the first use of one from outside.
+        """Its storage's number, the byte that views count from, and whether it has the storage's first layout.
 
-        Such a storage is then held until `clear`.
+        A storage from outside is then held until `clear`.
         """
-        entry = self._entries[number := self._find_or_add(tensor)]
-        if first := not entry.pending and not entry.held:
-            entry.held, entry.origin_bytes = True, start_bytes_of(tensor)
+        entry, layout = self._entries[number := self._find_or_add(tensor)], layout_of(tensor)
+        if not entry.pending and not entry.held:
+            entry.held, entry.origin_bytes, entry.base = True, start_bytes_of(tensor), layout
             self._held[0].append(number)
-            self._held[1].append(_tensor_on(private.storage_of(tensor), layout_of(tensor)))
-        return number, entry.origin_bytes, first
+            self._held[1].append(_tensor_on(private.storage_of(tensor), layout))
+        entry.size_bytes = max(entry.size_bytes, layout.span_bytes)
+        return number, entry.origin_bytes, layout == entry.base
+
+    def sizes_bytes(self) -> torch.Tensor:
+        """By number. For a storage from outside, the most that one tensor in it has spanned."""
+        return torch.tensor([entry.size_bytes for entry in self._entries], dtype=torch.int64, device="cpu")
 
     def take_held(self) -> tuple[list[int], list[torch.Tensor]]:
         """The storages that were first used since the last call, and an alias of the tensor that was used in each."""
@@ -134,7 +144,8 @@ class Tracker:
         private.hollow_out(storage, size_bytes)
         tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, stride)
         private.forbid_access(storage, NO_DATA)
-        self._find_or_add(tensor, pending=True)
+        entry = self._entries[self._find_or_add(tensor, pending=True)]
+        entry.size_bytes, entry.base = size_bytes, layout_of(tensor)
         return tensor
 
     def status(self, tensor: torch.Tensor) -> tuple[int, bool, bool, bool, bool]:
@@ -167,9 +178,18 @@ class Tracker:
         """The present node's id, and how many storages have numbers."""
         return self._node, len(self._entries)
 
-    def move_to(self, node: int, position: int, remember: bool) -> None:
-        """With `remember`, the operator that is being handled may get the same answer next time, without asking."""
-        self._node, self._position = node, position
+    def start_at(self, root: int) -> None:
+        self._node = root
+
+    def move_to(self, node: int, sizes: int, form: int) -> None:
+        """One node on. Unless `form` is `UNKNOWN`, the same operator may get the same answer without asking."""
+        self._node, self._position = node, self._position + 1
+        self._trail.append(sizes)
+
+    def take_trail(self) -> list[int]:
+        """The id of the sizes of each node since the last call."""
+        trail, self._trail = self._trail, []
+        return trail
 
     def wake_at(self, position: int) -> None:
         """Have the handler launch kernels once this many nodes are issued."""
@@ -177,8 +197,16 @@ class Tracker:
     def follow_streams_of(self, gpu: int) -> None:
         """Ask the handler whenever this GPU's current stream is another."""
 
+    def forget_sizes(self) -> None:
+        """Drop what it remembers of kernels' results."""
+
     def forget_paths(self) -> None:
-        """Drop all remembered answers."""
+        """Drop what it remembers of nodes."""
+
+    def lend(self, tensor: torch.Tensor) -> None:
+        """Mark its storage as one that another library shares, as `numpy()` does."""
+        if tensor.is_cpu:
+            private.TensorBase.numpy(bytes_of(private.storage_of(tensor)))
 
     def fill(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """Move the bytes of `source` into the storage of `tensor`, which has none."""

@@ -32,6 +32,11 @@ class Cost:
     def rerun_s(self) -> float:
         return self.time_s if self.shortcut_s is None else self.shortcut_s
 
+    @property
+    def result_requests(self) -> set[int]:
+        """The places of the requests that are its results. A temporary may borrow a result's bytes before it."""
+        return set({r.result: at for at, r in enumerate(self.requests) if r.result is not None}.values())
+
 
 @dataclass(frozen=True, slots=True)
 class Transfers:

@@ -44,7 +44,7 @@ def as_json(summary: Summary) -> dict[str, Any]:
     return {each.name: getattr(summary, each.name) for each in fields(summary) if not each.name.startswith("_")}
 
 
-def describe(graph: Graph, costs: Costs, plan: Plan) -> Summary:
+def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = None) -> Summary:
     abstract = graph.alignment_bytes is None
     reruns, rerun_s, spilled = Counter[str](), dict[str, float](), Counter[str]()
     ran = set()

@@ -17,11 +17,14 @@
 namespace {
 
 struct Request {
-  int64_t size, offset;  // a size of 0 ends a script; an offset of -1 asks for the system
+  int64_t size, offset;  // a size of -1 ends a script; an offset of -1 asks for the system
+  int64_t most;          // it also serves another size up to this, since a plan is run on smaller batches too
 };
 struct Event {
   int64_t address, size;  // a size of 0 is a free
 };
+
+constexpr int64_t SCALAR_BYTES = 64;  // as in arena.py
 
 c10::Allocator* system_allocator;
 // Never destroyed: tensors may be freed while the process exits.
@@ -45,14 +48,17 @@ void* take(int64_t offset, size_t size) {
   return reinterpret_cast<void*>(start);
 }
 
-void* planned(size_t size) {
-  for (size_t at = 0; script[at].size; ++at) {
-    if (at == served.size()) served.push_back(false);
-    if (served[at] || script[at].size != static_cast<int64_t>(size)) continue;
-    served[at] = true;
-    if (script[at].offset < 0) return nullptr;
-    if (void* data = take(script[at].offset, size)) return data;
-    break;
+void* planned(int64_t size) {
+  for (bool exact : {true, false}) {
+    for (size_t at = 0; script[at].size >= 0; ++at) {
+      if (at == served.size()) served.push_back(false);
+      if (served[at] || (exact ? size != script[at].size : size > script[at].most || size <= SCALAR_BYTES)) continue;
+      served[at] = true;
+      if (script[at].offset < 0) return nullptr;
+      void* data = take(script[at].offset, size);
+      if (!data) missed_bytes += size;
+      return data;
+    }
   }
   missed_bytes += size;
   return nullptr;

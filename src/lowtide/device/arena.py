@@ -7,11 +7,17 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from lowtide.core.extras import compiler_command
 from lowtide.device.compiler import compiled
 
 SYSTEM = -1
 """As an offset in a script: serve this request outside the arena."""
+SCALAR_BYTES = 64
+"""An allocation this small, such as a wrapped number, only ever gets a request of its very size."""
+LAST_ROW = -1, 0, 0
+"""Ends a script. Each other row has a size, an offset, and the most bytes of another size that it may serve."""
 _SOURCE = Path(__file__).with_name("allocator.cpp")
 _EVERYTHING = 2**62
 
@@ -20,9 +26,8 @@ class Script:
     """The (size, offset) of each allocation that one kernel will make."""
 
     def __init__(self, requests: Iterable[tuple[int, int]]) -> None:
-        numbers = [number for request in requests if request[0] for number in request]
-        self._memory = (ctypes.c_int64 * (len(numbers) + 2))(*numbers)
-        self.address = ctypes.c_void_p(ctypes.addressof(self._memory))
+        self._rows = np.array([*((size_bytes, offset, 0) for size_bytes, offset in requests), LAST_ROW], np.int64)
+        self.address = ctypes.c_void_p(self._rows.ctypes.data)
 
 
 class Arena:

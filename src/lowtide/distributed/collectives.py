@@ -50,7 +50,7 @@ class Collectives:
         def describe(used: list[View]) -> Node:
             numbers, call = (used[0].value,), CollectiveCall(used[0], ranks)
             return Node(
-                target, call, numbers, numbers, has_effects=True, moved_bytes=sent_bytes, bucket=bucket, meaning=meaning
+                target, call, numbers, numbers, has_effects=True, sent_bytes=sent_bytes, bucket=bucket, meaning=meaning
             )
 
         self._follower.issue_described([tensor], f"{target} {meaning}", describe, start)

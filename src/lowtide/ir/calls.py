@@ -5,8 +5,8 @@ with no model at hand. Calls are frozen and hashable, and every list in one is a
 """
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -66,6 +66,8 @@ class Layout(NamedTuple):
 class View(NamedTuple):
     value: int
     layout: Layout
+    slot: int = -1
+    """Where another call finds its own layout, among those of the same kernel. Files leave it out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,18 @@ class Number:
     value: float | complex
     slot: int
     """Its place among the coefficients of the kernel that the step issued."""
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """An argument that is a size or a list of sizes, and so may be another for another batch."""
+
+    value: Any
+    slot: int
+
+
+RESULT_SHAPE, RESULT_STRIDE, FIRST_OWN_EXTENT = range(3)
+"""Slots of extents. The first two are of the first tensor that the issued kernel returns, for rewrites to use."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,34 +166,44 @@ def views(item: Any) -> Iterator[View]:
     return leaves(item, View)
 
 
-def with_views(call: AnyCall, convert: Callable[[View], Any]) -> AnyCall:
-    """The same call with each view converted, arguments before results."""
-    return replace(call, **{field.name: _converted(getattr(call, field.name), convert) for field in fields(call)})
+def with_views(call: AnyCall, convert: Callable[[View], Any], extents: Sequence[Any] | None = None) -> AnyCall:
+    """The same call with each view converted, arguments before results, and with these values of its extents."""
+    return type(call)(*[_converted(getattr(call, field.name), convert, extents) for field in fields(call)])
 
 
-def _converted(item: Any, convert: Callable[[View], Any]) -> Any:
+def _converted(item: Any, convert: Callable[[View], Any], extents: Sequence[Any] | None) -> Any:
     """A recursive closure would be a reference cycle, and keep the step's tensors alive. Autograd counts references."""
     if isinstance(item, View):
         return convert(item)
     if isinstance(item, Member):
-        parameter, gradient = _converted((item.parameter, item.gradient), convert)
+        parameter, gradient = _converted((item.parameter, item.gradient), convert, None)
         return item._replace(parameter=parameter, gradient=gradient)
-    return tuple([_converted(part, convert) for part in item]) if isinstance(item, tuple) else item
+    if isinstance(item, tuple):
+        return tuple([_converted(part, convert, extents) for part in item])
+    return Extent(extents[item.slot], item.slot) if extents and isinstance(item, Extent) else item
 
 
-def cost_key(target: str, call: Call | None) -> str:
-    """Equal for calls that cost the same: the same kernel, layouts, aliasing and switches. Coefficients may differ."""
+def cost_key(target: str, call: Call | None, sizes: bool = True) -> str:
+    """Equal for calls that cost the same: the same kernel, layouts, aliasing and switches. Coefficients may differ.
+
+    Without `sizes`, it is equal for calls that differ in their sizes alone.
+    """
     numbers: dict[int, int] = {}
 
     def plain(item: Any) -> Any:
         if isinstance(item, View):
             shape, stride, _, dtype, device, *flags = item.layout
+            if not sizes:
+                return len(shape), item.layout.is_contiguous, dtype
             return numbers.setdefault(item.value, len(numbers)), shape, stride, dtype, device.partition(":")[0], *flags
         if isinstance(item, tuple):
             return tuple(map(plain, item))
         if isinstance(item, Constant):
             return str(item.name).partition(":")[0]  # each rank has its own GPU
-        item = item.value if isinstance(item, Number) else item
+        if isinstance(item, Number | Extent):
+            if not sizes:
+                return None
+            item = item.value
         return "float" if isinstance(item, float) and item and "pow" not in target else item
 
     if isinstance(call, KernelCall):

@@ -11,6 +11,7 @@ from lowtide.ir.calls import (
     UPDATE,
     CollectiveCall,
     Constant,
+    Extent,
     KernelCall,
     Layout,
     Member,
@@ -70,6 +71,8 @@ def encode(item: Any) -> Json:
         return [encode(part) for part in item]
     if isinstance(item, Constant):
         return {item.kind: item.name}
+    if isinstance(item, Extent):
+        return encode(item.value)
     if isinstance(item, Number):
         return {"number": encode(item.value), "slot": item.slot}
     if isinstance(item, complex):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from lowtide.ir.calls import Extent, Number
 from lowtide.private import OpOverload, schema
 
 aten = torch.ops.aten
@@ -89,12 +90,17 @@ def is_collective(operator: OpOverload) -> bool:
 
 
 @cache
-def coefficient_names(operator: OpOverload) -> frozenset[str]:
-    """The arguments in which a number changes a result's values alone, and not its shape."""
-    if operator.namespace != "aten" or "range" in operator.overloadpacket.__name__:
-        return frozenset()
-    kinds = ("Tensor", "number", "float", "Optional[number]", "Optional[float]", "Optional[Tensor]", "List[number]")
-    return frozenset(each.name for each in schema(operator).arguments if str(each.type) in kinds)
+def argument_kinds(operator: OpOverload) -> dict[str, type | None]:
+    """`Number` where a number changes a result's values alone, and `Extent` where it is a size."""
+    name, own = operator.overloadpacket.__name__, operator.namespace == "aten"
+    numbers = ("Tensor", "number", "float", "Optional[number]", "Optional[float]", "Optional[Tensor]", "List[number]")
+
+    def kind(argument: Any) -> type | None:
+        if "SymInt" in argument.real_type.str() or ("range" in name and str(argument.type) == "number"):
+            return Extent
+        return Number if own and str(argument.type) in numbers else None
+
+    return {argument.name: kind(argument) for argument in schema(operator).arguments}
 
 
 @cache

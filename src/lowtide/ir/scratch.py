@@ -49,7 +49,7 @@ def scratch_arguments(
     written |= {view.value for view in kernels.silently_written(kernel, call.args)}
     homes: dict[int, tuple[torch.UntypedStorage, int]] = {}
     given = operands(call)
-    for value, layout in given:
+    for value, layout, _ in given:
         if value in homes:
             continue
         if weights and value in weights and value not in written:

@@ -8,7 +8,7 @@ import torch
 
 from lowtide import private
 from lowtide.core.errors import InputError
-from lowtide.ir.calls import Constant, KernelCall, Layout, Number, View
+from lowtide.ir.calls import Constant, Extent, KernelCall, Layout, Number, View
 
 GENERATOR = Constant("generator", 0)
 """Stands for any generator. Which one a kernel draws from, and in what state, is known only at each call."""
@@ -66,6 +66,8 @@ def real(item: Any, tensor: Callable[[View], Any], generator: torch.Generator | 
         if item.kind == "generator":
             return generator
         return torch.device(item.name) if item.kind == "device" else getattr(torch, str(item.name))
+    if isinstance(item, Extent):
+        return real(item.value, tensor)
     return item.value if isinstance(item, Number) else item
 
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 
@@ -26,6 +26,8 @@ from lowtide.ir import switches
 from lowtide.ir.calls import UPDATE, KernelCall, cost_key
 from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, ProfileSettings, profile
+from lowtide.planning.families import Family, structure_of
+from lowtide.planning.fitting import QUICK_S, Fitter
 from lowtide.planning.store import Entry, digest
 from lowtide.rewrite.updates import group_updates
 from lowtide.solve import address
@@ -40,13 +42,23 @@ _UPDATE_CALL_S = 5e-5
 _WORTH_GROUPING = 0.02
 """On the CPU, updates are grouped if their calls take this share of a step. It costs one more placement."""
 _SHORT_SOLVE_S = 2.0
+_HEADROOM_OF_A_SOLVE = 1.25
+"""A batch that outgrows all schedules gets one for this many times its size, so that rising lengths need few."""
+_GROWTH_FOR_A_NEW_SOLVE = 2.0
+"""With no limit in bytes, a schedule serves until eager's peak is this many times what it was solved for."""
 Kept = TypeVar("Kept")
 
 
-class Planned(NamedTuple):
+@dataclass(frozen=True)
+class Planned:
     graph: Graph
+    """It may have larger storages than the call has, so that the plan serves later calls too."""
     costs: Costs
     plan: Plan
+    measured: bool = True
+    """False where its costs follow from those of another shape."""
+    ungrouped: tuple[Graph, Costs] | None = None
+    """Before its updates were merged. Only that graph knows eager's peak."""
 
 
 class Part(Enum):
@@ -83,6 +95,7 @@ class Planner:
         self._known: dict[object, dict[str, Measurement]] = {}
         self._profiles: dict[str, Costs] = {}
         self._schedules: dict[str, Plan] = {}
+        self._families: dict[str, Family] = {}
         self._surprises: set[str] = set()
         self._eager_peak_bytes = self._highest_promise_bytes = 0
 
@@ -91,28 +104,70 @@ class Planner:
         """A huge operator that is far over the budget is not run for a measurement."""
         return max(2 * (self.budget.size_bytes or math.inf), require_device("cpu").memory_bytes() / 8)
 
+    @property
+    def budget_bytes(self) -> int | None:
+        """A share is of the largest peak so far: half of a short last batch's peak may be less than the weights."""
+        return self.budget.resolve(self._eager_peak_bytes)
+
     def plan(self, graph: Graph, part: Part, around: Surroundings) -> Planned:
+        entry = Entry(graph, self._spill, _has_arena(graph))
+        # Spills name values, so there the storages that no operator uses count too.
+        kinship = digest(structure_of(graph), entry.machine, self._spill and len(graph.values))
+        planned = None
+        if (family := self._families.get(kinship)) and entry.key not in self._profiles:
+            costs = family.costs_for(graph)
+            planned = costs and self._from_family(family, graph, costs, part, may_solve=True)
+        planned = planned or self._measured(graph, entry, kinship, part, around)
+        self._highest_promise_bytes = max(self._highest_promise_bytes, planned.plan.promise_bytes)
+        check(planned.graph, planned.plan, planned.costs)
+        return self._grouped(planned, around)
+
+    def _measured(self, graph: Graph, entry: Entry, kinship: str, part: Part, around: Surroundings) -> Planned:
         """Of the ranks that need the same profile or plan, one makes it and the others take it."""
-        entry, ranks = Entry(graph, self._spill, _has_arena(graph)), around.agreement
-        key = digest(entry.key, self.budget)
-        costs = ranks.once(key, partial(self._profiled, graph, entry, around), to_json, partial(from_json, Costs))
-        common = _for_all([from_json(Costs, each) for each in ranks.results_of_other_ranks(graph.digest, key)], costs)
-        unsolved = eager_plan(graph, common)
-        # A share is of the largest peak so far: half of a short last batch's peak may be less than the weights.
+        key, ranks, was_known = digest(entry.key, self.budget), around.agreement, entry.key in self._profiles
+        own = ranks.once(key, partial(self._profiled, graph, entry, around), to_json, partial(from_json, Costs))
+        common = _for_all([from_json(Costs, each) for each in ranks.results_of_other_ranks(graph.digest, key)], own)
+        costs, unsolved = _with_own_requests(common, own), eager_plan(graph, common)
         self._eager_peak_bytes = max(self._eager_peak_bytes, unsolved.eager_peak_bytes)
-        budget_bytes = self.budget.resolve(self._eager_peak_bytes)
-        plan = self._as_it_is(graph, common, unsolved, budget_bytes) if part is Part.LATER else None
+        if family := self._families.get(kinship):
+            family.note_costs(graph, costs)
+            is_solved = was_known and self._schedule_key(graph, common, self._wanted) in self._schedules
+            if not is_solved and (planned := self._from_family(family, graph, costs, part, may_solve=False)):
+                return planned
+        family = _keep(self._families, kinship, family or Family(graph, costs))
+        plan = self._as_it_is(graph, common, unsolved) if part is Part.LATER else None
         if plan is None:
-            budget = self.budget if budget_bytes is None else Budget(budget_bytes)
             try:
-                plan = self._schedule(graph, entry, common, budget, ranks)
+                plan = self._schedule(graph, entry, common, self._wanted, ranks)
             except BudgetError:
                 if self.budget.share is None or part is not Part.FIRST:
                     raise
-                plan, budget_bytes = self._schedule(graph, entry, common, Budget(lowest=True), ranks), None
-        self._highest_promise_bytes = max(self._highest_promise_bytes, plan.promise_bytes)
-        check(graph, plan, costs)
-        return self._grouped(Planned(graph, _with_own_requests(common, costs), plan), budget_bytes, around)
+                plan = self._schedule(graph, entry, common, Budget(lowest=True), ranks)
+            family.note_schedule(plan.instructions, unsolved.eager_peak_bytes)
+        return Planned(graph, costs, plan)
+
+    @property
+    def _wanted(self) -> Budget:
+        return self.budget if self.budget_bytes is None else Budget(self.budget_bytes)
+
+    def _from_family(self, family: Family, graph: Graph, costs: Costs, part: Part, may_solve: bool) -> Planned | None:
+        """A known schedule, with as few repeats as fit. None if the graph must be measured and solved."""
+        eager_peak_bytes = eager_plan(graph, costs).eager_peak_bytes
+        self._eager_peak_bytes = max(self._eager_peak_bytes, eager_peak_bytes)
+        fitter, budget_bytes = Fitter(family, graph, costs, _has_arena(graph)), self.budget_bytes
+        found = fitter.within(budget_bytes or self._highest_promise_bytes)
+        if not found and budget_bytes is None and eager_peak_bytes <= _GROWTH_FOR_A_NEW_SOLVE * family.solved_bytes:
+            found = fitter.as_solved()
+        if not found and budget_bytes is not None and may_solve:
+            roomy, roomy_costs = family.with_headroom(graph, costs, _HEADROOM_OF_A_SOLVE)
+            try:
+                entry = Entry(roomy, self._spill, _has_arena(graph))
+                plan = self._schedule(roomy, entry, roomy_costs, self._wanted, Agreement())
+            except BudgetError as refusal:  # its lowest plan may fit the present batch
+                plan = cast(Plan, refusal._plan)
+            family.note_schedule(plan.instructions, eager_peak_bytes)
+            found = fitter.within(budget_bytes)
+        return found and Planned(*found, measured=False)
 
     def plan_for_value(self, graph: Graph, around: Surroundings) -> Planned:
         """For the work behind a value that is read on a new path. It runs once, so as a rule it gets no solver."""
@@ -127,19 +182,22 @@ class Planner:
         check(graph, plan, costs)
         return Planned(graph, costs, plan)
 
-    def _as_it_is(self, graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None) -> Plan | None:
-        limit_bytes = budget_bytes or self._highest_promise_bytes
+    def _as_it_is(self, graph: Graph, costs: Costs, plan: Plan) -> Plan | None:
+        limit_bytes = self.budget_bytes or self._highest_promise_bytes
         if plan.peak_bytes <= limit_bytes and _has_arena(graph):
             plan = address.place(graph, costs, plan, Limits.after(min(self._timeout_s, _SHORT_SOLVE_S)), limit_bytes)
         return plan if plan.promise_bytes <= limit_bytes else None
 
-    def _schedule(self, graph: Graph, entry: Entry, costs: Costs, budget: Budget, ranks: Agreement) -> Plan:
+    def _schedule_key(self, graph: Graph, costs: Costs, budget: Budget) -> str:
         workspaces = [cost.workspace_bytes for cost in costs.operators]
-        key = digest(graph.digest, costs.total_s, workspaces, budget, self._timeout_s, self._spill, _has_arena(graph))
+        return digest(graph.digest, costs.total_s, workspaces, budget, self._timeout_s, self._spill, _has_arena(graph))
+
+    def _schedule(self, graph: Graph, entry: Entry, costs: Costs, budget: Budget, ranks: Agreement) -> Plan:
+        key = self._schedule_key(graph, costs, budget)
         if key not in self._schedules:
             solve = partial(self._solved, graph, entry, costs, budget)
-            _keep(self._schedules, key, ranks.once(key, solve, to_json, partial(from_json, Plan)))
             self.solves += 1
+            _keep(self._schedules, key, ranks.once(key, solve, to_json, partial(from_json, Plan)))
         return self._schedules[key]
 
     def _solved(self, graph: Graph, entry: Entry, costs: Costs, budget: Budget) -> Plan:
@@ -157,23 +215,29 @@ class Planner:
             entry.save_plan(costs, request, plan)
         return plan
 
-    def _grouped(self, solved: Planned, budget_bytes: int | None, around: Surroundings) -> Planned:
+    def _grouped(self, solved: Planned, around: Surroundings) -> Planned:
         """Groups use what the budget leaves; with no budget, what the plan leaves below its own peak."""
-        graph, costs, plan = solved
+        graph, costs, plan, budget_bytes = solved.graph, solved.costs, solved.plan, self.budget_bytes
         device, updates = require_device(graph.device), sum(operator.target == UPDATE for operator in graph.operators)
         if updates > 1 and (device.asynchronous or updates * _UPDATE_CALL_S > _WORTH_GROUPING * costs.total_s):
             spare_bytes = max(0, min(budget_bytes or 0, plan.eager_peak_bytes) - plan.promise_bytes)
-            most_bytes = budget_bytes or int(plan.promise_bytes * (1 + address.SMALL_FRAGMENTATION))
+            most_bytes = (
+                max(budget_bytes, plan.promise_bytes)
+                if budget_bytes
+                else int(plan.promise_bytes * (1 + address.SMALL_FRAGMENTATION))
+            )
             room_bytes = plan.peak_bytes + spare_bytes - graph.resident_bytes
             for share in (1.0, 0.9, 0.6):  # the arena's gaps may need some of the room
                 limit_bytes = graph.resident_bytes + int(share * room_bytes)
-                found = Planned(*group_updates(graph, costs, plan, limit_bytes, around.step_of, device.library_bytes()))
+                merged, totals, found = group_updates(
+                    graph, costs, plan, limit_bytes, around.step_of, device.library_bytes()
+                )
                 if plan.arena_peak_bytes is not None:
-                    limits = Limits.after(min(self._timeout_s, _SHORT_SOLVE_S))
-                    found = found._replace(plan=address.place(*found, limits, most_bytes))
-                if found.plan.promise_bytes <= most_bytes:
-                    check(found.graph, found.plan, found.costs)
-                    return found
+                    timeout_s = min(self._timeout_s, _SHORT_SOLVE_S if solved.measured else QUICK_S)
+                    found = address.place(merged, totals, found, Limits.after(timeout_s), most_bytes)
+                if found.promise_bytes <= most_bytes:
+                    check(merged, found, totals)
+                    return Planned(merged, totals, found, solved.measured, (graph, costs))
         return solved
 
     def _profiled(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:

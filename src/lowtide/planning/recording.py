@@ -77,8 +77,9 @@ class _Recording(FollowedCall):
                 )
             return tensor_in(bases[view.value][0], view.layout, bases[view.value][1])
 
+        sizes_bytes = segment.sizes_bytes()
         for needed in segment.flow.needed_for(node.reads):
-            call = needed.call
+            call = segment.call_of(needed)
             assert isinstance(call, KernelCall)
             generator = torch.Generator(scratch.device_of(call))
             if draw := segment.payloads.get(needed.position):
@@ -86,6 +87,6 @@ class _Recording(FollowedCall):
             results = scratch.runner(needed.target, call, *arguments(call, tensor, generator), generator)()
             for view, result in zip(call.results, flat(results), strict=True):
                 if view:
-                    bases[view.value] = torch.UntypedStorage(dict(needed.makes)[view.value], device=result.device), 0
+                    bases[view.value] = torch.UntypedStorage(int(sizes_bytes[view.value]), device=result.device), 0
                     tensor(view).copy_(result)
-        return [tensor(view) for view in views(node.call)]
+        return [tensor(view) for view in views(segment.call_of(node))]

@@ -29,8 +29,8 @@ class Entry:
     def __init__(self, graph: Graph, *settings: object) -> None:
         kernels = [cost_key(operator.target, operator.call) for operator in graph.operators]
         self._graph = graph
-        machine = require_device(graph.device).hardware(), switches.current()
-        self.key = digest(graph.digest, kernels, machine, _own_code(), settings)
+        self.machine = require_device(graph.device).hardware(), switches.current()
+        self.key = digest(graph.digest, kernels, self.machine, _own_code(), settings)
 
     def costs(self) -> Costs | None:
         with suppress(LowtideError):

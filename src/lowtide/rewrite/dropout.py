@@ -29,7 +29,7 @@ def narrow_masks(graph: Graph) -> Graph:
 
 def _through_bytes(editor: Editor, draw: Operator, call: KernelCall, narrow: Storage) -> tuple[Operator, ...]:
     wide: View = call.args[0]
-    blank = View(editor.new_value(narrow), wide.layout._replace(dtype="bool"))
+    blank = View(editor.new_value(narrow), wide.layout._replace(dtype="bool"), wide.slot)
     drawn = blank._replace(value=editor.next_value(blank.value))
     plain = replace(draw, reads=(), writes=(), random=False, moved_bytes=0)
     target, making = factory_call(blank, None, call)

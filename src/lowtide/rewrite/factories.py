@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lowtide.core.graph import Graph
-from lowtide.ir.calls import Constant, KernelCall, View
+from lowtide.ir.calls import RESULT_SHAPE, RESULT_STRIDE, Constant, Extent, KernelCall, View
 from lowtide.rewrite.editor import Editor
 
 _FILLS = {
@@ -32,5 +32,6 @@ def factory_call(made: View, fill: int | None, like: KernelCall) -> tuple[str, K
     """The target and call that make this tensor, empty or filled, under the switches of `like`."""
     layout = made.layout
     options = ("dtype", Constant("torch", layout.dtype)), ("device", Constant("device", layout.device))
-    target, second = ("aten.empty_strided.default", layout.stride) if fill is None else ("aten.full.default", fill)
-    return target, KernelCall((layout.shape, second), options, (made,), switches=like.switches)
+    shape, stride = Extent(layout.shape, RESULT_SHAPE), Extent(layout.stride, RESULT_STRIDE)
+    target, second = ("aten.empty_strided.default", stride) if fill is None else ("aten.full.default", fill)
+    return target, KernelCall((shape, second), options, (made,), switches=like.switches)

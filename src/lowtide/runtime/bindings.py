@@ -10,7 +10,7 @@ import torch
 
 from lowtide import private
 from lowtide.ir.tensors import real
-from lowtide.runtime.instructions import Coefficient, Operand
+from lowtide.runtime.instructions import Coefficient, Operand, Size
 
 
 class _Reached(Exception):
@@ -48,7 +48,9 @@ def _quickest(kernel: private.OpOverload, outline: Any, _types: str) -> Callable
 
 def _outline(item: Any) -> Any:
     if isinstance(item, Operand):
-        return _AnyTensor(len(item.layout.shape), item.layout.dtype)
+        return _AnyTensor(len(item.view.layout.shape), item.view.layout.dtype)
+    if isinstance(item, Size):
+        return (3,) * len(item.example) if isinstance(item.example, tuple) else type(item.example)(3)
     if isinstance(item, Coefficient):
         return type(item.example)(3)
     return tuple(map(_outline, item)) if isinstance(item, tuple) else item

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from lowtide.capture.builder import Links
@@ -24,7 +25,7 @@ from lowtide.capture.segment import Purpose
 from lowtide.capture.state import ModulesAndOptimizers
 from lowtide.capture.tracker import NEVER
 from lowtide.core.budget import Budget
-from lowtide.core.errors import CaptureError, LowtideError
+from lowtide.core.errors import BudgetError, CaptureError, LowtideError
 from lowtide.core.graph import Graph, Role
 from lowtide.device.arena import trim_heap
 from lowtide.device.find import require_device
@@ -59,8 +60,10 @@ class Execution(FollowedCall):
         agreement: Agreement,
     ) -> None:
         self._programs, self._planner, self._name, self._agreement = programs, planner, name, agreement
-        self.ran: list[Program] = []
+        self.ran: list[tuple[Program, np.ndarray]] = []
+        """For each segment so far, its program and its sizes."""
         self._run: Run | None = None
+        self._partial_line = ""
         super().__init__(state, programs.paths, purpose, planner.max_operator_bytes, math.inf)
 
     def begin_segment(self, carried: Sequence[torch.Tensor], earlier_line: str) -> None:
@@ -108,6 +111,11 @@ class Execution(FollowedCall):
         try:
             yield
         except BaseException as error:
+            if isinstance(error, BudgetError) and self._partial_line:
+                rest = (
+                    f"That is for the step as far as {self._partial_line}, which needs values; the rest may need more."
+                )
+                error.args = (f"{error.args[0].rstrip('.')}. {rest}", *error.args[1:])
             if not self.completed:
                 explain(error, self.undo())
             if isinstance(error, LayoutSurprise):
@@ -119,7 +127,7 @@ class Execution(FollowedCall):
 
     def _wake_at(self, position: int) -> None:
         self._wake = position
-        self.segment.tracker.wake_at(position)
+        self.segment.tracker.wake_at(0 if self.follower.shared else position)
 
     def launch(self) -> None:
         if (node := self.segment.node).position >= self._wake:
@@ -127,13 +135,17 @@ class Execution(FollowedCall):
 
     def _advance(self, node: Node, reading: bool) -> Sequence[torch.Tensor] | None:
         with self._failing():
-            if self._run and not self._run.program.passes_through(node):
+            sizes_bytes = self.segment.sizes_bytes()
+            if self._run and not (
+                self._run.program.passes_through(node) and self._run.program.has_room_for(sizes_bytes)
+            ):
                 self.stop()
-            if not self._run and self._guesses < _MAX_GUESSES and (program := self._programs.likeliest(node)):
+            may_guess = not self._run and self._guesses < _MAX_GUESSES
+            if may_guess and (program := self._programs.likeliest(node, sizes_bytes)):
                 self._guesses += 1
                 self._evaluator.forget()
                 self._run = Run(program, self.segment, self.checkpoint.applied)
-            values = self._run.advance(node.position, reading) if self._run else None
+            values = self._run.advance(node.position, sizes_bytes, reading) if self._run else None
             self._wake_at(self._run.waits_for if self._run else NEVER)
             return values
 
@@ -170,7 +182,7 @@ class Execution(FollowedCall):
         try:
             yield
         except BaseException as error:
-            self.follower.failure = error
+            self.follower.failure, self._partial_line = error, user_line()
             raise
 
     def _ending(self) -> Hashable:
@@ -182,11 +194,18 @@ class Execution(FollowedCall):
         self.updates.reveal_state()
         if not segment.node.position and (self.ran or part is Part.LATER):
             return None
-        program = self._programs.find(self._ending())
+        sizes_bytes = self._sizes_bytes = segment.sizes_bytes()
+        program = self._programs.find(self._ending(), sizes_bytes)
         if not program and self._planner.budget != Budget() and history.release(result, segment.tracker):
-            program = self._programs.find(self._ending())
-        self._ending_key = self._ending()
-        if self._run and self._run.program is not program:
+            program = self._programs.find(self._ending(), sizes_bytes)
+        ending = self._ending_key = self._ending()
+        if (
+            self._run
+            and self._programs.ends_as(self._run.program, ending)
+            and self._run.program.has_room_for(sizes_bytes)
+        ):
+            program = self._run.program  # it has begun, and that is worth more than a snugger one
+        else:
             self.stop()
         self._evaluator.forget()
         if not program:
@@ -195,8 +214,8 @@ class Execution(FollowedCall):
             agreement = self._agreement if any(node.meaning for node in nodes) else _ALONE
             with switches.switched(segment.switches):
                 planned = self._planner.plan(graph, part, self._surroundings(graph, links, agreement))
-            program = Program(planned, links, nodes)
-            if program.promise_bytes > _WORTH_COLLECTING_BYTES:
+            program = Program(graph, planned, links, nodes, sizes_bytes)
+            if planned.measured and program.promise_bytes > _WORTH_COLLECTING_BYTES:
                 gc.collect()
             trim_heap()  # what planning has freed must not stay resident beside the arena
         if program.collectives:
@@ -210,16 +229,16 @@ class Execution(FollowedCall):
         away = partial(spilled, self.segment, links, movable, require_device(graph.device))
         return Surroundings(weights, away, links.position, agreement)
 
-    def replay(self, program: Program) -> dict[int, torch.Tensor]:
+    def replay(self, program: Program, sizes_bytes: np.ndarray) -> dict[int, torch.Tensor]:
         """Run a program whose segment has been filled in by hand. Returns the storages that it leaves, by number."""
         if program.collectives:
             self._agreement.agree(program.collectives)
-        self.ran.append(program)
-        return self._run_to_end(program)
+        self.ran.append((program, sizes_bytes))
+        return self._run_to_end(program, sizes_bytes)
 
-    def _run_to_end(self, program: Program) -> dict[int, torch.Tensor]:
+    def _run_to_end(self, program: Program, sizes_bytes: np.ndarray) -> dict[int, torch.Tensor]:
         run = self._run = self._run or Run(program, self.segment, self.checkpoint.applied)
-        run.advance(END)
+        run.advance(END, sizes_bytes)
         run.close()
         self._run = None
         return run.outputs
@@ -230,9 +249,9 @@ class Execution(FollowedCall):
             return
         with interrupts_deferred() as presses:
             tracker = self.segment.tracker
-            for number, tensor in self._run_to_end(program).items():
+            for number, tensor in self._run_to_end(program, self._sizes_bytes).items():
                 for whole in tracker.whole(number) if tensor is not None else ():
                     tracker.fill(whole, tensor)
             self._programs.note_run(self._ending_key, program)
-            self.ran.append(program)
+            self.ran.append((program, self._sizes_bytes))
             self.completed = bool(presses)

@@ -10,8 +10,29 @@ from lowtide.ir.calls import Layout, Named
 
 END = 2**61
 """As a position: the step's Python has ended."""
-Requests = tuple[tuple[int, int], ...]
-"""The size and arena offset of each allocation that is to come."""
+
+
+class Allocation(NamedTuple):
+    """One that is to come."""
+
+    size_bytes: int
+    offset: int
+    number: int | None = None
+    """In each call it is as large as the storage with this number."""
+    may_shrink: bool = True
+    """It also serves a smaller size that nothing else expects."""
+
+
+Requests = tuple[Allocation, ...]
+
+
+class Sized(NamedTuple):
+    """A layout, and where each call has its own: among the sizes of the node at this position."""
+
+    layout: Layout
+    position: int
+    slot: int
+    """Negative if it is the same in every call."""
 
 
 @dataclass(frozen=True)
@@ -20,8 +41,17 @@ class Operand:
 
     variable: str
     base: Layout
-    layout: Layout
+    view: Sized
     from_outside: bool
+
+
+@dataclass(frozen=True)
+class Size:
+    """An argument that follows the batch."""
+
+    position: int
+    slot: int
+    example: Any
 
 
 @dataclass(frozen=True)
@@ -69,7 +99,7 @@ class Launch:
     target: str
     args: tuple[Any, ...]
     kwargs: Named
-    results: tuple[tuple[str, Layout] | None, ...]
+    results: tuple[tuple[str, Sized] | None, ...]
     requests: Requests
     grad: bool = False
     random: bool = False
@@ -139,7 +169,7 @@ class Spill:
 class Fetch:
     value: int
     variable: str
-    layout: Layout
+    view: Sized
     requests: Requests
 
 

@@ -6,6 +6,7 @@ No instruction comes before the Python has issued its operator, and none that co
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from lowtide.capture.builder import Links, origin
@@ -18,8 +19,8 @@ from lowtide.distributed.collectives import WAIT
 from lowtide.ir.calls import (
     READ,
     CollectiveCall,
+    Extent,
     KernelCall,
-    Layout,
     Named,
     Number,
     PythonCall,
@@ -45,10 +46,10 @@ def lower(planned: Planned, links: Links, asynchronous: bool) -> to.Lowering:
 
 class _Lowerer:
     def __init__(self, planned: Planned, links: Links, asynchronous: bool) -> None:
-        self._graph, self._costs, plan = planned
+        self._graph, self._costs, plan = planned.graph, planned.costs, planned.plan
         graph, self._links, self._asynchronous = self._graph, links, asynchronous
         self._out: list[to.Lowered] = []
-        self._places: dict[int, tuple[str, Layout]] = {}
+        self._places: dict[int, tuple[str, to.Sized]] = {}
         """The variable that holds each value's latest copy, and that tensor's layout."""
         self._taken: set[int] = set()
         self._arena_bytes = self._resident_bytes = self._awaited = 0
@@ -97,20 +98,23 @@ class _Lowerer:
             self._awaited = min(position - 1 + more, next_read)
             self._out.append(to.Await(self._awaited))
 
-    def _operand(self, view: View) -> to.Operand:
-        storage = self._graph.values[view.value]
+    def _operand(self, view: View, position: int = 0) -> to.Operand:
+        storage, sized = self._graph.values[view.value], to.Sized(view.layout, position, view.slot)
         if not self._is_held(view.value):
-            return to.Operand(*self._places[view.value], view.layout, from_outside=False)
+            variable, base = self._places[view.value]
+            return to.Operand(variable, base.layout, sized, from_outside=False)
         if storage not in self._taken:
             self._taken.add(storage)
             self._out.append(to.Take(f"given{storage}", self._links.numbers[storage]))
-        return to.Operand(f"given{storage}", self._links.bases[storage], view.layout, from_outside=True)
+        return to.Operand(f"given{storage}", self._links.bases[storage], sized, from_outside=True)
 
     def _lowered(self, item: Any, position: int) -> Any:
         if isinstance(item, View):
-            return self._operand(item)
+            return self._operand(item, position)
         if isinstance(item, Number):
             return to.Coefficient(position, item.slot, item.value)
+        if isinstance(item, Extent):
+            return to.Size(position, item.slot, item.value)
         return tuple([self._lowered(part, position) for part in item]) if isinstance(item, tuple) else item
 
     def _occupy(self, offset: int | None, size_bytes: int) -> int:
@@ -121,19 +125,23 @@ class _Lowerer:
         return offset
 
     def _requests(self, instruction: Instruction, overwriting: bool) -> to.Requests:
-        sizes = [self._graph.sizes_bytes[value] for value in self._graph.operators[instruction.index].makes]
+        made, cost = self._graph.operators[instruction.index].makes, self._costs.operators[instruction.index]
+        sizes = [self._graph.sizes_bytes[value] for value in made]
         starts: dict[int | None, int] = dict(enumerate(map(self._occupy, instruction.offsets, sizes)))
         starts[None] = self._occupy(instruction.workspace_offset, instruction.workspace_bytes)
-        asked = self._costs.operators[instruction.index].requests or [
-            Request(size, at) for at, size in enumerate(sizes)
-        ]
-        requests = tuple(
-            (r.size_bytes, SYSTEM if start == SYSTEM or r.offset_bytes is None else start + r.offset_bytes)
-            for r in asked
-            if not (overwriting and r.result is not None)
-            for start in [starts.get(r.result, SYSTEM)]
-        )
-        return requests if any(size and offset != SYSTEM for size, offset in requests) else ()
+        if not cost.requests:
+            cost = replace(cost, requests=tuple(Request(size, at) for at, size in enumerate(sizes)))
+        numbers = [self._links.numbers.get(self._graph.values[value]) for value in made]
+        by_size, requests = dict(zip(sizes, numbers, strict=True)), []
+        results = {at: numbers[cost.requests[at].result or 0] for at in cost.result_requests}
+        for at, asked in enumerate(cost.requests):
+            if not overwriting or asked.result is None:
+                start = starts.get(asked.result, SYSTEM)
+                offset = SYSTEM if start == SYSTEM or asked.offset_bytes is None else start + asked.offset_bytes
+                own = results.get(at) if asked.size_bytes in by_size else None
+                number = by_size.get(asked.size_bytes) if own is None else own
+                requests.append(to.Allocation(asked.size_bytes, offset, number, may_shrink=own is None))
+        return tuple(requests) if any(each.size_bytes and each.offset != SYSTEM for each in requests) else ()
 
     def _run(self, moment: int, instruction: Instruction) -> None:
         operator = self._graph.operators[instruction.index]
@@ -176,8 +184,11 @@ class _Lowerer:
         target = WRITERS[operator.target] if overwriting else operator.target
         if overwriting and (last := schema(find_operator(target)).arguments[-1]).is_out:
             assert call.results[0] and operator.overwrites is not None
-            kwargs += ((last.name, self._operand(View(operator.overwrites, call.results[0].layout))),)
-        results = tuple(view and (self._variables[moment, view.value], view.layout) for view in call.results)
+            kwargs += ((last.name, self._operand(call.results[0]._replace(value=operator.overwrites), position)),)
+        results = tuple(
+            view and (self._variables[moment, view.value], to.Sized(view.layout, position, view.slot))
+            for view in call.results
+        )
         self._places.update(
             (view.value, place) for view, place in zip(call.results, results, strict=True) if view and place
         )
@@ -189,7 +200,7 @@ class _Lowerer:
         written = {old for old, _ in operator.writes if harmless and self._is_held(old)}
         return to.Launch(
             *(name, position, target, args, kwargs, results, requests, call.grad, operator.random),
-            unless_done=tuple(self._operand(view) for view in views(call) if view.value in written),
+            unless_done=tuple(self._operand(view, position) for view in views(call) if view.value in written),
             statistics=call.first_run_only,
             conforms=not cost.measured and not overwriting,
             keeps_statistics=from_statistics,
@@ -224,7 +235,8 @@ class _Lowerer:
             self._out.append(to.MoveState("fetch", (self._graph.values[value], offset, size_bytes)))
             return
         self._places[value] = place = self._variables[moment, value], self._places[value][1]
-        self._out.append(to.Fetch(value, *place, () if offset == SYSTEM else ((size_bytes, offset),)))
+        request = to.Allocation(size_bytes, offset, self._links.numbers.get(self._graph.values[value]))
+        self._out.append(to.Fetch(value, *place, () if offset == SYSTEM else (request,)))
 
     def _free(self, ended: list[Block]) -> None:
         for block in ended:

@@ -1,37 +1,97 @@
-"""A checked plan as code, for one path of a step: the unit that is kept and run."""
+"""A checked plan as code, for one path of a step and for all sizes up to its own: the unit that is kept and run."""
 
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
+
+import numpy as np
 
 from lowtide.capture.builder import Links
 from lowtide.capture.paths import Node
 from lowtide.core.describe import Summary, describe
+from lowtide.core.graph import Graph, allocation_bytes
+from lowtide.core.simulate import eager_plan, with_instructions
 from lowtide.device.find import require_device
 from lowtide.ir.calls import UpdateCall
 from lowtide.planning.planner import Planned
 from lowtide.runtime.lowering import lower
+from lowtide.runtime.scripts import Scripts
 from lowtide.runtime.source import compile_plan
+
+_SNUG = 0.8
+"""A plan that costs time serves only a call whose tensors are this share of what it has room for."""
+_NEGLIGIBLE_ROOM = 0.02
+_UNLIMITED = 2**60
 
 
 class Program:
-    def __init__(self, planned: Planned, links: Links, nodes: Sequence[Node]) -> None:
+    def __init__(
+        self, graph: Graph, planned: Planned, links: Links, nodes: Sequence[Node], sizes_bytes: np.ndarray
+    ) -> None:
+        """`graph` and `sizes_bytes` are those of the present call. The plan may have room for larger ones."""
         self._planned, self.links, self.nodes = planned, links, {node.position: node for node in nodes}
-        self.promise_bytes = planned.plan.promise_bytes
-        self.device = require_device(planned.graph.device)
+        self.promise_bytes, self.overhead = planned.plan.promise_bytes, planned.plan.overhead
+        self._repeats = len(planned.plan.instructions) > len(planned.graph.operators)
+        self._room_bytes = np.full(len(sizes_bytes), _UNLIMITED)
+        for at, number in links.numbers.items():
+            planned_bytes, own_bytes = planned.graph.storages[at].size_bytes, graph.storages[at].size_bytes
+            self._room_bytes[number] = int(sizes_bytes[number]) * max(1, planned_bytes) // max(1, own_bytes)
+        self._measured_for = sizes_bytes if planned.measured else None
+        self.device = require_device(graph.device)
         self.arena = self.device.arena() if planned.plan.arena_peak_bytes is not None else None
         lowering = lower(planned, links, self.device.asynchronous)
         self.arena_bytes, self.carried_bytes = lowering.arena_bytes, lowering.carried_bytes
-        self.function, self.source = compile_plan(lowering, self.arena)
+        self.scripts = Scripts(self.arena)
+        self.function, self.source = compile_plan(lowering, self.scripts)
         self.coefficients = {node.position: node.coefficients for node in nodes if node.coefficients}
         self.update_count = sum(len(node.call.members) for node in nodes if isinstance(node.call, UpdateCall))
         meanings = "".join(node.meaning for node in nodes)
         self.collectives = meanings and hashlib.sha256(meanings.encode()).hexdigest()[:16]
         """Equal on ranks whose calls communicate alike; empty if this one does not communicate."""
 
-    @cached_property
-    def summary(self) -> Summary:
-        return describe(*self._planned)
-
     def passes_through(self, node: Node) -> bool:
         return self.nodes.get(node.position) is node
+
+    def has_room_for(self, sizes_bytes: np.ndarray) -> bool:
+        """The sizes may be those of a call that has not ended."""
+        count = min(len(sizes_bytes), len(self._room_bytes))
+        return bool((sizes_bytes[:count] <= self._room_bytes[:count]).all())
+
+    def suits(self, sizes_bytes: np.ndarray) -> bool:
+        """Whether it has room, and repeats no work that a much smaller call could do without."""
+        if not self._repeats or not self.has_room_for(sizes_bytes):
+            return self.has_room_for(sizes_bytes)
+        count = min(len(sizes_bytes), len(self._room_bytes))
+        counted = self._room_bytes[:count] < _UNLIMITED
+        sizes, room = sizes_bytes[:count][counted], self._room_bytes[:count][counted]
+        spare_bytes = (room - sizes).sum()
+        return bool(spare_bytes <= max((1 - _SNUG) * room[sizes < room].sum(), _NEGLIGIBLE_ROOM * room.sum()))
+
+    def summary(self, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:
+        """For a call of these sizes. Its promise is the whole plan's."""
+        graph, costs, plan = self._planned.graph, self._planned.costs, self._planned.plan
+        eager_graph, eager_costs = self._planned.ungrouped or (graph, costs)
+        if self._measured_for is not None and np.array_equal(sizes_bytes, self._measured_for):
+            return describe(graph, costs, plan, budget_bytes)
+        shares = {at: sizes_bytes[n] / max(1, self._room_bytes[n]) for at, n in self.links.numbers.items()}
+        for operator in graph.operators:  # a storage that a rewrite added is like the one that its node writes
+            for at in {graph.values[value] for value in operator.makes} - shares.keys():
+                number = self.nodes[self.links.position(operator)].writes[0]
+                shares[at] = sizes_bytes[number] / max(1, self._room_bytes[number])
+
+        def resized(roomy: Graph) -> Graph:
+            sizes = [round(storage.size_bytes * shares.get(at, 1)) for at, storage in enumerate(roomy.storages)]
+            pairs = zip(roomy.storages, sizes, strict=True)
+            return replace(
+                roomy, storages=tuple(replace(s, size_bytes=allocation_bytes(n, roomy.device)) for s, n in pairs)
+            )
+
+        graph, eager_peak_bytes = resized(graph), eager_plan(resized(eager_graph), eager_costs).eager_peak_bytes
+        own = replace(
+            with_instructions(graph, costs, plan, plan.instructions),
+            eager_peak_bytes=eager_peak_bytes,
+            arena_peak_bytes=plan.arena_peak_bytes,
+            order_bound_bytes=0,
+        )
+        estimated = replace(costs, operators=tuple(replace(cost, measured=False) for cost in costs.operators))
+        return describe(graph, estimated, own, budget_bytes)

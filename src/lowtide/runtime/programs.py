@@ -1,11 +1,16 @@
 """The programs that a step has, and a guess at which one the present call will need."""
 
 from collections.abc import Hashable
+from operator import attrgetter
+
+import numpy as np
 
 from lowtide.capture.paths import Node, Paths
 from lowtide.runtime.program import Program
 
 MAX_PROGRAMS = 32
+_MAX_SIZES = 8_000
+"""Records of sizes, of which a transformer needs some 150 for each length, however deep it is."""
 _MAX_NODES = 40_000
 _KEPT_PATHS = 8
 """The tree of paths is forgotten when it has more nodes than both `_MAX_NODES` and this many of its longest path."""
@@ -14,41 +19,50 @@ _KEPT_PATHS = 8
 class Programs:
     def __init__(self) -> None:
         self.paths = Paths()
-        self._by_ending: dict[Hashable, Program] = {}  # the latest last
-        self._streak: tuple[Program | None, int] = None, 0
-        """The latest program, and how often in a row it has run."""
-        self._successors: dict[tuple[Program | None, int], Program] = {}
+        self._endings: dict[Program, Hashable] = {}  # the latest last
+        self._streak: tuple[Hashable, int] = None, 0
+        """The latest ending, and how often in a row it has come."""
+        self._successors: dict[tuple[Hashable, int], Hashable] = {}
         self._longest = 0
 
-    def find(self, ending: Hashable) -> Program | None:
-        return self._by_ending.get(ending)
+    def find(self, ending: Hashable, sizes_bytes: np.ndarray) -> Program | None:
+        """The fastest that suits."""
+        own = (program for program, each in self._endings.items() if each == ending and program.suits(sizes_bytes))
+        return min(own, key=attrgetter("overhead", "promise_bytes"), default=None)
+
+    def ends_as(self, program: Program, ending: Hashable) -> bool:
+        return self._endings.get(program) == ending
 
     def note_run(self, ending: Hashable, program: Program) -> None:
-        self._by_ending.pop(ending, None)
-        self._by_ending[ending] = program
+        self._endings.pop(program, None)
+        self._endings[program] = ending
         self._longest = max(self._longest, len(program.nodes))
         previous, count = self._streak
-        if program is previous:
+        if ending == previous:
             self._successors.pop(self._streak, None)
         else:
-            self._successors[self._streak] = program
-        self._streak = program, count + 1 if program is previous else 1
-        if len(self._by_ending) > MAX_PROGRAMS or len(self._successors) > 4 * MAX_PROGRAMS:
-            if len(self._by_ending) > MAX_PROGRAMS:
-                del self._by_ending[next(iter(self._by_ending))]
+            self._successors[self._streak] = ending
+        self._streak = ending, count + 1 if ending == previous else 1
+        if len(self._endings) > MAX_PROGRAMS:
+            del self._endings[next(iter(self._endings))]
+        if len(self._successors) > 4 * MAX_PROGRAMS:
             self._successors.clear()
 
-    def likeliest(self, node: Node) -> Program | None:
+    def likeliest(self, node: Node, sizes_bytes: np.ndarray) -> Program | None:
         """What came after the same streak before, as every fourth call of an accumulation does; or else the latest."""
-        candidates = [self._successors.get(self._streak), *reversed(self._by_ending.values())]
-        return next((program for program in candidates if program and program.passes_through(node)), None)
+        endings = [ending for program, ending in reversed(self._endings.items()) if program.passes_through(node)]
+        if (expected := self._successors.get(self._streak)) in endings:
+            endings.insert(0, expected)
+        return next(filter(None, (self.find(ending, sizes_bytes) for ending in dict.fromkeys(endings))), None)
 
     def trim(self) -> bool:
         """Between calls. The planner still has its schedules, so a path that comes back needs no solver."""
         if too_many := len(self.paths.nodes) > max(_MAX_NODES, _KEPT_PATHS * self._longest):
             self.forget()
+        elif len(self.paths.sizes.by_id) > max(_MAX_SIZES, 2 * self._longest):
+            self.paths.forget_sizes()
         return too_many
 
     def forget(self) -> None:
         self.paths.forget()
-        self._by_ending, self._successors, self._streak = {}, {}, (None, 0)
+        self._endings, self._successors, self._streak = {}, {}, (None, 0)

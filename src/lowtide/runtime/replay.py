@@ -117,6 +117,8 @@ class Replay:
         self._written = [self._sources[n].index for n in segment.flow.written if n in self._sources]
         self._state_count = execution.declared.state_count()
         self._coefficients = dict(segment.coefficients)
+        self._sizes: list[Any] = list(segment.collect_sizes())
+        self._sizes_bytes = segment.sizes_bytes()
         self._given = {id(each()): _Given(at) for at, each in enumerate(arguments.weak) if each() is not None}
         self._segment: Segment | None = segment
         self._result = trees.mapped(result, self._template, torch.Tensor)
@@ -135,7 +137,8 @@ class Replay:
     def is_possible(execution: Execution) -> bool:
         """Not if the step gives a module or an optimizer new tensors, or has an optimizer whose Python may count."""
         own = [each for each in execution.declared.optimizers if len(innermost([each])) == 1]
-        return all(map(is_separable, own)) and not execution.checkpoint.has_rebound_tensors()
+        known = all(map(is_separable, own)) and execution.follower.optimizer_steps <= execution.updates.count
+        return known and not execution.checkpoint.has_rebound_tensors()
 
     def _template(self, tensor: torch.Tensor) -> Any:
         assert self._segment is not None
@@ -155,6 +158,7 @@ class Replay:
         for number, source in self._sources.items():
             segment.outside[number] = _view(tensors[source.index], source)
         segment.coefficients = self._coefficients
+        segment.collect_sizes()[:] = self._sizes
         for at, payload in self._payloads.items():
             segment.payloads[at] = _afresh(*payload) if isinstance(payload, tuple) else payload
         self._draw(execution)
@@ -169,7 +173,7 @@ class Replay:
                 leaf.grad = None
         given = {at: tensors[at] for at in kept}
         tensors.clear()  # so that a dropped gradient is really freed
-        outputs = execution.replay(self.program)
+        outputs = execution.replay(self.program, self._sizes_bytes)
         for ddp, syncs in self._forward_syncs:
             ddp.require_forward_param_sync = syncs
 
@@ -198,7 +202,7 @@ class Replay:
         for position, generator, origin in self._draws:
             execution.segment.payloads[position] = Draw(generator, state := state_at(generator, origin))
             generator.set_state(state)
-            self.program.nodes[position].skip(generator)  # type: ignore[misc]
+            self._sizes[position].skip(generator)
             states[private.identity(generator), position] = generator.get_state()
         for generator, origin in self._final_states:
             generator.set_state(state_at(generator, origin))
@@ -253,7 +257,7 @@ def _draw_chain(segment: Segment, first_states: Sequence[Draw]) -> tuple[list[An
         if isinstance(draw, Draw):
             draws.append((position, draw.generator, origins.get(key(draw.generator, draw.state), draw.state)))
             (twin := torch.Generator(draw.generator.device)).set_state(draw.state)
-            segment.flow.nodes[position].skip(twin)  # type: ignore[misc]
+            segment.collect_sizes()[position].skip(twin)  # type: ignore[misc]
             origins.setdefault(key(draw.generator, twin.get_state()), position)
     finals = [(each, origins.get(key(each, each.get_state()), each.get_state())) for each in generators.values()]
     return draws, finals

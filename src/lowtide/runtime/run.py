@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 from lowtide import private
+from lowtide.capture import patches
 from lowtide.capture.optimizers import apply_update
 from lowtide.capture.rollback import Applied
 from lowtide.capture.segment import Segment
@@ -31,7 +33,7 @@ class Run:
         self.outputs: dict[int, torch.Tensor] = {}
         self._numbers = dict(program.coefficients)
         self._outside = segment.outside if given is None else segment.collect_outside() | given
-        self._steps = program.function(self, self._outside, self._numbers)
+        self._steps = program.function(self, self._outside, self._numbers, segment.collect_sizes())
         self._switches = segment.switches
         self._generators: dict[torch.device, torch.Generator] = {}
         self._in_flight: dict[int, tuple[Any, torch.Tensor]] = {}
@@ -39,10 +41,12 @@ class Run:
             self._arena.reserve(program.arena_bytes)
             self._arena.release(program.carried_bytes)  # another plan may have left more
 
-    def advance(self, issued: int, reading: bool = False) -> Sequence[torch.Tensor] | None:
+    def advance(self, issued: int, sizes_bytes: np.ndarray, reading: bool = False) -> Sequence[torch.Tensor] | None:
         """Run all that these nodes allow. With `reading`, stop at the last of them, and return its operands."""
         segment = self._segment
         segment.collect_outside()
+        segment.collect_sizes()
+        self.program.scripts.resize(sizes_bytes)
         self._numbers.update(segment.coefficients)
         theirs, grad = switches.current(), torch.is_grad_enabled()
         self._switched = theirs != self._switches
@@ -50,6 +54,7 @@ class Run:
             normal_mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING
             with self._on_own_stream(), normal_mode, private.bare_dispatch():
                 private.set_grad_enabled(False)
+                private.show_to_profiler(True)
                 if self._switched:
                     switches.set_all(self._switches)
                 return self._resume(issued, reading)
@@ -59,6 +64,7 @@ class Run:
             raise
         finally:
             private.set_grad_enabled(grad)
+            private.show_to_profiler(not patches.is_following())
             if self._switched:
                 switches.set_all(theirs)
 

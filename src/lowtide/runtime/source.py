@@ -12,26 +12,32 @@ from typing import Any
 import torch
 
 from lowtide import private
-from lowtide.device.arena import Arena, Script
 from lowtide.ir import batch_norm, kernels
 from lowtide.ir.calls import Constant, Layout
 from lowtide.ir.tensors import GENERATOR, find_operator, flat, layout_of, real, start_bytes_of, tensor_in
 from lowtide.runtime import instructions as to
 from lowtide.runtime.bindings import quickest
+from lowtide.runtime.scripts import Scripts
 
 Steps = Generator[int | to.Handover, None, dict[int, torch.Tensor]]
 _SERIAL = itertools.count(1)
 
 
-def compile_plan(lowering: to.Lowering, arena: Arena | None) -> tuple[Callable[..., Steps], str]:
-    """The generator function and its source. It takes a `Run`, the tensors from outside, and the coefficients."""
-    writer = _Writer(arena)
+def compile_plan(lowering: to.Lowering, scripts: Scripts) -> tuple[Callable[..., Steps], str]:
+    """The generator function and its source.
+
+    It takes a `Run`, the tensors from outside, and by position the coefficients and the sizes of the present call.
+    """
+    writer = _Writer(scripts)
     for instruction in lowering.instructions:
         writer.write(instruction)
     writer.write(to.Await(to.END))
     outputs = ", ".join(f"{number}: {variable}" for number, variable in lowering.outputs.items())
-    source = "\n    ".join(["def planned_step(run, outside, numbers):", *writer.lines, f"return {{{outputs}}}\n"])
+    source = "\n    ".join(
+        ["def planned_step(run, outside, numbers, sizes):", *writer.lines, f"return {{{outputs}}}\n"]
+    )
     file = f"<lowtide plan {next(_SERIAL)}>"
+    writer.names |= {f"addresses{at}": address for at, address in enumerate(scripts.finish())}
     exec(compile(source, file, "exec"), writer.names)
     function = writer.names.pop("planned_step")
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
@@ -41,6 +47,11 @@ def compile_plan(lowering: to.Lowering, arena: Arena | None) -> tuple[Callable[.
 
 def view_of(base: torch.Tensor, layout: Layout, origin_bytes: int = 0) -> torch.Tensor:
     return tensor_in(private.storage_of(base), layout, origin_bytes)
+
+
+def shifted(first: torch.Tensor, shape: Any, stride: Any, offset: int) -> torch.Tensor:
+    """A view in a storage from outside, whose offsets count from the first tensor that was used."""
+    return first.as_strided(shape, stride, first.storage_offset() + offset)
 
 
 def conformed(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -56,12 +67,14 @@ def conformed(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 class _Writer:
-    def __init__(self, arena: Arena | None) -> None:
+    def __init__(self, scripts: Scripts) -> None:
+        arena = scripts.arena
         self.lines: list[str] = []
         self.names: dict[str, Any] = {
             "arm": arena and arena.arm,
             "release_pages": arena and arena.release,
             "view_of": view_of,
+            "shifted": shifted,
             "start_of": start_bytes_of,
             "conformed": conformed,
             "batch_norm": batch_norm,
@@ -70,9 +83,8 @@ class _Writer:
             "storage_of": private.storage_of,
             "Handover": to.Handover,
             "END": to.END,
-            "scripts": [],
         }
-        self._arena, self._armed = arena, False
+        self._arena, self._scripts, self._armed = arena, scripts, False
         self._constants: dict[Any, str] = {}
 
     def write(self, instruction: to.Lowered) -> None:
@@ -106,9 +118,9 @@ class _Writer:
                 line = f"if not run.has_released({numbers}): yield END"
             case to.Spill(value, variable):
                 line = f"run.store.write({value}, storage_of({variable}))"
-            case to.Fetch(value, variable, layout, requests):
+            case to.Fetch(value, variable, view, requests):
                 self._arm(requests)
-                line = f"{variable} = run.fetch({value}, {self._constant(layout, 'layout')})"
+                line = f"{variable} = run.fetch({value}, {self._layout(view)})"
             case to.Settle(value):
                 line = f"run.store.settle({value})"
             case to.MoveState(verb, arguments):
@@ -151,9 +163,9 @@ class _Writer:
             self.lines[start:] = [header, *(f"    {line}" for line in self.lines[start:])]
         if any(launch.results) and not all(launch.results):
             self.lines.append("del _")
-        for variable, layout in filter(None, launch.results) if launch.conforms else ():
+        for variable, view in filter(None, launch.results) if launch.conforms else ():
             self._arm(())
-            self.lines.append(f"{variable} = conformed({variable}, {self._constant(layout, 'layout')})")
+            self.lines.append(f"{variable} = conformed({variable}, {self._layout(view)})")
         if launch.keeps_statistics:
             self._arm(())
             kept = f"{parts[1]}, {variables[1]}, {variables[2]}"
@@ -165,11 +177,7 @@ class _Writer:
             self._armed = bool(requests)
 
     def _script(self, requests: to.Requests) -> str:
-        if not requests or not self._arena:
-            return "None"
-        self.names["scripts"].append(script := Script(requests))
-        self.names[name := f"addresses{len(self.names['scripts'])}"] = script.address
-        return name
+        return f"addresses{self._scripts.add(requests)}" if requests and self._arena else "None"
 
     def _constant(self, item: Any, hint: str) -> str:
         key = type(item), repr(item) if isinstance(item, float | complex) else item
@@ -183,22 +191,28 @@ class _Writer:
             return self._view(item)
         if isinstance(item, to.Coefficient):
             return f"numbers[{item.position}][{item.slot}]"
+        if isinstance(item, to.Size):
+            return f"sizes[{item.position}].extents[{item.slot}]"
         if isinstance(item, tuple):
             return f"({', '.join(map(self._text, item))}{',' * (len(item) == 1)})"
         if isinstance(item, Constant):
             return "generator" if item.kind == "generator" else self._constant(real(item, repr), _word(item))
         return repr(item) if item is None or isinstance(item, int | str) else self._constant(item, "number")
 
+    def _layout(self, view: to.Sized) -> str:
+        if view.slot < 0:
+            return self._constant(view.layout, "layout")
+        return f"sizes[{view.position}].layouts[{view.slot}]._replace(dtype={view.layout.dtype!r})"
+
     def _view(self, operand: to.Operand) -> str:
-        variable, base, layout = operand.variable, operand.base, operand.layout
-        if layout == base:
+        """Which of these cases holds is part of a path, so it is the same for all sizes."""
+        variable, base, view = operand.variable, operand.base, operand.view
+        if (layout := view.layout) == base:
             return variable
         if (layout.dtype, layout.conj, layout.neg) != (base.dtype, base.conj, base.neg):
-            origin = f", start_of({variable})" * operand.from_outside
-            return f"view_of({variable}, {self._constant(layout, 'layout')}{origin})"
-        offset = f"{variable}.storage_offset() + " * operand.from_outside + str(layout.offset)
-        shifted = "" if layout.offset == base.offset else f", {offset}"
-        return f"{variable}.as_strided({layout.shape}, {layout.stride}{shifted})"
+            return f"view_of({variable}, {self._layout(view)}{f', start_of({variable})' * operand.from_outside})"
+        place = repr(layout[:3]) if view.slot < 0 else f"sizes[{view.position}].views[{view.slot}]"
+        return f"shifted({variable}, *{place})" if operand.from_outside else f"{variable}.as_strided(*{place})"
 
 
 def _word(constant: Constant) -> str:

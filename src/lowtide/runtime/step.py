@@ -5,9 +5,10 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -110,6 +111,7 @@ class PlannedStep:
         self._programs: Programs | None = None
         self._replays: dict[Hashable, Replay] = {}
         self._latest: Program | None = None
+        self._summary: Callable[[], Summary] | None = None
         self._lock = threading.RLock()
         self._warned = False
         self._replicas = reducer.replicas_in(state)
@@ -129,7 +131,7 @@ class PlannedStep:
     @property
     def plan(self) -> Summary | None:
         """The plan of the latest call, or of its largest segment; None before the first."""
-        return self._latest.summary if self._latest else None
+        return self._summary() if self._summary else None
 
     @property
     def solves(self) -> int:
@@ -177,15 +179,17 @@ class PlannedStep:
         for ddp in self._replicas:
             reducer.drop(ddp)
 
-    def _note_plans(self, ran: list[Program]) -> None:
+    def _note_plans(self, ran: list[tuple[Program, np.ndarray]]) -> None:
         if ran:
-            if not self._latest and (arena := ran[0].device.arena()):
-                weakref.finalize(self, arena.release)
-            self._latest = max(ran, key=lambda program: program.promise_bytes)
+            program, sizes_bytes = max(ran, key=lambda each: each[0].promise_bytes)
+            if not self._latest and program.arena:
+                weakref.finalize(self, program.arena.release)
+            self._latest = program
+            self._summary = cache(partial(program.summary, sizes_bytes, self._planner.budget_bytes))
         if self.solves >= _TOO_MANY_SOLVES and not self._warned:
             self._warned = True
             warnings.warn(
-                f"lowtide has planned this step {self.solves} times, because its operators or their shapes keep "
-                "changing. Pad inputs to a few fixed shapes, and use a mask where a shape depends on values.",
+                f"lowtide has planned this step {self.solves} times, because its operators keep changing. "
+                "Use a mask or torch.where in place of a branch or a loop that depends on values.",
                 stacklevel=3,
             )

@@ -38,17 +38,21 @@ class Evaluator:
         flow, read = segment.flow, segment.node
         self._kept = {number: tensor for number, tensor in self._kept.items() if number not in flow.written}
         makers = {flow.makers[number] for number in self._kept}
-        complete = {at for at in makers if all(number in self._kept for number, _ in flow.nodes[at].makes)}
+        complete = {at for at in makers if all(number in self._kept for number in flow.nodes[at].makes)}
         self._kept = {number: tensor for number, tensor in self._kept.items() if flow.makers[number] in complete}
         nodes = [*flow.needed_for(read.reads, complete), read]
         self._long_reads += len(nodes) > _LONG_NODES
         wanted = self._worth_keeping(segment, nodes)
         graph, links = graph_of(segment, nodes, wanted, "a value")
-        program = Program(self._planner.plan_for_value(graph, self._surroundings(graph, links)), links, nodes)
+        planned, sizes_bytes = (
+            self._planner.plan_for_value(graph, self._surroundings(graph, links)),
+            segment.sizes_bytes(),
+        )
+        program = Program(graph, planned, links, nodes, sizes_bytes)
         run = Run(program, segment, applied, given=self._kept)
         try:
-            values = run.advance(read.position, reading=True)
-            run.advance(END)
+            values = run.advance(read.position, sizes_bytes, reading=True)
+            run.advance(END, sizes_bytes)
         finally:
             run.close()
         assert values is not None
@@ -60,7 +64,8 @@ class Evaluator:
     def _worth_keeping(self, segment: Segment, nodes: Sequence[Node]) -> set[int]:
         flow = segment.flow
         makers = [*(flow.nodes[flow.makers[number]] for number in self._kept), *nodes]
-        sizes_bytes = dict(made for node in makers for made in node.makes)
+        every_size = segment.sizes_bytes().tolist()
+        sizes_bytes = {number: every_size[number] for node in makers for number in node.makes}
         self._largest_bytes = max([self._largest_bytes, *sizes_bytes.values()])
         room_bytes, wanted = _KEPT_LARGEST * self._largest_bytes * (self._long_reads > 1), set()
         alive = set(segment.tracker.alive()) - flow.written

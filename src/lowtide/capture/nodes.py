@@ -1,0 +1,96 @@
+"""Describes a kernel that the step has issued: as a call, as this call's sizes, and as a node for all sizes."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lowtide.capture.paths import Node
+from lowtide.capture.shapes import New, Operand, Shape, kind_of, masked
+from lowtide.capture.sizes import Sizes, SizeTable
+from lowtide.ir import kernels
+from lowtide.ir.calls import (
+    FIRST_OWN_EXTENT,
+    Extent,
+    KernelCall,
+    Layout,
+    Named,
+    Number,
+    View,
+    views,
+    with_views,
+)
+from lowtide.ir.tensors import constant_of, layout_of
+from lowtide.private import OpOverload
+
+
+class Issued:
+    """One kernel's arguments as plain data. `TypeError` if one of them has no such form."""
+
+    def __init__(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.func, self.operands = func, list[torch.Tensor]()
+        self.coefficients, self.extents = list[Any](), list[Any]()
+        kinds = kernels.argument_kinds(func)
+        plain = [self._plain(item, kind) for item, kind in zip(args, kinds.values(), strict=False)]
+        named = [(name, self._plain(item, kinds[name])) for name, item in kwargs.items()]
+        grad = kernels.reads_grad_mode(func) and torch.is_grad_enabled()
+        self.call = KernelCall(tuple(plain), tuple(named), grad=grad)
+        """Each tensor is a view of its index among the operands, at offset zero."""
+
+    def _plain(self, item: Any, kind: type | None) -> Any:
+        if isinstance(item, torch.Tensor):
+            self.operands.append(item)
+            return View(at := len(self.operands) - 1, layout_of(item)._replace(offset=0), at)
+        if kind is Extent and item is not None:
+            self.extents.append(tuple(item) if isinstance(item, list | tuple) else item)
+            return Extent(self.extents[-1], FIRST_OWN_EXTENT + len(self.extents) - 1)
+        if isinstance(item, list | tuple):
+            return tuple([self._plain(part, kind) for part in item])
+        if kind is Number and type(item) in (int, float, complex):
+            self.coefficients.append(item)
+            return Number(item, len(self.coefficients) - 1)
+        return constant_of(item)
+
+    def sizes(self, shape: Shape, operands: tuple[Layout, ...], switches: Hashable, table: SizeTable) -> Sizes:
+        """`operands` have their real offsets."""
+        new = [leaf for leaf in shape.leaves if isinstance(leaf, New)]
+        layouts = (*operands, *(leaf.layout for leaf in new))
+        returned = next((leaf for leaf in shape.leaves if isinstance(leaf, New | Operand)), None)
+        first = returned and (returned.layout if isinstance(returned, New) else operands[returned.place])
+        facts = [(kind_of(layout), not layout.offset, layout == first) for layout in layouts]
+        facts += [(leaf.size_bytes == leaf.layout.span_bytes,) * 3 for leaf in new]
+        results = tuple([leaf if isinstance(leaf, Operand) else type(leaf) for leaf in shape.leaves])
+        arguments = masked((self.call.args, self.call.kwargs), sizes=False)
+        written = [operands[view.value] for view in self._written()]
+        touched = () if "empty" in str(self.func) else (*layouts, *written)
+        return Sizes(
+            layouts,
+            (*(first[:2] if first else (None, None)), *self.extents),
+            tuple([leaf.size_bytes for leaf in new]),
+            shape.flops,
+            sum(layout.span_bytes for layout in touched),
+            table.form((self.func, arguments, self.call.grad, switches, results, *facts)),
+        )
+
+    def _written(self) -> list[View]:
+        named = kernels.bound(self.func, self.call.args, dict(self.call.kwargs))
+        return [view for name in kernels.written_names(self.func) for view in views(named.get(name))]
+
+    def node(self, shape: Shape, numbers: Sequence[int], count: int, switches: Named, random: bool) -> Node:
+        """`numbers` are the operands' storages, and `count` is the number of the first new one."""
+        made = [at for at, leaf in enumerate(shape.leaves) if isinstance(leaf, New)]
+        call = with_views(self.call, lambda view: view._replace(value=numbers[view.value]))
+        new = {at: View(count + n, shape.leaves[at].layout, len(numbers) + n) for n, at in enumerate(made)}
+        return Node(
+            target=sys.intern(str(self.func)),
+            call=replace(call, results=tuple(map(new.get, range(len(shape.leaves)))), switches=switches),
+            reads=tuple(dict.fromkeys(numbers)),
+            writes=tuple(dict.fromkeys(numbers[view.value] for view in self._written())),
+            statistics=tuple(view.value for view in kernels.silently_written(self.func, call.args)),
+            makes=tuple(range(count, count + len(made))),
+            random=random,
+            has_effects=not kernels.is_pure(self.func),
+            coefficients=tuple(self.coefficients),
+        )
