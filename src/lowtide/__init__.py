@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from lowtide.analysis.compare import compare
     from lowtide.analysis.fit import fit
     from lowtide.analysis.profile import profile
+    from lowtide.integrations import attach
     from lowtide.runtime.step import optimize
 
-__all__ = ["BudgetError", "CaptureError", "InputError", "compare", "fit", "optimize", "profile"]
+__all__ = ["BudgetError", "CaptureError", "InputError", "attach", "compare", "fit", "optimize", "profile"]
 __version__ = "0.1.0"
 
 _HOMES = {
+    "attach": "integrations",
     "compare": "analysis.compare",
     "fit": "analysis.fit",
     "optimize": "runtime.step",

@@ -96,6 +96,20 @@ def _eagerly(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
         return real(*args, **kwargs)
 
 
+def unfollowed(real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    """Run this as eager does, even inside a step. What the step has issued so far runs first."""
+    if (step := current()) is None:
+        return real(*args, **kwargs)
+    with step.follower.own_work():
+        step.follower.executor.end_segment()
+    _thread.step = None
+    try:
+        with private.without_modes(), private.without_tracker():
+            return real(*args, **kwargs)
+    finally:
+        _thread.step = step
+
+
 def _uncompiled(step: Running, real: Real, callback: Any, /) -> Any:
     if callback:
         warnings.warn(

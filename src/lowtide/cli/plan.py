@@ -5,16 +5,20 @@ import json
 import os
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from lowtide.cli.arguments import count, seconds
-from lowtide.cli.sources import SOURCE_HELP, Source, add_model_flags, load_source, progress
+from lowtide.cli.sources import SOURCE_HELP, Source, add_model_flags, load_source
 from lowtide.core.budget import parse_budget
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.describe import as_json, describe
-from lowtide.core.errors import InputError
+from lowtide.core.errors import BudgetError, InputError
+from lowtide.core.plan import Plan
 from lowtide.formats.files import read_costs, write_costs, write_graph, write_plan, write_text
 from lowtide.report.draw import check_drawable, write_drawing
+
+if TYPE_CHECKING:
+    from lowtide.solve.limits import Limits
 
 _CURVES_SHARE = 0.25
 """Asking for a report never takes time from the plan. Its curves get what is left, or this share of the timeout."""
@@ -64,8 +68,14 @@ def run(options: argparse.Namespace) -> None:
     if options.draw:
         write_drawing(options.draw, graph)
     limits = Limits.after(options.timeout, options.solver)
-    plan = make_plan(graph, costs, budget, limits, options.spill, place=graph.device == "cpu")
-    curves_s = max(limits.remaining_s, _CURVES_SHARE * options.timeout)
+    try:
+        plan = make_plan(graph, costs, budget, limits, options.spill, place=graph.device == "cpu")
+    except BudgetError as refusal:
+        if not options.report:
+            raise
+        _report(source, costs, cast(Plan, refusal._plan), options, limits, missed=True)
+        message = f"{refusal}. {options.report} shows the lowest plan found"
+        raise BudgetError(message, refusal.minimum_bytes) from None
     if options.output:
         write_plan(options.output, graph, costs, plan, source.case)
     if options.trace:
@@ -73,12 +83,21 @@ def run(options: argparse.Namespace) -> None:
 
         write_trace(options.trace, graph, costs, plan)
     if options.report:
-        from lowtide.report.single import single_page
-
-        text = single_page(graph, costs, plan, _settings(source, options), Limits.after(curves_s, options.solver))
-        write_text(options.report, text)
-    summary = describe(graph, costs, plan)
+        _report(source, costs, plan, options, limits)
+    summary = describe(graph, costs, plan, budget.resolve(plan.eager_peak_bytes))
     print(json.dumps(as_json(summary)) if options.json else summary)
+
+
+def _report(
+    source: Source, costs: Costs, plan: Plan, options: argparse.Namespace, limits: "Limits", missed: bool = False
+) -> None:
+    from lowtide.report.single import single_page
+
+    settings = _settings(source, options)
+    if missed:
+        settings["budget"] = f"{options.budget}, which no plan fits; this is the lowest plan found"
+    curves = limits.after(max(limits.remaining_s, _CURVES_SHARE * options.timeout), options.solver)
+    write_text(options.report, single_page(source.graph, costs, plan, settings, curves))
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
@@ -127,4 +146,4 @@ def _costs(source: Source, options: argparse.Namespace) -> Costs:
 
     transfers = bool(options.spill or options.save_profile or options.report)
     settings = ProfileSettings(device=device, threads=options.threads, transfers=transfers)
-    return profile(source.graph, settings, progress=progress("measuring operators"))
+    return profile(source.graph, settings)

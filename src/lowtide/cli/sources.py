@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -13,6 +13,7 @@ from lowtide.cli.arguments import assignment, count
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph
+from lowtide.core.progress import working
 from lowtide.formats.files import read_bytes
 from lowtide.zoo.spec import AUTOCASTS, DEVICES, DTYPES, MODES, OPTIMIZERS, Case, choose
 
@@ -71,7 +72,8 @@ def load_source(options: argparse.Namespace, defaults: dict[str, Any] | None = N
         return Source(*read_problem(path), None)
     recorded = {each.name: defaults[each.name] for each in fields(Case) if defaults and each.name in defaults}
     spec, case = choose(options.source, **recorded | given)
-    from lowtide.zoo.load import load
+    with working("importing PyTorch"):
+        from lowtide.zoo.load import load
 
     with output_aside():
         return Source(load(spec, case), None, asdict(case))
@@ -93,12 +95,3 @@ def output_aside() -> Iterator[None]:
     finally:
         os.dup2(kept, 1)
         os.close(kept)
-
-
-def progress(what: str) -> Callable[[int, int], None] | None:
-    """A counter on the terminal; nothing when errors go to a file."""
-
-    def show(done: int, total: int) -> None:
-        print(f"\r{what}: {done + 1} of {total}", end="\n" if done + 1 == total else "", file=sys.stderr, flush=True)
-
-    return show if sys.stderr.isatty() else None

@@ -1,6 +1,7 @@
 """A plan as a person reads it: its figures, what it recomputes and spills, and what its peak consists of."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -8,10 +9,11 @@ from lowtide.core.budget import format_bytes
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph, Role
 from lowtide.core.plan import Action, Plan
-from lowtide.core.simulate import blocks, live_bytes
+from lowtide.core.simulate import Block, blocks, live_bytes
 
 _MAX_ROWS = 12
-_PARTS = {
+WORKSPACE = "workspace"
+PARTS = {
     Role.PARAMETER: "weights",
     Role.BUFFER: "buffers",
     Role.OPTIMIZER_STATE: "optimizer state",
@@ -61,8 +63,8 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
             ran.add(instruction.index)
 
     basis = "given by the graph" if abstract else costs.basis
-    lines = [f"Plan for {graph.name or 'the step'}: {len(graph.operators):,} operators; simulated, costs {basis}"]
-    lines += _rows(_figures(plan, abstract))
+    lines = headline(plan, budget_bytes, abstract)
+    lines += [f"Simulated for {graph.name or 'the step'}: {len(graph.operators):,} operators, costs {basis}"]
     if not abstract:
         lines += ["At the peak", *_rows(_peak(graph, plan))]
     if reruns:
@@ -73,8 +75,7 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     if spilled:
         sizes = _grouped(spilled, _depth(spilled))
         lines += ["Spilled", *_rows([(name, format_bytes(size), "") for name, size in sizes.items()])]
-    gaps = [(s.problem, s.method, "" if s.gap is None else f"gap {s.gap:.2%} among {s.bound_for}") for s in plan.solves]
-    lines += ["Solved by", *_rows(gaps)] if gaps else []
+    lines += _bounds(plan, abstract)
     promise_bytes = None if abstract else plan.promise_bytes
     sizes_bytes = plan.eager_peak_bytes, plan.peak_bytes, promise_bytes, plan.order_bound_bytes
     return Summary(
@@ -82,32 +83,47 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     )
 
 
-def _figures(plan: Plan, abstract: bool) -> list[tuple[str, str, str]]:
-    def size(name: str, size_bytes: int, note: str) -> tuple[str, str, str]:
-        return name, f"{size_bytes:,}" if abstract else format_bytes(size_bytes), note
-
-    rows = [
-        size("eager's peak", plan.eager_peak_bytes, ""),
-        size("planned peak", plan.peak_bytes, f"{plan.peak_bytes / (plan.eager_peak_bytes or 1):.1%} of eager's"),
+def headline(plan: Plan, budget_bytes: int | None, abstract: bool = False) -> list[str]:
+    """The peak against the budget, and the time that the plan adds."""
+    size = "{:,}".format if abstract else format_bytes
+    budget = "" if budget_bytes is None else f" of a {size(budget_bytes)} budget"
+    share = plan.promise_bytes / (plan.eager_peak_bytes or 1)
+    eager_time = f"{plan.eager_time_s:.4g}" + ("" if abstract else " s")
+    return [
+        f"Peak: {size(plan.promise_bytes)}{budget}, {share:.1%} of eager's {size(plan.eager_peak_bytes)}",
+        f"Added time: {plan.overhead:.1%} on top of {eager_time} for running each operator once",
     ]
-    if plan.arena_peak_bytes is not None:
-        rows.append(size("promise", plan.arena_peak_bytes, f"with the arena's gaps ({plan.fragmentation:.2%})"))
-    elif not abstract:
-        rows.append(size("promise", plan.peak_bytes, "live bytes only: there is no arena"))
-    rows.append(size("order bound", plan.order_bound_bytes, "reordering alone cannot go lower"))
-    time = f"{plan.time_s:.4g}" + ("" if abstract else " s")
-    return [*rows, ("predicted time", time, f"{plan.overhead:.2%} more than running each operator once")]
 
 
-def _peak(graph: Graph, plan: Plan) -> list[tuple[str, str, str]]:
-    found = blocks(graph, plan.instructions)
-    moment = live_bytes(found, len(plan.instructions)).index(plan.peak_bytes) - 1
-    parts = Counter[str]()
+def _bounds(plan: Plan, abstract: bool) -> list[str]:
+    """What is proven about other plans."""
+    size, lines = "{:,}".format if abstract else format_bytes, []
+    if plan.order_bound_bytes:
+        lines.append(f"  Reordering alone cannot go below {size(plan.order_bound_bytes)}.")
+    for solve in plan.solves:
+        if solve.problem not in ("order", "address") and solve.objective > 0:
+            least = (solve.bound or 0) / (plan.eager_time_s or 1)
+            known = f"At least {least:.1%} must be added by {solve.bound_for}."
+            lines.append(f"  {known if solve.bound else 'No lower bound is known for the added time.'}")
+    return ["Could another plan do better?", *lines] if lines else []
+
+
+def parts_at_peak(graph: Graph, found: Sequence[Block], count: int) -> tuple[int, dict[str, int]]:
+    """The moment at which these blocks of `count` instructions peak, and their bytes by kind, the largest first."""
+    live = live_bytes(found, count)
+    moment, parts = live.index(max(live)) - 1, Counter[str]()
     for block in found:
         if block.first <= moment <= block.last and block.size_bytes:
             held = [value for since, value in block.values if since <= moment]
-            parts[_PARTS[graph.storages[graph.values[held[-1]]].role] if held else "workspace"] += block.size_bytes
-    rows = [(name, format_bytes(size), f"{size / plan.peak_bytes:.1%}") for name, size in parts.most_common()]
+            parts[PARTS[graph.storages[graph.values[held[-1]]].role] if held else WORKSPACE] += block.size_bytes
+    return moment, dict(parts.most_common())
+
+
+def _peak(graph: Graph, plan: Plan) -> list[tuple[str, str, str]]:
+    moment, parts = parts_at_peak(graph, blocks(graph, plan.instructions), len(plan.instructions))
+    if plan.promise_bytes > plan.peak_bytes:
+        parts["unused room"] = plan.promise_bytes - plan.peak_bytes
+    rows = [(name, format_bytes(size), f"{size / plan.promise_bytes:.1%}") for name, size in parts.items()]
     if 0 <= moment < len(plan.instructions) and plan.instructions[moment].action is Action.RUN:
         operator = graph.operators[plan.instructions[moment].index]
         rows.append(("running", "", ", ".join(filter(None, (operator.target, operator.module, operator.phase)))))

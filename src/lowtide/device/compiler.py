@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from lowtide.core.progress import working
 from lowtide.formats.files import cache_folder
 
 
@@ -30,7 +31,8 @@ def compiled(source: Path, purpose: str, *libraries: str) -> Path:
     atexit.register(shutil.rmtree, fresh.parent, ignore_errors=True)
     flags = ["-O2", "-ftree-vectorize", "-std=c++20", "-shared", "-fPIC", f"-I{home / 'include'}", f"-L{home / 'lib'}"]
     links = [f"-l{library}" for library in libraries]
-    done = subprocess.run([*compiler, *flags, source, *links, "-o", fresh], capture_output=True, text=True)
+    with working(f"compiling {source.name}, once for this machine"):
+        done = subprocess.run([*compiler, *flags, source, *links, "-o", fresh], capture_output=True, text=True)
     if done.returncode:
         raise OSError(f"the compiler failed: {done.stderr.strip()[-300:]}")
     with suppress(OSError):  # with no writable cache, each process compiles its own

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -13,6 +13,7 @@ from lowtide import private
 from lowtide.core.costs import ROOFLINES, Cost, Costs, Roofline, Transfers
 from lowtide.core.errors import InputError
 from lowtide.core.graph import ASSUMED_GPU, Graph, allocation_bytes
+from lowtide.core.progress import working
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device
 from lowtide.ir import switches
@@ -66,7 +67,6 @@ def profile(
     settings: ProfileSettings,
     known: dict[str, Measurement] | None = None,
     live: Live | None = None,
-    progress: Callable[[int, int], None] | None = None,
 ) -> Costs:
     """`known` holds earlier measurements under the same settings, by kernel key, and gains the new ones."""
     if any(operator.call is None for operator in graph.operators):
@@ -87,13 +87,12 @@ def profile(
     rates, deadline_s = Rates(nominal), time.perf_counter() + settings.max_total_s
     for key in distinct.keys() & known.keys():
         rates.add(graph.operators[distinct[key]], known[key].cost.time_s)
-    with _undisturbed(settings.threads):
+    with working("measuring operators") as task, _undisturbed(settings.threads):
         for at in _order(graph, nominal, settings):
             key, operator = keys[at], graph.operators[at]
             # A kernel may trust the size of what another made for it, and crash on scratch data of the wrong size.
             if key in missing and misrecorded.isdisjoint(operator.reads):
-                if progress:
-                    progress(total - len(missing), total)
+                task.advance(total - len(missing), total)
                 missing.remove(key)
                 left_s = (deadline_s - time.perf_counter()) / 2  # it runs twice at least
                 in_time = rates.time_s(operator) <= min(settings.max_operator_s, max(left_s, _CHEAP_S))

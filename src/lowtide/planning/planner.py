@@ -1,5 +1,6 @@
 """From a graph to a checked plan for this machine: profile, solve and group. No state changes on the way."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping
@@ -15,9 +16,11 @@ from lowtide.capture import shapes
 from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.costs import Costs, estimate
+from lowtide.core.describe import headline
 from lowtide.core.errors import BudgetError, CaptureError
 from lowtide.core.graph import Graph, Operator, Phase
 from lowtide.core.plan import Plan
+from lowtide.core.progress import working
 from lowtide.core.simulate import eager_plan
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
@@ -28,12 +31,14 @@ from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, ProfileSettings, profile
 from lowtide.planning.families import Family, structure_of
 from lowtide.planning.fitting import QUICK_S, Fitter
+from lowtide.planning.options import Options
 from lowtide.planning.store import Entry, digest
 from lowtide.rewrite.updates import group_updates
 from lowtide.solve import address
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
 
+_LOG = logging.getLogger("lowtide")
 MAX_MEASUREMENTS = 5000
 MAX_SCHEDULES = 32
 _LOWEST_FOUND = "lowest found"
@@ -89,8 +94,9 @@ class LayoutSurprise(CaptureError):
 
 
 class Planner:
-    def __init__(self, budget: Budget, spill: bool, timeout_s: float) -> None:
-        self.budget, self._spill, self._timeout_s = budget, spill, timeout_s
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.budget, self._spill, self._timeout_s = options.budget, options.spill, options.timeout_s
         self.solves = 0
         self._known: dict[object, dict[str, Measurement]] = {}
         self._profiles: dict[str, Costs] = {}
@@ -110,17 +116,30 @@ class Planner:
         return self.budget.resolve(self._eager_peak_bytes)
 
     def plan(self, graph: Graph, part: Part, around: Surroundings) -> Planned:
-        entry = Entry(graph, self._spill, _has_arena(graph))
-        # Spills name values, so there the storages that no operator uses count too.
-        kinship = digest(structure_of(graph), entry.machine, self._spill and len(graph.values))
-        planned = None
-        if (family := self._families.get(kinship)) and entry.key not in self._profiles:
-            costs = family.costs_for(graph)
-            planned = costs and self._from_family(family, graph, costs, part, may_solve=True)
-        planned = planned or self._measured(graph, entry, kinship, part, around)
-        self._highest_promise_bytes = max(self._highest_promise_bytes, planned.plan.promise_bytes)
-        check(planned.graph, planned.plan, planned.costs)
-        return self._grouped(planned, around)
+        with working("planning"):
+            entry = Entry(graph, self._spill, _has_arena(graph))
+            # Spills name values, so there the storages that no operator uses count too.
+            kinship = digest(structure_of(graph), entry.machine, self._spill and len(graph.values))
+            planned, solves, family = None, self.solves, self._families.get(kinship)
+            if family and entry.key not in self._profiles:
+                costs = family.costs_for(graph)
+                planned = costs and self._from_family(family, graph, costs, part, may_solve=True)
+            planned = planned or self._measured(graph, entry, kinship, part, around)
+            self._highest_promise_bytes = max(self._highest_promise_bytes, planned.plan.promise_bytes)
+            check(planned.graph, planned.plan, planned.costs)
+            planned = self._grouped(planned, around)
+        self._log(planned, solves, family is not None)
+        return planned
+
+    def _log(self, planned: Planned, solves_before: int, known: bool) -> None:
+        if self.solves == solves_before:
+            level, why = logging.DEBUG, "new sizes, with a known schedule" if known else "work that fits as it is"
+        elif known:
+            level, why = logging.INFO, "the tensors have outgrown the known schedules"
+        else:
+            level, why = logging.INFO, "the step ran other operators than before" if solves_before else "the first call"
+        figures = "; ".join(line[0].lower() + line[1:] for line in headline(planned.plan, self.budget_bytes))
+        _LOG.log(level, "New plan for %s (%s): %s", planned.graph.name or "the step", why, figures)
 
     def _measured(self, graph: Graph, entry: Entry, kinship: str, part: Part, around: Surroundings) -> Planned:
         """Of the ranks that need the same profile or plan, one makes it and the others take it."""

@@ -5,6 +5,7 @@ from time import process_time
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
+from lowtide.core.progress import working
 from lowtide.core.simulate import eager_plan
 from lowtide.report.case import LEVERS, TITLES, CaseResult, headline_points, last_solve
 from lowtide.report.page import page
@@ -22,6 +23,7 @@ _PASSES_A_POINT = 15
 """Whatever its timeout, a point takes about as long as this many passes over the graph, to place and check it."""
 
 
+@working("planning the curves of the report")
 def single_page(graph: Graph, costs: Costs, asked: Plan, settings: Row, limits: Limits) -> str:
     """`settings` are cells of the case's row: `model`, and whichever of `mode`, `batch_size`, `budget`... are known."""
     ordered = placed = asked

@@ -58,7 +58,9 @@ class Execution(FollowedCall):
         name: str,
         purpose: Purpose,
         agreement: Agreement,
+        continues: bool,
     ) -> None:
+        self._continues = continues
         self._programs, self._planner, self._name, self._agreement = programs, planner, name, agreement
         self.ran: list[tuple[Program, np.ndarray]] = []
         """For each segment so far, its program and its sizes."""
@@ -88,11 +90,14 @@ class Execution(FollowedCall):
                     self._finish_after(error)
                 raise
             with self.follower.own_work():
-                program = self._program(Part.LATER if self.ran else Part.WHOLE, result)
+                program = self._program(self._part(Part.WHOLE), result)
                 if before_run and program:
                     before_run(program, result)
                 self._finish(program)
         return result
+
+    def _part(self, if_first: Part) -> Part:
+        return Part.LATER if self.ran or self._continues else if_first
 
     def _finish_after(self, error: Exception) -> None:
         """The step's own exception. In eager all that it had issued would have run."""
@@ -169,7 +174,7 @@ class Execution(FollowedCall):
         if not segment.node.position:
             return
         with self._failing():
-            self._finish(self._program(Part.LATER if self.ran else Part.FIRST, None))
+            self._finish(self._program(self._part(Part.FIRST), None))
             self.updates.reveal_state()
             watched = {number for number in segment.watched() if number >= segment.declared_count}
             numbers = sorted(watched | {number for number in segment.tracker.alive() if number in segment.flow.makers})

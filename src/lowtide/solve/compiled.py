@@ -6,8 +6,10 @@ are the key.
 """
 
 import hashlib
+import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -16,6 +18,7 @@ import numba
 from numba.core import caching, event
 from numba.extending import register_jitable
 
+from lowtide.core.progress import working
 from lowtide.formats.files import cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,8 +42,22 @@ class _CompileTimer(event.Listener):
             self.total_s += time.monotonic() - self.started_s
 
 
+class _CompileNotice(event.Listener):
+    def __init__(self) -> None:
+        self._tasks = threading.local()
+
+    def on_start(self, started: Any) -> None:
+        vars(self._tasks).setdefault("open", []).append(stack := ExitStack())
+        if started.data["dispatcher"].__module__.startswith("lowtide."):
+            stack.enter_context(working("compiling the solvers, once for this machine"))
+
+    def on_end(self, _: object) -> None:
+        self._tasks.open.pop().close()
+
+
 _TIMER = _CompileTimer()
 event.register("numba:compile", _TIMER)
+event.register("numba:compile", _CompileNotice())
 
 
 def clock_s() -> float:

@@ -8,6 +8,7 @@ from lowtide.core.costs import Costs
 from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
+from lowtide.core.progress import working
 from lowtide.core.simulate import eager_plan
 from lowtide.solve import address
 from lowtide.solve.compiled import clock_s
@@ -32,6 +33,7 @@ _CLOSING_PASSES = 6
 """Scoring, placing and checking the last plan take about as long as this many passes over the graph."""
 
 
+@working("searching for a plan")
 def make_plan(
     graph: Graph, costs: Costs, budget: Budget, limits: Limits, spill: bool = False, place: bool = True
 ) -> Plan:

@@ -26,6 +26,7 @@ from lowtide.device import resident
 from lowtide.device.find import require_device
 from lowtide.formats import files
 from lowtide.measure.allocator import allocator_figures
+from lowtide.planning.options import Options
 from lowtide.planning.planner import Part, Planned, Planner, Surroundings
 from lowtide.report.case import Run
 from lowtide.runtime.step import PlannedStep
@@ -137,13 +138,13 @@ def _eager(work: Workload) -> Callable[[], Any]:
 
 
 def _planned(costs: Costs, plan: Plan, work: Workload) -> Callable[[], Any]:
-    step = PlannedStep(work.step, work.state, Budget(), False, 0, planner=_StoredPlan(costs, plan))
+    step = PlannedStep(work.step, work.state, _StoredPlan(costs, plan))
     return partial(step, *work.args, **work.kwargs)
 
 
 class _StoredPlan(Planner):
     def __init__(self, costs: Costs, plan: Plan) -> None:
-        super().__init__(Budget(), False, 0)
+        super().__init__(Options(Budget()))
         self._costs, self._plan = costs, plan
 
     def plan(self, graph: Graph, part: Part, around: Surroundings) -> Planned:

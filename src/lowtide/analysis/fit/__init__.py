@@ -12,6 +12,7 @@ from lowtide.core.budget import format_bytes, parse_bytes
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.errors import InputError, unknown
 from lowtide.core.graph import Graph
+from lowtide.core.progress import working
 from lowtide.solve.planner import LOWEST_TIME_RATIO
 from lowtide.zoo.spec import Case, ModelSpec, choose
 
@@ -57,7 +58,8 @@ def fit(
     capturing = _Capturing(spec, case, costs == "measure", threads)
     batches = Batches(capturing.at, spec.batch_size(case))
     fitter = Fitter(batches, budget_bytes, max_slowdown, timeout, _has_arena(case))
-    return summarise(spec.name, case, fitter)
+    with working("searching for the largest step that fits"):
+        return summarise(spec.name, case, fitter)
 
 
 class _Capturing:

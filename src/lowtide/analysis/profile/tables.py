@@ -14,8 +14,10 @@ from typing import Any
 from lowtide.analysis.profile.modules import module_path, module_rows
 from lowtide.analysis.profile.operators import CHAINS, Row, chain_rows, operator_type, time_s, type_rows
 from lowtide.core.costs import Costs
+from lowtide.core.describe import PARTS, WORKSPACE, parts_at_peak
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph
+from lowtide.core.simulate import eager_blocks
 from lowtide.formats.files import write_text
 
 Patterns = str | Sequence[str] | None
@@ -27,8 +29,9 @@ _MODULES = (
     *("time_s", "share", "own_s", "forward_s", "backward_s", "update_s"),
     *("allocated_bytes", "kept_bytes", "flops", "moved_bytes", "operators"),
 )
+PEAK_PARTS = {f"{part.replace(' ', '_')}_bytes": part for part in (*PARTS.values(), WORKSPACE)}
 COLUMNS = {
-    "models": ("model", "costs", "hardware", "count", "time_s", "step_time_s"),
+    "models": ("model", "costs", "hardware", "count", "time_s", "step_time_s", "peak_bytes", *PEAK_PARTS),
     "operators": ("model", "costs", "operator", *_TIMES),
     **dict.fromkeys(CHAINS, ("model", "costs", "chain", *_TIMES, "chain_share")),
     "modules": ("model", "costs", "module", "calls", *_MODULES),
@@ -67,8 +70,10 @@ def make_tables(cases: Iterable[tuple[str, Graph, Costs]], chosen: Filter | None
         if not (selected := (chosen or Filter()).operators(graph)):
             continue
         times = {"count": len(selected), "time_s": time_s(costs, selected), "step_time_s": costs.total_s}
+        _, parts = parts_at_peak(graph, eager_blocks(graph, costs), len(graph.operators))
+        peak = {"peak_bytes": sum(parts.values())} | {key: parts.get(part, 0) for key, part in PEAK_PARTS.items()}
         found = {
-            "models": [{"hardware": costs.hardware, **times}],
+            "models": [{"hardware": costs.hardware, **times, **peak}],
             "operators": _by_share(type_rows(graph, costs, selected)),
             **{name: _by_share(chain_rows(graph, costs, selected, links)) for name, links in CHAINS.items()},
         }

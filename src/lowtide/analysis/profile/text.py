@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from lowtide.analysis.profile.modules import STEP
 from lowtide.analysis.profile.operators import Row
-from lowtide.analysis.profile.tables import MEAN, Tables
+from lowtide.analysis.profile.tables import MEAN, PEAK_PARTS, Tables
 from lowtide.core.budget import format_bytes
 
 _ROWS = 10
@@ -31,10 +31,10 @@ def as_text(tables: Tables, python: Sequence[Row]) -> str:
     sections = []
     for model in tables["models"]:
         own = {name: [row for row in rows if row["model"] == model["model"]] for name, rows in tables.items()}
-        sections += [[_heading(model)], _shares("Operator types", "operator", own["operators"])]
+        sections += [_peak(model), [_heading(model)], _modules(own["modules"]), _calls(own["calls"])]
+        sections += [_shares("Operator types", "operator", own["operators"])]
         if not several:
             sections += [_shares(title, "chain", own[name]) for name, title in _CHAINS.items()]
-        sections += [_modules(own["modules"]), _calls(own["calls"])]
         sections += [_python(found) for found in python if found["model"] == model["model"]]
     if several:
         mean = {name: [row for row in rows if row["model"] == MEAN] for name, rows in tables.items()}
@@ -44,11 +44,17 @@ def as_text(tables: Tables, python: Sequence[Row]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
+def _peak(model: Row) -> list[str]:
+    parts = sorted(((model[key], part) for key, part in PEAK_PARTS.items() if model[key]), reverse=True)
+    rows = [(f"  {part}", format_bytes(size), f"{size / model['peak_bytes']:.1%}") for size, part in parts]
+    return [f"{model['model']}: eager's peak is {format_bytes(model['peak_bytes'])} (simulated)", *aligned(rows)]
+
+
 def _heading(model: Row) -> str:
     part = f" of the step's {format_time(model['step_time_s'])}" * (model["time_s"] != model["step_time_s"])
     where = f" on {model['hardware']}" if model["hardware"] else ""
     size = f"{model['count']:,} operators, {format_time(model['time_s'])}{part}"
-    return f"{model['model']}: {size}; costs {model['costs']}{where}"
+    return f"Time: {size}; costs {model['costs']}{where}"
 
 
 def _shares(title: str, key: str, rows: Sequence[Row]) -> list[str]:

@@ -1,0 +1,130 @@
+"""Runs functions on one set of modules and optimizers, and keeps what their calls have in common: paths and plans."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+
+from lowtide.capture import patches
+from lowtide.capture.interrupts import interrupts_deferred
+from lowtide.capture.segment import Purpose
+from lowtide.capture.state import ModulesAndOptimizers
+from lowtide.core.describe import Summary
+from lowtide.core.errors import CaptureError
+from lowtide.distributed import reducer
+from lowtide.distributed.agreement import Agreement, agreement_in
+from lowtide.planning.planner import Planner
+from lowtide.runtime.execution import Execution
+from lowtide.runtime.program import Program
+from lowtide.runtime.programs import MAX_PROGRAMS, Programs
+from lowtide.runtime.replay import Arguments, Replay, modes
+
+_TOO_MANY_SOLVES = 12
+_SHARDED = {
+    "DataParallel": "DataParallel",
+    "FullyShardedDataParallel": "FSDP (FullyShardedDataParallel)",
+    "FSDPModule": "FSDP (fully_shard)",
+    "DTensor": "tensor parallelism (DTensor)",
+}
+
+
+class Runner:
+    def __init__(self, state: ModulesAndOptimizers, planner: Planner) -> None:
+        _refuse_sharded(state)
+        self.state, self._planner = list({id(item): item for item in state}.values()), planner
+        self._programs: Programs | None = None
+        self._replays: dict[Hashable, Replay] = {}
+        self._latest: Program | None = None
+        self._summary: Callable[[], Summary] | None = None
+        self._lock = threading.RLock()
+        self._warned = False
+        self._replicas = reducer.replicas_in(state)
+        # It will train, so DDP's own buckets need not be there when the first call begins.
+        if any(isinstance(item, Optimizer) for item in state) and all(
+            d.process_group.size() < 3 for d in self._replicas
+        ):
+            self._drop_reducers()
+
+    @property
+    def plan(self) -> Summary | None:
+        return self._summary() if self._summary else None
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], continues: bool = False) -> Any:
+        """With `continues`, this is a later part of the step that the call before it began."""
+        if patches.current():  # inside another planned step, whose plan covers this one's work
+            return function(*args, **kwargs)
+        agreement = agreement_in(self._replicas[0].process_group) if self._replicas else Agreement()
+        # After a refusal only some ranks may have dropped theirs, and plain DDP needs them all to be equally new.
+        with self._lock, agreement.sharing_refusals(self._drop_reducers):
+            self._programs = self._programs or Programs()
+            if self._programs.trim():
+                self._replays.clear()
+            purpose = Purpose.REPLAY if self._planner.options.static else Purpose.RUN
+            name = getattr(function, "__name__", "")
+            execution = Execution(self.state, self._programs, self._planner, name, purpose, agreement, continues)
+            try:
+                if purpose is Purpose.REPLAY:
+                    return self._replayed(execution, function, args, kwargs)
+                return execution.call(function, args, kwargs)
+            finally:
+                self._note_plans(execution.ran, continues)
+
+    def release_memory(self) -> None:
+        """Before work that is not planned. The next call takes the arena's pages back."""
+        if self._latest and self._latest.arena:
+            self._latest.arena.release()
+
+    def _replayed(self, execution: Execution, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        outer_modes = modes()
+        with execution.follower.own_work():
+            arguments = Arguments(execution, args, kwargs)
+        syncs = [(ddp.require_backward_grad_sync, ddp.require_forward_param_sync) for ddp in self._replicas]
+        key, settled = (arguments.key, outer_modes, *syncs), all(map(reducer.has_settled, self._replicas))
+        if settled and (replay := self._replays.get(key)) and replay.suits(execution.declared):
+            with interrupts_deferred(), execution.undone_on_failure(), execution.follower.own_work():
+                return replay(execution, arguments)
+
+        def keep(program: Program, result: Any) -> None:
+            if settled and Replay.is_possible(execution):
+                self._replays[key] = Replay(execution, arguments, program, result, self._replicas)
+                if len(self._replays) > MAX_PROGRAMS:
+                    del self._replays[next(iter(self._replays))]
+
+        arguments.let_go()
+        return execution.call(function, args, kwargs, keep)
+
+    def _drop_reducers(self) -> None:
+        for ddp in self._replicas:
+            reducer.drop(ddp)
+
+    def _note_plans(self, ran: list[tuple[Program, np.ndarray]], continues: bool) -> None:
+        if ran:
+            program, sizes_bytes = max(ran, key=lambda each: each[0].promise_bytes)
+            if not self._latest and program.arena:
+                weakref.finalize(self, program.arena.release)
+            if not (continues and self._latest and self._latest.promise_bytes >= program.promise_bytes):
+                self._latest = program
+                self._summary = cache(partial(program.summary, sizes_bytes, self._planner.budget_bytes))
+        if self._planner.solves >= _TOO_MANY_SOLVES and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"lowtide has planned this step {self._planner.solves} times, because its operators keep changing. "
+                "Use a mask or torch.where in place of a branch or a loop that depends on values.",
+                stacklevel=4,
+            )
+
+
+def _refuse_sharded(state: ModulesAndOptimizers) -> None:
+    modules = [item for item in state if isinstance(item, nn.Module)]
+    parts = (part for module in modules for part in (*module.modules(), *module.parameters()))
+    kinds = {kind.__name__ for each in set(map(type, parts)) for kind in each.__mro__}
+    if sharded := next((name for kind, name in _SHARDED.items() if kind in kinds), None):
+        raise CaptureError(
+            f"{sharded} cannot be planned. Pass a whole model on one device, alone or in DistributedDataParallel"
+        )
