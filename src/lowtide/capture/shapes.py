@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -62,13 +63,39 @@ class Allowance:
 
 
 _trusted: dict[object, bool] = {}
+_examples: dict[object, Shape] = {}
 
 
 def shape_of(target: str, call: KernelCall, now: switches.Switches, allowance: Allowance) -> Shape | str:
     """`call` has each operand as a view of its own index. A string says why the kernel cannot run later."""
     with _LOCK:
+        pattern = _pattern(target, call, now)
+        if _trusted.get(pattern, True) and (shape := _like(_examples.get(pattern), target, call)):
+            return shape
         shape = _faked(target, call)
-        return _checked(target, call, now, shape, allowance) if isinstance(shape, Shape) else shape
+        shape = _checked(target, call, now, shape, allowance) if isinstance(shape, Shape) else shape
+        if isinstance(shape, Shape) and _like(shape, target, call, must_equal=True):
+            _examples[pattern] = shape
+        return shape
+
+
+def _like(example: Shape | None, target: str, call: KernelCall, must_equal: bool = False) -> Shape | None:
+    """A pointwise result has the dimensions' order that it had at other sizes. Its fake kernel would take 20 times as
+    long to say so, at every new length."""
+    if example is None or not kernels.is_pointwise(find_operator(target)):
+        return None
+    shapes = [view.layout.shape for view in scratch.operands(call)]
+    columns = list(zip_longest(*map(reversed, shapes), fillvalue=1))[::-1]
+    shape = tuple(map(max, columns))
+    if any(size not in (1, most) for column, most in zip(columns, shape, strict=True) for size in column):
+        return None
+    if isinstance(example.results, Operand):
+        return example if shapes[example.results.place] == shape else None
+    if not isinstance(example.results, New) or len((old := example.results.layout).shape) != len(shape):
+        return None
+    layout = old.dense_as(shape)
+    found = New(layout, layout.span_bytes)
+    return None if must_equal and found != example.results else Shape(found, 0)
 
 
 def distrust(target: str, call: KernelCall, now: switches.Switches) -> None:
@@ -184,7 +211,7 @@ def kind_of(layout: Layout) -> object:
     shape, stride, _, *rest = layout
     order = tuple(sorted(range(len(shape)), key=stride.__getitem__, reverse=True))
     dense = layout.span_bytes == layout.item_bytes * math.prod(shape)
-    return order, tuple([min(size, 2) for size in shape]), dense, layout.is_contiguous, *rest
+    return order, tuple([min(size, 2) * (1 if step else -1) for size, step in zip(shape, stride, strict=True)]), dense, layout.is_contiguous, *rest
 
 
 def _pattern(target: str, call: KernelCall, now: switches.Switches) -> object:

@@ -57,6 +57,13 @@ class Layout(NamedTuple):
             expected *= max(1, size)
         return True
 
+    def dense_as(self, shape: tuple[int, ...]) -> "Layout":
+        """That of a new tensor of this shape, whose dimensions lie in the same order."""
+        stride, step = [0] * len(shape), 1
+        for dim in sorted(range(len(shape)), key=lambda at: (self.stride[at], self.shape[at] > 1, -at)):
+            stride[dim], step = step, step * max(1, shape[dim])
+        return self._replace(shape=shape, stride=tuple(stride), offset=0)
+
     def addressing(self) -> "Layout":
         """Without the strides that address nothing. Equal layouts then have their elements in one order."""
         kept = () if 0 in self.shape else tuple(s for n, s in zip(self.shape, self.stride, strict=True) if n > 1)

@@ -31,6 +31,7 @@ _QUESTIONS = {
     *("_fused_sdp_choice", "_use_cudnn_ctc_loss", "_efficientzerotensor"),
 }
 """They need no tensor's data."""
+_UNTAGGED_POINTWISE = {"_to_copy", "copy_", "fill_", "zero_", "masked_fill", "masked_fill_", "gelu", "gelu_backward"}
 _MAX_LENGTHS = 2**14
 _PURE_LIBRARIES = ("aten", "torchvision", "bitsandbytes")
 """Their operators depend on their arguments alone, and change nothing else. Any other may run any code."""
@@ -83,6 +84,13 @@ def holds_lengths(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, A
 
 def is_pure(operator: OpOverload) -> bool:
     return operator.namespace in _PURE_LIBRARIES and operator is not aten.from_file.default
+
+
+@cache
+def is_pointwise(operator: OpOverload) -> bool:
+    """Whether each element of its results depends only on the same element of each operand, after broadcasting."""
+    tagged = torch.Tag.pointwise in operator.tags or operator.overloadpacket.__name__ in _UNTAGGED_POINTWISE
+    return tagged and operator.namespace == "aten" and not any(each.is_out for each in schema(operator).arguments)
 
 
 def is_collective(operator: OpOverload) -> bool:

@@ -4,6 +4,7 @@ A schedule for one is valid for all of them, and their costs follow from the mea
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -44,7 +45,8 @@ class Family:
         self.solved_bytes = 0
         """Eager's peak for the graph that the latest schedule was made for."""
         self._first_sizes = [graph.storages[at].size_bytes for at in _used(graph)]
-        self._varying: set[int] = set()
+        self._powers: dict[int, int] = {}
+        """For each size that has varied, the power of the batch's size that it follows: two for attention's mask."""
         self.note_costs(graph, costs)
 
     def note_costs(self, graph: Graph, costs: Costs) -> None:
@@ -72,12 +74,16 @@ class Family:
     def with_headroom(self, graph: Graph, costs: Costs, factor: float) -> tuple[Graph, Costs]:
         """With each size that has ever varied this many times as large, so that its plan serves larger batches too."""
         used = _used(graph)
-        self._varying.update(n for n, at in enumerate(used) if graph.storages[at].size_bytes != self._first_sizes[n])
-        if factor == 1 or not self._varying:
+        now = {n: graph.storages[at].size_bytes for n, at in enumerate(used)}
+        changes = {n: abs(math.log((now[n] or 1) / (first or 1))) for n, first in enumerate(self._first_sizes)}
+        if changes := {n: change for n, change in changes.items() if change}:
+            usual = statistics.median(changes.values())
+            self._powers |= {n: max(self._powers.get(n, 1), 1 + (each > 1.7 * usual)) for n, each in changes.items()}
+        if factor == 1 or not self._powers:
             return graph, costs
-        storages, varying = list(graph.storages), {used[n] for n in self._varying}
-        for at in varying:
-            size_bytes = allocation_bytes(int(storages[at].size_bytes * factor), graph.device)
+        storages, varying = list(graph.storages), {used[n]: power for n, power in self._powers.items()}
+        for at, power in varying.items():
+            size_bytes = allocation_bytes(int(storages[at].size_bytes * factor**power), graph.device)
             storages[at] = replace(storages[at], size_bytes=size_bytes)
         roomy = replace(graph, storages=tuple(storages))
         operators = [

@@ -17,7 +17,8 @@ QUICK_S = 0.1
 """For a placement."""
 _FREE_HEADROOMS = 2.0, 1.4
 """Room for a batch this many times as large is taken if the plan then still repeats nothing."""
-_HEADROOM = 1.1
+_HEADROOM = 1.15
+_LEAST_GAP_ROOM = 0.01
 _GAP_ROOMS = 0.015, 0.05
 """The share of the limit that is left for the arena's gaps, and what is tried if that was too little."""
 
@@ -41,7 +42,7 @@ class Fitter:
                     return found
         if all(plan.peak_bytes > limit_bytes for plan in plain):
             return None
-        for factor in (_HEADROOM, 1.0):
+        for factor in dict.fromkeys([self._most_headroom(plain, limit_bytes), 1.0]):
             graph, costs = self._family.with_headroom(self._graph, self._costs, factor)
             fitting = [each for each in self._plans(graph, costs) if each.peak_bytes <= limit_bytes]
             for room in (_GAP_ROOMS if self._placing else (0,)) if fitting else ():
@@ -50,6 +51,13 @@ class Fitter:
                 if found := self._placed(graph, costs, plan, limit_bytes):
                     return found
         return None
+
+    def _most_headroom(self, plain: list[Plan], limit_bytes: int) -> float:
+        """Peaks are about linear in it."""
+        roomy = self._plans(*self._family.with_headroom(self._graph, self._costs, _HEADROOM))
+        low, high = (min(plan.peak_bytes for plan in plans) for plans in (plain, roomy))
+        share = (limit_bytes * (1 - _LEAST_GAP_ROOM * self._placing) - low) / max(1, high - low)
+        return 1 + (_HEADROOM - 1) * min(1.0, max(0.0, share))
 
     def as_solved(self) -> Fitted | None:
         """The latest schedule, whatever its peak."""

@@ -144,7 +144,8 @@ class Planner:
     def _measured(self, graph: Graph, entry: Entry, kinship: str, part: Part, around: Surroundings) -> Planned:
         """Of the ranks that need the same profile or plan, one makes it and the others take it."""
         key, ranks, was_known = digest(entry.key, self.budget), around.agreement, entry.key in self._profiles
-        own = ranks.once(key, partial(self._profiled, graph, entry, around), to_json, partial(from_json, Costs))
+        profiled = partial(self._profiled, graph, entry, around)
+        own = ranks.once(key, profiled, to_json, lambda data: _keep(self._profiles, entry.key, from_json(Costs, data)))
         common = _for_all([from_json(Costs, each) for each in ranks.results_of_other_ranks(graph.digest, key)], own)
         costs, unsolved = _with_own_requests(common, own), eager_plan(graph, common)
         self._eager_peak_bytes = max(self._eager_peak_bytes, unsolved.eager_peak_bytes)

@@ -8,6 +8,7 @@ import numpy as np
 
 from lowtide.capture.builder import Links
 from lowtide.capture.paths import Node
+from lowtide.core.costs import Costs
 from lowtide.core.describe import Summary, describe
 from lowtide.core.graph import Graph, allocation_bytes
 from lowtide.core.simulate import eager_plan, with_instructions
@@ -29,7 +30,7 @@ class Program:
         self, graph: Graph, planned: Planned, links: Links, nodes: Sequence[Node], sizes_bytes: np.ndarray
     ) -> None:
         """`graph` and `sizes_bytes` are those of the present call. The plan may have room for larger ones."""
-        self._planned, self.links, self.nodes = planned, links, {node.position: node for node in nodes}
+        self._planned, self.links, self.nodes = _figures_of(planned), links, {node.position: node for node in nodes}
         self.promise_bytes, self.overhead = planned.plan.promise_bytes, planned.plan.overhead
         self._repeats = len(planned.plan.instructions) > len(planned.graph.operators)
         self._room_bytes = np.full(len(sizes_bytes), _UNLIMITED)
@@ -67,6 +68,10 @@ class Program:
         spare_bytes = (room - sizes).sum()
         return bool(spare_bytes <= max((1 - _SNUG) * room[sizes < room].sum(), _NEGLIGIBLE_ROOM * room.sum()))
 
+    def covers(self, other: "Program") -> bool:
+        """Whether it serves every call of the other's as well."""
+        return not self._repeats and bool((self._room_bytes >= other._room_bytes).all())
+
     def summary(self, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:
         """For a call of these sizes. Its promise is the whole plan's."""
         graph, costs, plan = self._planned.graph, self._planned.costs, self._planned.plan
@@ -95,3 +100,15 @@ class Program:
         )
         estimated = replace(costs, operators=tuple(replace(cost, measured=False) for cost in costs.operators))
         return describe(graph, estimated, own, budget_bytes)
+
+
+def _figures_of(planned: Planned) -> Planned:
+    """Only what a summary needs, since a step keeps many programs."""
+
+    def bare(graph: Graph, costs: Costs) -> tuple[Graph, Costs]:
+        operators = tuple(replace(operator, call=None) for operator in graph.operators)
+        plain = tuple(replace(cost, requests=()) for cost in costs.operators)
+        return replace(graph, operators=operators), replace(costs, operators=plain)
+
+    graph, costs = bare(planned.graph, planned.costs)
+    return replace(planned, graph=graph, costs=costs, ungrouped=planned.ungrouped and bare(*planned.ungrouped))

@@ -34,7 +34,8 @@ class Programs:
         return self._endings.get(program) == ending
 
     def note_run(self, ending: Hashable, program: Program) -> None:
-        self._endings.pop(program, None)
+        if self._endings.pop(program, None) is None:
+            self._endings = {old: end for old, end in self._endings.items() if end != ending or not program.covers(old)}
         self._endings[program] = ending
         self._longest = max(self._longest, len(program.nodes))
         previous, count = self._streak
