@@ -13,7 +13,7 @@ from lowtide.capture.paths import Node
 from lowtide.capture.segment import Segment
 from lowtide.core.graph import ALIGNMENTS_BYTES, ASSUMED_GPU, Graph, Operator, Phase, Role, Storage, allocation_bytes
 from lowtide.ir import kernels
-from lowtide.ir.calls import RELEASE, KernelCall, Layout, PythonCall, UpdateCall, View, views, with_views
+from lowtide.ir.calls import RELEASE, KernelCall, Layout, PythonCall, UpdateCall, View, layout_at, views, with_views
 from lowtide.ir.tensors import layout_of
 
 
@@ -279,7 +279,7 @@ def _spans_bytes(nodes: Sequence[Node], segment: Segment) -> dict[int, int]:
     for node in nodes:
         for number, layout, slot in () if made.issuperset(node.reads) else views(node.call):
             if number not in made:
-                layout = layout if slot < 0 else sizes[node.position].layouts[slot]
+                layout = layout if slot == -1 else layout_at(slot, sizes[node.position].layouts)
                 ranges[number].add((layout.start_bytes, layout.start_bytes + layout.span_bytes))
     totals = {}
     for number, found in ranges.items():

@@ -18,7 +18,7 @@ from lowtide.capture.state import Declared
 from lowtide.capture.tracker import UNKNOWN
 from lowtide.core.graph import Call, Role
 from lowtide.ir import switches
-from lowtide.ir.calls import View, with_views
+from lowtide.ir.calls import View, layout_at, with_views
 
 
 class Purpose(Enum):
@@ -95,7 +95,7 @@ class Segment:
         layouts, extents = (sizes := self._sizes[node.position]).layouts, sizes.extents
         return with_views(
             node.call,
-            lambda view: View(value_of(view[0]), layouts[view.slot] if layouts else view[1], view.slot),
+            lambda view: View(value_of(view[0]), layout_at(view.slot, layouts) if layouts else view[1], view.slot),
             extents,
         )
 

@@ -70,8 +70,8 @@ def shape_of(target: str, call: KernelCall, now: switches.Switches, allowance: A
     """`call` has each operand as a view of its own index. A string says why the kernel cannot run later."""
     with _LOCK:
         pattern = _pattern(target, call, now)
-        if _trusted.get(pattern, True) and (shape := _like(_examples.get(pattern), target, call)):
-            return shape
+        if _trusted.get(pattern, True) and (alike := _like(_examples.get(pattern), target, call)):
+            return alike
         shape = _faked(target, call)
         shape = _checked(target, call, now, shape, allowance) if isinstance(shape, Shape) else shape
         if isinstance(shape, Shape) and _like(shape, target, call, must_equal=True):
@@ -211,7 +211,13 @@ def kind_of(layout: Layout) -> object:
     shape, stride, _, *rest = layout
     order = tuple(sorted(range(len(shape)), key=stride.__getitem__, reverse=True))
     dense = layout.span_bytes == layout.item_bytes * math.prod(shape)
-    return order, tuple([min(size, 2) * (1 if step else -1) for size, step in zip(shape, stride, strict=True)]), dense, layout.is_contiguous, *rest
+    return (
+        order,
+        tuple([min(size, 2) * (1 if step else -1) for size, step in zip(shape, stride, strict=True)]),
+        dense,
+        layout.is_contiguous,
+        *rest,
+    )
 
 
 def _pattern(target: str, call: KernelCall, now: switches.Switches) -> object:

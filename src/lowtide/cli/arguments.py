@@ -6,6 +6,10 @@ import math
 from typing import Any
 
 
+def add_inexact_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--inexact", action="store_true", help="also allow tiles that round differently from eager")
+
+
 def seconds(text: str) -> float:
     try:
         value = float(text)

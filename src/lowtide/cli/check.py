@@ -7,7 +7,8 @@ from typing import Any
 from lowtide.cli.sources import SOURCE_HELP, add_model_flags, load_source
 from lowtide.core.budget import format_bytes, parse_budget
 from lowtide.core.check import check
-from lowtide.formats.files import read_costs, read_document, read_plan
+from lowtide.core.errors import PlanError
+from lowtide.formats.files import read_costs, read_document, read_plan, read_tiling
 
 
 def register(commands: Any) -> None:
@@ -24,8 +25,16 @@ def run(options: argparse.Namespace) -> None:
     budget = parse_budget(options.budget)
     settings = read_document(options.plan, "plan").get("source")
     graph = load_source(options, settings if isinstance(settings, dict) else None).graph
-    plan = read_plan(options.plan, graph)
     costs = read_costs(options.profile, graph) if options.profile else None
+    if (tiling := read_tiling(options.plan)) and not graph.tiling:
+        from lowtide.planning.tiled_costs import costs_from_whole
+        from lowtide.rewrite import tiles
+
+        if not tiles.holds(graph, tiling, None):
+            raise PlanError(f"{options.plan} was made for another graph; plan this one again")
+        whole, graph = graph, tiles.tiled(graph, tiling)
+        costs = costs and costs_from_whole(whole, costs, graph)
+    plan = read_plan(options.plan, graph)
     check(graph, plan, costs, budget.resolve(plan.eager_peak_bytes))
     size = format_bytes(plan.promise_bytes)
     count = len(plan.instructions)

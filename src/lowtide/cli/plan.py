@@ -3,23 +3,26 @@
 import argparse
 import json
 import os
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
-from lowtide.cli.arguments import count, seconds
+from lowtide.cli.arguments import add_inexact_flag, count, seconds
 from lowtide.cli.sources import SOURCE_HELP, Source, add_model_flags, load_source
-from lowtide.core.budget import parse_budget
+from lowtide.core.budget import Budget, parse_budget
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.describe import as_json, describe
 from lowtide.core.errors import BudgetError, InputError
+from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
+from lowtide.core.simulate import eager_peak_bytes
 from lowtide.formats.files import read_costs, write_costs, write_graph, write_plan, write_text
 from lowtide.report.draw import check_drawable, write_drawing
 
-if TYPE_CHECKING:
-    from lowtide.solve.limits import Limits
-
+_CHOOSING_SHARE = 0.2
+"""Of the timeout, for comparing tile sizes."""
 _CURVES_SHARE = 0.25
 """Asking for a report never takes time from the plan. Its curves get what is left, or this share of the timeout."""
 
@@ -29,6 +32,7 @@ def register(commands: Any) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("--budget", help="bytes (6e9, 6GiB), a share of eager's peak (50%%), or min")
     parser.add_argument("--spill", action="store_true", help="allow spills as well as recomputation")
+    add_inexact_flag(parser)
     parser.add_argument("--timeout", type=seconds, default=30.0, metavar="S", help="for the solvers (default: 30)")
     parser.add_argument("--solver", help="also run the ILPs, with glpk, highs or another solver that Pyomo finds")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the plan")
@@ -60,44 +64,55 @@ def run(options: argparse.Namespace) -> None:
 
         require_device(options.device)
     source = load_source(options)
-    graph, costs = source.graph, _costs(source, options)
+    whole, costs_of = source.graph, _Costs(source, options)
     if options.save_graph:
-        write_graph(options.save_graph, graph)
+        write_graph(options.save_graph, whole)
     if options.save_profile:
-        write_costs(options.save_profile, costs)
+        write_costs(options.save_profile, costs_of.whole)
     if options.draw:
-        write_drawing(options.draw, graph)
-    limits = Limits.after(options.timeout, options.solver)
-    try:
-        plan = make_plan(graph, costs, budget, limits, options.spill, place=graph.device == "cpu")
-    except BudgetError as refusal:
-        if not options.report:
-            raise
-        _report(source, costs, cast(Plan, refusal._plan), options, limits, missed=True)
-        message = f"{refusal}. {options.report} shows the lowest plan found"
-        raise BudgetError(message, refusal.minimum_bytes) from None
+        write_drawing(options.draw, whole)
+    timeout_s, candidates = options.timeout, iter([whole])
+    if budget != Budget() and whole.alignment_bytes is not None:
+        candidates = _with_tiles(whole, budget, options, costs_of.measures)
+    for graph in candidates:
+        costs, plan, refusal = costs_of(graph), None, None
+        limits = Limits.after(timeout_s * (1 - _CHOOSING_SHARE * (graph is not whole)), options.solver)
+        try:
+            plan = make_plan(graph, costs, budget, limits, options.spill, place=graph.device == "cpu")
+            break
+        except BudgetError as error:
+            plan, refusal = cast(Plan, error._plan), error
+    assert plan
+    if options.report:
+        from lowtide.report.single import single_page
+
+        settings = _settings(source, options)
+        settings["budget"] = f"{options.budget}, which no plan fits" if refusal else options.budget
+        curves = Limits.after(max(limits.remaining_s, _CURVES_SHARE * timeout_s), options.solver)
+        tiles = (graph, costs) if graph is not whole else None
+        write_text(options.report, single_page(whole, costs_of.whole, plan, settings, curves, tiles))
+    if refusal:
+        page = f". {options.report} shows the lowest plan found" * bool(options.report)
+        raise BudgetError(f"{refusal}{page}", refusal.minimum_bytes)
     if options.output:
         write_plan(options.output, graph, costs, plan, source.case)
     if options.trace:
         from lowtide.report.trace import write_trace
 
         write_trace(options.trace, graph, costs, plan)
-    if options.report:
-        _report(source, costs, plan, options, limits)
     summary = describe(graph, costs, plan, budget.resolve(plan.eager_peak_bytes))
     print(json.dumps(as_json(summary)) if options.json else summary)
 
 
-def _report(
-    source: Source, costs: Costs, plan: Plan, options: argparse.Namespace, limits: "Limits", missed: bool = False
-) -> None:
-    from lowtide.report.single import single_page
+def _with_tiles(whole: Graph, budget: Budget, options: argparse.Namespace, measures: bool) -> Iterator[Graph]:
+    """The graph to plan, and then the one to plan if that does not fit."""
+    from lowtide.planning.tiling import choose, confirmed
+    from lowtide.solve.limits import Limits
 
-    settings = _settings(source, options)
-    if missed:
-        settings["budget"] = f"{options.budget}, which no plan fits; this is the lowest plan found"
-    curves = limits.after(max(limits.remaining_s, _CURVES_SHARE * options.timeout), options.solver)
-    write_text(options.report, single_page(source.graph, costs, plan, settings, curves))
+    budget = Budget(budget.resolve(eager_peak_bytes(whole, estimate(whole)))) if budget.share else budget
+    limits = Limits.after(_CHOOSING_SHARE * options.timeout)
+    for level in choose(whole, budget, not options.inexact, options.spill, limits):
+        yield confirmed(whole, level, budget.size_bytes) if measures else level.graph
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
@@ -132,18 +147,35 @@ def _settings(source: Source, options: argparse.Namespace) -> dict[str, Any]:
     return (source.case or {}) | {"model": model, "options": changed, "budget": options.budget}
 
 
-def _costs(source: Source, options: argparse.Namespace) -> Costs:
-    if options.profile:
-        return read_costs(options.profile, source.graph)
-    if source.costs is not None:
-        if options.costs:
-            raise InputError("--costs does not apply to a node-link graph, which has costs of its own")
-        return source.costs
-    device = source.case["device"] if source.case else source.graph.device.partition(":")[0]
-    if (options.costs or ("measure" if source.case else "estimate")) == "estimate":
-        return estimate(source.graph, device)
-    from lowtide.measure.profile import ProfileSettings, profile
+class _Costs:
+    """Of the graph, and of that graph in tiles."""
 
-    transfers = bool(options.spill or options.save_profile or options.report)
-    settings = ProfileSettings(device=device, threads=options.threads, transfers=transfers)
-    return profile(source.graph, settings)
+    def __init__(self, source: Source, options: argparse.Namespace) -> None:
+        if source.costs is not None and options.costs and not options.profile:
+            raise InputError("--costs does not apply to a node-link graph, which has costs of its own")
+        self._graph, self._options, self._known = source.graph, options, dict[str, Any]()
+        self._given = read_costs(options.profile, source.graph) if options.profile else source.costs
+        self._device = source.case["device"] if source.case else source.graph.device.partition(":")[0]
+        self.measures = not self._given and (options.costs or ("measure" if source.case else "estimate")) == "measure"
+
+    @cached_property
+    def whole(self) -> Costs:
+        return self._given or self._own(self._graph)
+
+    def __call__(self, graph: Graph) -> Costs:
+        if graph is self._graph:
+            return self.whole
+        if self._given or (self.measures and self._options.save_profile):  # so that the stored profile checks this plan
+            from lowtide.planning.tiled_costs import costs_from_whole
+
+            return costs_from_whole(self._graph, self.whole, graph)
+        return self._own(graph)
+
+    def _own(self, graph: Graph) -> Costs:
+        if not self.measures:
+            return estimate(graph, self._device)
+        from lowtide.measure.profile import ProfileSettings, profile
+
+        options = self._options
+        transfers = bool(options.spill or options.save_profile or options.report)
+        return profile(graph, ProfileSettings(self._device, options.threads, transfers=transfers), self._known)

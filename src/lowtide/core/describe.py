@@ -1,5 +1,6 @@
 """A plan as a person reads it: its figures, what it recomputes and spills, and what its peak consists of."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -7,7 +8,7 @@ from typing import Any
 
 from lowtide.core.budget import format_bytes
 from lowtide.core.costs import Costs
-from lowtide.core.graph import Graph, Role
+from lowtide.core.graph import Graph, Role, Tiling
 from lowtide.core.plan import Action, Plan
 from lowtide.core.simulate import Block, blocks, live_bytes
 
@@ -36,6 +37,8 @@ class Summary:
     costs: str
     recomputed_operators: int
     spilled_bytes: int
+    tiled_operators: int
+    exact: bool
     _table: str = field(repr=False)
 
     def __str__(self) -> str:
@@ -46,7 +49,7 @@ def as_json(summary: Summary) -> dict[str, Any]:
     return {each.name: getattr(summary, each.name) for each in fields(summary) if not each.name.startswith("_")}
 
 
-def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = None) -> Summary:
+def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = None, has_run: bool = False) -> Summary:
     abstract = graph.alignment_bytes is None
     reruns, rerun_s, spilled = Counter[str](), dict[str, float](), Counter[str]()
     ran = set()
@@ -67,6 +70,13 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     lines += [f"Simulated for {graph.name or 'the step'}: {len(graph.operators):,} operators, costs {basis}"]
     if not abstract:
         lines += ["At the peak", *_rows(_peak(graph, plan))]
+    tiling = graph.tiling or Tiling()
+    if graph.tiling:
+        bits = "the results keep eager's bits" if tiling.exact else "the results may round differently from eager's"
+        assumed = ", if the libraries do; a run tests that first" * (
+            tiling.exact and basis == "estimated" and not has_run
+        )
+        lines += [f"Tiled: {bits}{assumed}", *_rows(_tiles(graph, tiling))]
     if reruns:
         depth = _depth(rerun_s)
         counts, times_s = _grouped(reruns, depth), _grouped(rerun_s, depth)
@@ -78,9 +88,22 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     lines += _bounds(plan, abstract)
     promise_bytes = None if abstract else plan.promise_bytes
     sizes_bytes = plan.eager_peak_bytes, plan.peak_bytes, promise_bytes, plan.order_bound_bytes
-    return Summary(
-        *sizes_bytes, plan.eager_time_s, plan.time_s, basis, reruns.total(), spilled.total(), "\n".join(lines)
-    )
+    levers = reruns.total(), spilled.total(), sum(len(cut.operators) for cut in tiling.cuts), tiling.exact
+    return Summary(*sizes_bytes, plan.eager_time_s, plan.time_s, basis, *levers, "\n".join(lines))
+
+
+def _tiles(graph: Graph, tiling: Tiling) -> list[tuple[str, str, str]]:
+    """Each cut under the module of its first operator. Layers that are cut alike share a row."""
+    modules = {str(operator.name).partition("/")[0]: operator.module for operator in graph.operators}
+
+    def place(names: Sequence[str]) -> str:
+        return re.sub(r"\.\d+\b", ".*", modules[names[0].partition("/")[0]]) or "(the step itself)"
+
+    cuts = Counter[tuple[str, int]]()
+    for cut in tiling.cuts:
+        cuts[place(cut.operators), cut.count] += len(cut.operators)
+    rows = [(name, f"{count} tiles", f"{total} operators, from there on") for (name, count), total in cuts.items()]
+    return rows + [(place(each.operators), "", f"a buffer cut to {each.width} columns") for each in tiling.narrowings]
 
 
 def headline(plan: Plan, budget_bytes: int | None, abstract: bool = False) -> list[str]:

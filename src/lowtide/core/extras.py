@@ -19,6 +19,7 @@ REQUIREMENTS = {
     "highspy": "highspy>=1.11",
     "hydra": "hydra-core>=1.3",
     "pandas": "pandas>=2.2",
+    "peft": "peft>=0.17",
     "pyomo": "pyomo>=6.9.3",
     "swiglpk": "swiglpk>=5",
     "torchaudio": "torchaudio>=2.11",

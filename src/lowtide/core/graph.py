@@ -90,6 +90,42 @@ class Operator:
         return self.makes + tuple(new for _, new in self.writes)
 
 
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """Operators that run tile by tile, along an axis that they share."""
+
+    operators: tuple[str, ...]
+    labels: tuple[tuple[int, ...], ...]
+    """For each operator, the dimensions that make up the axis, as `lowtide.ir.dimensions` labels them."""
+    count: int
+    even: bool = False
+    """The tiles are equal. Otherwise they start at multiples of eight rows."""
+
+    def __post_init__(self) -> None:
+        if self.count < 2 or len(self.labels) != len(self.operators) or not all(self.labels):
+            raise InputError("a cut needs two tiles or more, and labels for each of its operators")
+
+
+@dataclass(frozen=True, slots=True)
+class Narrowing:
+    """A scratch matrix that gets shorter rows. The first operator makes it, and the others use it."""
+
+    operators: tuple[str, ...]
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """How a graph's large operators are made smaller."""
+
+    cuts: tuple[Cut, ...] = ()
+    narrowings: tuple[Narrowing, ...] = ()
+    exact: bool = True
+    """It keeps eager's bits."""
+    eager_peak_bytes: int = 0
+    """That of the graph before it was cut, without workspaces."""
+
+
 @dataclass(frozen=True)
 class Graph:
     storages: tuple[Storage, ...]
@@ -103,6 +139,7 @@ class Graph:
     name: str = ""
     device: str = "cpu"
     """Where its tensors are, such as `cuda:0`. Any that stay on the host beside a GPU are counted too."""
+    tiling: Tiling | None = None
 
     def __post_init__(self) -> None:
         _validate(self)

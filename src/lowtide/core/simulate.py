@@ -93,6 +93,12 @@ def eager_blocks(graph: Graph, costs: Costs) -> list[Block]:
     return found
 
 
+def eager_peak_bytes(graph: Graph, costs: Costs) -> int:
+    if graph.tiling:
+        return graph.tiling.eager_peak_bytes
+    return max(live_bytes(eager_blocks(graph, costs), len(graph.operators)))
+
+
 def live_bytes(found: Iterable[Block], instruction_count: int) -> list[int]:
     """Live bytes at moments -1 through `instruction_count`: moment m is at position m + 1."""
     change = [0] * (instruction_count + 3)
@@ -156,6 +162,5 @@ def with_instructions(graph: Graph, costs: Costs, plan: Plan, instructions: Sequ
 def eager_plan(graph: Graph, costs: Costs) -> Plan:
     """Eager's order with every value freed at its last use: where each solver may start."""
     count = len(graph.operators)
-    eager_peak_bytes = max(live_bytes(eager_blocks(graph, costs), count))
-    empty = Plan(graph.digest, (), eager_peak_bytes, 0, costs.total_s, 0.0)
+    empty = Plan(graph.digest, (), eager_peak_bytes(graph, costs), 0, costs.total_s, 0.0)
     return with_instructions(graph, costs, empty, run_instructions(costs, range(count)))

@@ -11,12 +11,12 @@ from typing import Any
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, PlanError
-from lowtide.core.graph import Graph
+from lowtide.core.graph import Graph, Tiling
 from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.formats.records import from_json, to_json
 from lowtide.ir.encoding import decode_call, encode_call
 
-VERSIONS = {"graph": 2}
+VERSIONS = {"graph": 2, "plan": 2}
 """The version that is written, where it is not 1. Each is a superset of those before it, so all can be read."""
 MAX_FILE_BYTES = 2**30
 
@@ -84,8 +84,9 @@ def naming(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from None
 
 
-def write_document(path: Path, kind: str, body: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format": f"lowtide.{kind}", "version": VERSIONS.get(kind, 1), **body}) + "\n")
+def write_document(path: Path, kind: str, body: dict[str, Any], version: int | None = None) -> None:
+    head = {"format": f"lowtide.{kind}", "version": version or VERSIONS.get(kind, 1)}
+    write_text(path, json.dumps(head | body) + "\n")
 
 
 def document_body(data: Any, kind: str) -> dict[str, Any]:
@@ -158,13 +159,22 @@ def write_plan(path: Path, graph: Graph, costs: Costs, plan: Plan, source: dict[
         instructions.append({action: graph.operators[index].name if action is Action.RUN else index, **details})
     figures = to_json(replace(plan, instructions=()))
     del figures["instructions"]
-    write_document(path, "plan", figures | ({"source": source} if source else {}) | {"steps": instructions})
+    origin = {"source": source, "tiling": graph.tiling and to_json(graph.tiling)}
+    body = figures | {key: item for key, item in origin.items() if item} | {"steps": instructions}
+    write_document(path, "plan", body, version=2 if graph.tiling else 1)
+
+
+def read_tiling(path: Path) -> Tiling | None:
+    """How the graph of this plan was cut into tiles."""
+    data = read_document(path, "plan").get("tiling")
+    with naming(path):
+        return None if data is None else from_json(Tiling, data, "tiling")
 
 
 def read_plan(path: Path, graph: Graph) -> Plan:
     """The stored plan, not yet checked."""
     body = read_document(path, "plan")
-    body.pop("source", None)
+    body = {key: item for key, item in body.items() if key not in ("source", "tiling")}
     if body.get("graph_digest", graph.digest) != graph.digest:
         raise PlanError(f"{path} was made for another graph; plan this one again")
     with naming(path):

@@ -1,10 +1,8 @@
 """What the frameworks have in common: one planner for a trainer's life, and methods that are wrapped in place."""
 
-import inspect
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import update_wrapper
 from typing import Any
 
 from torch import nn
@@ -91,16 +89,19 @@ def _checkpoints(module: nn.Module) -> bool:
 class _Wrapper:
     """Unlike a closure, it can be pickled with its owner."""
 
-    def __init__(self, real: Callable[..., Any], around: Callable[..., Any], given: Iterable[Any]) -> None:
-        update_wrapper(self, real)
-        self.__signature__ = inspect.signature(real)
-        self.real, self._around, self._given = real, around, tuple(given)
+    def __init__(self, owner: object, name: str, around: Callable[..., Any], given: Sequence[Any]) -> None:
+        own = vars(owner).get(name)
+        self._own: Callable[..., Any] | None = own._own if isinstance(own, _Wrapper) else own
+        self._owner, self.__name__, self._around, self._given = owner, name, around, given
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._own or getattr(type(self._owner), self.__name__).__get__(self._owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(*self._given, self.real, *args, **kwargs)
+        return self._around(*self._given, self.__wrapped__, *args, **kwargs)
 
 
 def wrap(owner: object, name: str, around: Callable[..., Any], *given: Any) -> None:
     """From now on this object's method calls `around(*given, the real method, ...)`. It replaces an earlier wrapper."""
-    real = getattr(owner, name)
-    setattr(owner, name, _Wrapper(real.real if isinstance(real, _Wrapper) else real, around, given))
+    setattr(owner, name, _Wrapper(owner, name, around, given))

@@ -70,11 +70,38 @@ class Layout(NamedTuple):
         return self._replace(stride=kept)
 
 
+@dataclass(frozen=True, slots=True)
+class Derived:
+    """A slot for what a rewrite works out from one of the issued kernel's layouts, such as a tile of it."""
+
+    source: "int | Derived"
+    rule: Callable[[Layout], Any]
+
+    def of(self, layouts: Sequence[Layout]) -> Any:
+        return self.rule(layout_at(self.source, layouts))
+
+
+def layout_at(slot: int | Derived, layouts: Sequence[Layout]) -> Layout:
+    return slot.of(layouts) if isinstance(slot, Derived) else layouts[slot]
+
+
+def shape_of(layout: Layout) -> tuple[int, ...]:
+    return layout.shape
+
+
+def stride_of(layout: Layout) -> tuple[int, ...]:
+    return layout.stride
+
+
 class View(NamedTuple):
     value: int
     layout: Layout
-    slot: int = -1
+    slot: int | Derived = -1
     """Where another call finds its own layout, among those of the same kernel. Files leave it out."""
+
+
+def derived(view: View, rule: Callable[[Layout], Layout]) -> View:
+    return View(view.value, rule(view.layout), Derived(view.slot, rule))
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +118,7 @@ class Extent:
     """An argument that is a size or a list of sizes, and so may be another for another batch."""
 
     value: Any
-    slot: int
+    slot: int | Derived
 
 
 RESULT_SHAPE, RESULT_STRIDE, FIRST_OWN_EXTENT = range(3)
@@ -119,6 +146,22 @@ class KernelCall(Call):
     """The positions of running statistics, which a recomputation must not update again."""
     switches: Named = ()
     """The global switches that the step had changed when it issued this kernel."""
+
+
+class Part(NamedTuple):
+    """One piece of a kernel's work."""
+
+    call: KernelCall
+    sources: tuple[Layout, ...]
+    """For each of its views, where those elements are in the whole kernel's."""
+
+
+class Trial(NamedTuple):
+    """A question: does this kernel give the same bits in these parts?"""
+
+    target: str
+    call: KernelCall
+    parts: tuple[Part, ...]
 
 
 class Member(NamedTuple):
@@ -187,7 +230,9 @@ def _converted(item: Any, convert: Callable[[View], Any], extents: Sequence[Any]
         return item._replace(parameter=parameter, gradient=gradient)
     if isinstance(item, tuple):
         return tuple([_converted(part, convert, extents) for part in item])
-    return Extent(extents[item.slot], item.slot) if extents and isinstance(item, Extent) else item
+    if extents and isinstance(item, Extent) and isinstance(item.slot, int):
+        return Extent(extents[item.slot], item.slot)
+    return item
 
 
 def cost_key(target: str, call: Call | None, sizes: bool = True) -> str:

@@ -87,7 +87,7 @@ def profile(
     rates, deadline_s = Rates(nominal), time.perf_counter() + settings.max_total_s
     for key in distinct.keys() & known.keys():
         rates.add(graph.operators[distinct[key]], known[key].cost.time_s)
-    with working("measuring operators") as task, _undisturbed(settings.threads):
+    with working("measuring operators") as task, undisturbed(settings.threads):
         for at in _order(graph, nominal, settings):
             key, operator = keys[at], graph.operators[at]
             # A kernel may trust the size of what another made for it, and crash on scratch data of the wrong size.
@@ -137,7 +137,7 @@ def hardware(device: str = "cpu") -> str:
 
 
 @contextmanager
-def _undisturbed(threads: int | None) -> Iterator[None]:
+def undisturbed(threads: int | None) -> Iterator[None]:
     """Plain PyTorch, whatever modes the caller is in. One thread measures at a time."""
     with (
         _MEASURING,

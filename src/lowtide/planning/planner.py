@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -18,21 +18,31 @@ from lowtide.core.check import check
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.describe import headline
 from lowtide.core.errors import BudgetError, CaptureError
-from lowtide.core.graph import Graph, Operator, Phase
+from lowtide.core.graph import Graph, Operator, Phase, Tiling
 from lowtide.core.plan import Plan
 from lowtide.core.progress import working
-from lowtide.core.simulate import eager_plan
+from lowtide.core.simulate import eager_peak_bytes, eager_plan
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.formats.records import from_json, to_json
 from lowtide.ir import switches
-from lowtide.ir.calls import UPDATE, KernelCall, cost_key
+from lowtide.ir.calls import UPDATE, Derived, KernelCall, cost_key, views
 from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, ProfileSettings, profile
 from lowtide.planning.families import Family, structure_of
 from lowtide.planning.fitting import QUICK_S, Fitter
 from lowtide.planning.options import Options
 from lowtide.planning.store import Entry, digest
+from lowtide.planning.tiling import (
+    CHOOSING_SHARE,
+    Level,
+    assume_same_bits,
+    choose,
+    confirmed,
+    tester_within,
+    with_small_operators,
+)
+from lowtide.rewrite import tiles
 from lowtide.rewrite.updates import group_updates
 from lowtide.solve import address
 from lowtide.solve.limits import Limits
@@ -41,6 +51,7 @@ from lowtide.solve.planner import make_plan
 _LOG = logging.getLogger("lowtide")
 MAX_MEASUREMENTS = 5000
 MAX_SCHEDULES = 32
+_MAX_TILINGS = 3
 _LOWEST_FOUND = "lowest found"
 _UPDATE_CALL_S = 5e-5
 """About what the host spends on one call of an optimizer, apart from its kernels."""
@@ -102,6 +113,8 @@ class Planner:
         self._profiles: dict[str, Costs] = {}
         self._schedules: dict[str, Plan] = {}
         self._families: dict[str, Family] = {}
+        self._tilings: dict[str, list[Tiling | None]] = {}
+        """By the structure of a whole graph, the latest first."""
         self._surprises: set[str] = set()
         self._eager_peak_bytes = self._highest_promise_bytes = 0
 
@@ -117,19 +130,71 @@ class Planner:
 
     def plan(self, graph: Graph, part: Part, around: Surroundings) -> Planned:
         with working("planning"):
-            entry = Entry(graph, self._spill, _has_arena(graph))
-            # Spills name values, so there the storages that no operator uses count too.
-            kinship = digest(structure_of(graph), entry.machine, self._spill and len(graph.values))
-            planned, solves, family = None, self.solves, self._families.get(kinship)
-            if family and entry.key not in self._profiles:
-                costs = family.costs_for(graph)
-                planned = costs and self._from_family(family, graph, costs, part, may_solve=True)
-            planned = planned or self._measured(graph, entry, kinship, part, around)
+            solves, entry = self.solves, self._entry(graph)
+            known = self._tilings.get(kinship := self._kinship(graph, entry), [])
+            planned = self._with_known_schedule(graph, known, part, around) or self._tiled(graph, entry, part, around)
+            tiling = planned.graph.tiling and replace(planned.graph.tiling, eager_peak_bytes=0)
+            _keep(self._tilings, kinship, list(dict.fromkeys([tiling, *known]))[:_MAX_TILINGS])
             self._highest_promise_bytes = max(self._highest_promise_bytes, planned.plan.promise_bytes)
             check(planned.graph, planned.plan, planned.costs)
             planned = self._grouped(planned, around)
-        self._log(planned, solves, family is not None)
+        self._log(planned, solves, bool(known))
         return planned
+
+    def _entry(self, graph: Graph) -> Entry:
+        return Entry(graph, self._spill, _has_arena(graph))
+
+    def _kinship(self, graph: Graph, entry: Entry) -> str:
+        """Spills name values, so there the storages that no operator uses count too."""
+        return digest(structure_of(graph), entry.machine, self._spill and len(graph.values))
+
+    def _with_known_schedule(
+        self, whole: Graph, tilings: Sequence[Tiling | None], part: Part, around: Surroundings
+    ) -> Planned | None:
+        found = []
+        for tiling in tilings:
+            if tiling and not tiles.holds(whole, tiling, assume_same_bits if tiling.exact else None):
+                continue
+            graph = tiles.tiled(whole, tiling) if tiling else whole
+            family = self._families.get(kinship := self._kinship(graph, entry := self._entry(graph)))
+            if (own := self._profiles.get(entry.key)) and self._schedule_key(
+                graph, own, self._wanted
+            ) in self._schedules:
+                found.append(self._measured(graph, entry, kinship, part, around))
+                continue
+            costs = family and family.costs_for(graph)
+            if family and costs and (planned := self._from_family(family, graph, costs, part, may_solve=False)):
+                found.append(planned)
+        for planned in sorted(found, key=lambda each: each.plan.time_s):
+            tiling, tester = planned.graph.tiling, tester_within(planned.plan.promise_bytes - whole.resident_bytes)
+            if not tiling or not tiling.exact or tiles.holds(whole, tiling, tester):
+                return planned
+        return None
+
+    def _tiled(self, whole: Graph, entry: Entry, part: Part, around: Surroundings) -> Planned:
+        """With tiles, if they help."""
+        budget = self.budget
+        if budget.share:  # with the workspaces still unknown
+            budget = Budget(budget.resolve(max(self._eager_peak_bytes, eager_peak_bytes(whole, estimate(whole)))))
+        exact, limits = self.options.exact, Limits.after(CHOOSING_SHARE * self._timeout_s)
+        chosen, refusals = choose(whole, budget, exact, self._spill, limits, entry.tile_bytes(budget, exact)), []
+        for level in chosen:
+            try:
+                planned = self._at_level(whole, level, budget, part, around)
+            except BudgetError as refusal:
+                refusals.append(refusal.with_traceback(None))
+                entry.save_tile_bytes(Budget(refusal.minimum_bytes), exact, level.tile_bytes)
+            else:
+                entry.save_tile_bytes(budget, exact, level.tile_bytes)
+                return planned
+        raise min(refusals, key=lambda refusal: refusal.minimum_bytes)
+
+    def _at_level(self, whole: Graph, level: Level, budget: Budget, part: Part, around: Surroundings) -> Planned:
+        graph = confirmed(whole, level, budget.size_bytes)
+        planned, family = None, self._families.get(kinship := self._kinship(graph, entry := self._entry(graph)))
+        if family and entry.key not in self._profiles and (costs := family.costs_for(graph)):
+            planned = self._from_family(family, graph, costs, part, may_solve=True)
+        return planned or self._measured(graph, entry, kinship, part, around)
 
     def _log(self, planned: Planned, solves_before: int, known: bool) -> None:
         if self.solves == solves_before:
@@ -172,30 +237,32 @@ class Planner:
 
     def _from_family(self, family: Family, graph: Graph, costs: Costs, part: Part, may_solve: bool) -> Planned | None:
         """A known schedule, with as few repeats as fit. None if the graph must be measured and solved."""
-        eager_peak_bytes = eager_plan(graph, costs).eager_peak_bytes
-        self._eager_peak_bytes = max(self._eager_peak_bytes, eager_peak_bytes)
+        eager_bytes = eager_peak_bytes(graph, costs)
+        self._eager_peak_bytes = max(self._eager_peak_bytes, eager_bytes)
         fitter, budget_bytes = Fitter(family, graph, costs, _has_arena(graph)), self.budget_bytes
         found = fitter.within(budget_bytes or self._highest_promise_bytes)
-        if not found and budget_bytes is None and eager_peak_bytes <= _GROWTH_FOR_A_NEW_SOLVE * family.solved_bytes:
+        if not found and budget_bytes is None and eager_bytes <= _GROWTH_FOR_A_NEW_SOLVE * family.solved_bytes:
             found = fitter.as_solved()
         if not found and budget_bytes is not None and may_solve:
             roomy, roomy_costs = family.with_headroom(graph, costs, _HEADROOM_OF_A_SOLVE)
             try:
-                entry = Entry(roomy, self._spill, _has_arena(graph))
-                plan = self._schedule(roomy, entry, roomy_costs, self._wanted, Agreement())
+                plan = self._schedule(roomy, self._entry(roomy), roomy_costs, self._wanted, Agreement())
             except BudgetError as refusal:  # its lowest plan may fit the present batch
                 plan = cast(Plan, refusal._plan)
-            family.note_schedule(plan.instructions, eager_peak_bytes)
+            family.note_schedule(plan.instructions, eager_bytes)
             found = fitter.within(budget_bytes)
         return found and Planned(*found, measured=False)
 
     def plan_for_value(self, graph: Graph, around: Surroundings) -> Planned:
         """For the work behind a value that is read on a new path. It runs once, so as a rule it gets no solver."""
+        budget_bytes = self.budget.size_bytes
+        if self.budget != Budget():
+            graph = with_small_operators(graph, budget_bytes, self.options.exact)
         costs = estimate(graph, graph.device.partition(":")[0])
-        plan, budget_bytes = eager_plan(graph, costs), self.budget.size_bytes
+        plan = eager_plan(graph, costs)
         trains = any(operator.phase is Phase.BACKWARD for operator in graph.operators)
         if plan.peak_bytes > budget_bytes if budget_bytes else trains and self.budget != Budget():
-            costs = self._profiled(graph, Entry(graph, self._spill, _has_arena(graph)), around)
+            costs = self._profiled(graph, self._entry(graph), around)
             budget = self.budget if budget_bytes else Budget(lowest=True)
             limits = Limits.after(min(self._timeout_s, _SHORT_SOLVE_S))
             plan = make_plan(graph, costs, budget, limits, self._spill, _has_arena(graph))
@@ -309,6 +376,7 @@ class Planner:
                 operators[at] = replace(operators[at], measured=False)
                 pairs = zip(call.results, known[key].real_results or (), strict=True)
                 unseen = all(real[0].addressing() == view.layout.addressing() for view, real in pairs if view and real)
+                unseen |= any(isinstance(view.slot, Derived) for view in views(call))  # nor a tile
                 if key not in self._surprises and not unseen:  # the step cannot have seen a storage's size
                     shapes.distrust(operator.target, call, switches.changed(switches.current(), call.switches))
                     new.append((key, operator.target))

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
 from lowtide.core.errors import LowtideError
@@ -17,6 +18,7 @@ from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.device.find import require_device
 from lowtide.formats import files
+from lowtide.formats.records import from_json
 from lowtide.ir import switches
 from lowtide.ir.calls import cost_key
 
@@ -43,6 +45,15 @@ class Entry:
             check(self._graph, plan, costs, budget_bytes)
             return plan
         return None
+
+    def tile_bytes(self, budget: Budget, exact: bool) -> int | None:
+        with suppress(LowtideError):
+            return from_json(int, files.read_json(self._path(f"{digest(budget, exact)}.tiles")))
+        return None
+
+    def save_tile_bytes(self, budget: Budget, exact: bool, tile_bytes: int) -> None:
+        with self._writing():
+            files.write_text(self._path(f"{digest(budget, exact)}.tiles"), str(tile_bytes))
 
     def save_costs(self, costs: Costs) -> None:
         with self._writing():

@@ -20,6 +20,7 @@ function memoryCards(item, picture) {
   const x = linearAxis(Math.max(eager.time_s, picture.time_s), time);
   const y = byteAxis(1.1 * Math.max(eager.peak_bytes, picture.peak_bytes));
   const work = kept([
+    picture.tiled > 0 && `${counted(picture.tiled, "operator")} in tiles`,
     picture.recomputed > 0 && counted(picture.recomputed, "recomputation"),
     picture.spills > 0 && `${counted(picture.spills, "spill")} of ${bytes(picture.spilled_bytes)} in all`,
   ]);

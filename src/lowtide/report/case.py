@@ -64,6 +64,8 @@ class CaseResult:
     """By the name of a tradeoff, or `order`."""
     asked: Plan | None = None
     """The plan that a user asked for, which the page opens with."""
+    tiled: tuple[Graph, Costs] | None = None
+    """The graph cut into tiles, for the plans that use them."""
 
     @property
     def label(self) -> str:

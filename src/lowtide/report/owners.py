@@ -29,15 +29,15 @@ def owner(graph: Graph, timeline: Timeline, piece: Piece) -> str:
     return operator.module or (str(operator.name) if graph.alignment_bytes is None else _NO_MODULE)
 
 
-def alive_at_peaks(graph: Graph, timelines: Sequence[Timeline]) -> list[Table]:
+def alive_at_peaks(timelines: Sequence[tuple[Graph, Timeline]]) -> list[Table]:
     """For each timeline, at most `ROWS` rows, largest first, that add up to its peak.
 
     All cut their paths at one depth, with or without folding `layers.0`, `layers.1`... into `layers.*`: whichever
     spreads the bytes most evenly over the rows, and leaves little to the row of others.
     """
-    alive = [_alive(graph, timeline) for timeline in timelines]
+    alive = [_alive(graph, timeline) for graph, timeline in timelines]
     cuts: list[Callable[[str], str]] = [str]
-    if graph.alignment_bytes is not None:
+    if timelines[0][0].alignment_bytes is not None:
         deepest = min(_DEEPEST, max((name.count(".") + 1 for table in alive for name, _ in table), default=1))
         cuts = [_cut(depth, fold) for fold in (False, True) for depth in range(1, deepest + 1)]
     totals = [{name: sum(sizes) for name, sizes in table} for table in alive]

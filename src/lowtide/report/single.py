@@ -24,10 +24,15 @@ _PASSES_A_POINT = 15
 
 
 @working("planning the curves of the report")
-def single_page(graph: Graph, costs: Costs, asked: Plan, settings: Row, limits: Limits) -> str:
-    """`settings` are cells of the case's row: `model`, and whichever of `mode`, `batch_size`, `budget`... are known."""
+def single_page(
+    graph: Graph, costs: Costs, asked: Plan, settings: Row, limits: Limits, tiled: tuple[Graph, Costs] | None = None
+) -> str:
+    """`settings` are cells of the case's row: `model`, and whichever of `mode`, `batch_size`, `budget`... are known.
+
+    `tiled` is the graph that `asked` is for, if that was cut into tiles.
+    """
     ordered = placed = asked
-    if last_solve(asked, *LEVERS) or len(asked.instructions) > len(graph.operators):
+    if tiled or last_solve(asked, *LEVERS) or len(asked.instructions) > len(graph.operators):
         ordered = reorder(graph, costs, limits.share(0.15))
         placed = place(graph, costs, ordered, limits.share(0.1))
     started_s = process_time()
@@ -44,6 +49,7 @@ def single_page(graph: Graph, costs: Costs, asked: Plan, settings: Row, limits: 
         costs=costs,
         ordered=ordered,
         asked=asked,
+        tiled=tiled,
         placed=None if placed.arena_peak_bytes is None else placed,
         tradeoffs=tuple(plans),
         drawn={TITLES[lever]: plans[point] for lever, point in headline_points(plans).items()},

@@ -37,7 +37,7 @@ def view(case: CaseResult) -> dict[str, Any]:
     if (graph := case.graph) and (costs := case.costs) and case.ordered:
         ordered, plans = case.placed or case.ordered, {"Your plan": case.asked} if case.asked else {}
         plans |= {} if ordered is case.asked else {"Reordering": ordered}
-        pictures = _pictures(graph, costs, {**plans, **case.drawn})
+        pictures = _pictures(graph, costs, {**plans, **case.drawn}, case.tiled)
     headlines = headline_points(case.tradeoffs)
     return {
         "pictures": pictures,
@@ -69,13 +69,16 @@ def _no_collection() -> Iterator[None]:
 
 
 @_no_collection()
-def _pictures(graph: Graph, costs: Costs, plans: dict[str, Plan]) -> list[dict[str, Any]]:
-    timelines = [eager_timeline(graph, costs)]
-    pictures = [{"title": "Eager", "time_s": costs.total_s} | _memory(graph, timelines[0])]
+def _pictures(
+    graph: Graph, costs: Costs, plans: dict[str, Plan], tiled: tuple[Graph, Costs] | None
+) -> list[dict[str, Any]]:
+    drawn = [(graph, eager_timeline(graph, costs))]
+    pictures = [{"title": "Eager", "time_s": costs.total_s} | _memory(*drawn[0])]
     for title, plan in plans.items():
-        timelines.append(plan_timeline(graph, costs, plan))
-        pictures.append({"title": title} | _planned(graph, timelines[-1], plan))
-    return [each | {"owners": owners} for each, owners in zip(pictures, alive_at_peaks(graph, timelines), strict=True)]
+        own, own_costs = tiled if tiled and plan.graph_digest != graph.digest else (graph, costs)
+        drawn.append((own, plan_timeline(own, own_costs, plan)))
+        pictures.append({"title": title} | _planned(*drawn[-1], plan))
+    return [each | {"owners": owners} for each, owners in zip(pictures, alive_at_peaks(drawn), strict=True)]
 
 
 def _planned(graph: Graph, timeline: Timeline, plan: Plan) -> dict[str, Any]:
@@ -87,6 +90,7 @@ def _planned(graph: Graph, timeline: Timeline, plan: Plan) -> dict[str, Any]:
         "overhead": plan.overhead,
         "promise_bytes": plan.promise_bytes,
         "recomputed": timeline.activities.count(RECOMPUTED),
+        "tiled": sum(len(cut.operators) for cut in graph.tiling.cuts) if graph.tiling else 0,
         "spills": len(spills),
         "spilled_bytes": sum(spills),
         "solves": [_solved(solve) for solve in plan.solves],

@@ -3,12 +3,31 @@
 Values and storages keep their numbers. What a pass makes of the operator `mm.7` is named `mm.7`, or `mm.7/part`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lowtide.core.graph import Graph, Operator, Storage
+from lowtide.core.graph import Graph, Operator, Storage, allocation_bytes
+from lowtide.ir.calls import KernelCall, View, views
 
 Name = str | int
+
+
+def kernel_like(old: Operator, part: str, target: str, call: KernelCall, *writes: tuple[int, int]) -> Operator:
+    """A part of this operator, with its module, phase and switches."""
+    assert isinstance(old.call, KernelCall)
+    moved = () if "empty" in target else views(call)
+    return Operator(
+        f"{old.name}/{part}",
+        tuple(dict.fromkeys(view.value for view in views((call.args, call.kwargs)))),
+        tuple(view.value for view in call.results if view),
+        writes,
+        target=target,
+        phase=old.phase,
+        module=old.module,
+        moved_bytes=sum(min(v.layout.span_bytes, math.prod(v.layout.shape) * v.layout.item_bytes) for v in moved),
+        call=replace(call, switches=old.call.switches),
+    )
 
 
 class Editor:
@@ -18,16 +37,30 @@ class Editor:
         self._replacements: dict[Name, Sequence[Operator]] = {}
         self._after: dict[Name, set[Name]] = {}
 
-    def new_value(self, storage: Storage) -> int:
-        """The first value of a storage that eager does not have."""
+    def new_value(self, storage: Storage, spare: int | None = None) -> int:
+        """The first value of a storage that eager does not have. It takes over the number of a `spare` value."""
         self._storages.append(replace(storage, added=True))
-        self._values.append(len(self._storages) - 1)
-        return len(self._values) - 1
+        return self._value_in(len(self._storages) - 1, spare)
 
-    def next_value(self, value: int) -> int:
+    def new_view(self, view: View, like: int, spare: int | None = None) -> View:
+        """This view, of a new storage that is just large enough, and is named as that of the value `like`."""
+        size_bytes = allocation_bytes(view.layout.span_bytes, self._graph.device)
+        old = self._graph.storages[self._graph.values[like]]
+        stays = self._graph.device != "cpu" and (
+            view.layout.device == "cpu" or size_bytes == allocation_bytes(1, "cuda")
+        )
+        return view._replace(value=self.new_value(Storage(size_bytes, old.role, old.name, not stays), spare))
+
+    def next_value(self, value: int, spare: int | None = None) -> int:
         """Another version in the same storage."""
-        self._values.append(self._values[value])
-        return len(self._values) - 1
+        return self._value_in(self._values[value], spare)
+
+    def _value_in(self, storage: int, spare: int | None) -> int:
+        if spare is None:
+            self._values.append(storage)
+            return len(self._values) - 1
+        self._values[spare] = storage
+        return spare
 
     def replace(self, name: Name, *operators: Operator) -> None:
         """Each new operator comes after all that the old one did, and all that came after it waits for each."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lowtide.core.graph import Graph, Operator
-from lowtide.ir.calls import KernelCall, View, views
+from lowtide.ir.calls import Derived, KernelCall, View, views
 from lowtide.ir.kernels import WRITERS
 from lowtide.rewrite.editor import Editor
 
@@ -26,7 +26,7 @@ def overwritable(target: str, call: KernelCall, device: str) -> Sequence[int]:
     if "softmax" in target:
         dim, rows = call.args[2 if "backward" in target else 1], call.args[0].layout
         rowwise = rows.shape and dim % len(rows.shape) == len(rows.shape) - 1 and rows.is_contiguous
-        return (0,) if rowwise and device == "cpu" else ()
+        return (0,) if rowwise and (device == "cpu" or "log_softmax" in target) else ()
     binary = target.endswith(".Tensor") or "backward" in target
     return range(len(call.args)) if binary else (0,)
 
@@ -42,5 +42,6 @@ def _donors(graph: Graph, operator: Operator) -> list[int]:
         if isinstance(donor, View)
         and graph.sizes_bytes[donor.value] == graph.sizes_bytes[made.value]
         and graph.values[donor.value] not in graph.held_storages
+        and isinstance(donor.slot, Derived) == isinstance(made.slot, Derived)
         and all(view.layout == made.layout for view in views((call.args, call.kwargs)) if view.value == donor.value)
     ]

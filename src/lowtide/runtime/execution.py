@@ -32,8 +32,10 @@ from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.distributed.replicas import Replicas
 from lowtide.ir import switches
+from lowtide.measure import trials
 from lowtide.planning.graphs import graph_of
 from lowtide.planning.planner import LayoutSurprise, Part, Planner, Surroundings
+from lowtide.planning.tiling import tester_within
 from lowtide.runtime import history
 from lowtide.runtime.instructions import END
 from lowtide.runtime.lowering import LAUNCH_EVERY
@@ -71,7 +73,7 @@ class Execution(FollowedCall):
     def begin_segment(self, carried: Sequence[torch.Tensor], earlier_line: str) -> None:
         super().begin_segment(carried, earlier_line)
         self._evaluator = Evaluator(self._planner, self._surroundings)
-        self._guesses = 0
+        self._guesses, self._known_sizes = 0, len(self._programs.paths.sizes.by_id)
         self._wake_at(LAUNCH_EVERY)
 
     def call(
@@ -141,18 +143,31 @@ class Execution(FollowedCall):
     def _advance(self, node: Node, reading: bool) -> Sequence[torch.Tensor] | None:
         with self._failing():
             sizes_bytes = self.segment.sizes_bytes()
-            if self._run and not (
-                self._run.program.passes_through(node) and self._run.program.has_room_for(sizes_bytes)
-            ):
+            if self._run and not (self._run.program.passes_through(node) and self._may_go_on(sizes_bytes)):
                 self.stop()
-            may_guess = not self._run and self._guesses < _MAX_GUESSES
-            if may_guess and (program := self._programs.likeliest(node, sizes_bytes)):
+            # New sizes may need a trial of the tiles, and a program that had begun would have to make room for it.
+            waits = not reading and len(self._programs.paths.sizes.by_id) > self._known_sizes
+            may_guess = not self._run and self._guesses < _MAX_GUESSES and not (waits and self._programs.needs_trials)
+            if may_guess and (program := self._programs.likeliest(node, sizes_bytes, self._admits)):
                 self._guesses += 1
                 self._evaluator.forget()
                 self._run = Run(program, self.segment, self.checkpoint.applied)
             values = self._run.advance(node.position, sizes_bytes, reading) if self._run else None
             self._wake_at(self._run.waits_for if self._run else NEVER)
             return values
+
+    def _may_go_on(self, sizes_bytes: np.ndarray) -> bool:
+        assert self._run
+        program = self._run.program
+        return program.has_room_for(sizes_bytes) and self._admits(program)
+
+    def _admits(self, program: Program) -> bool:
+        """No trial is made beside a running program."""
+        if not program.tiles:
+            return True
+        tester = (lambda trial: bool(trials.seen(trial))) if self._run else tester_within(program.trial_bytes)
+        with switches.switched(self.segment.switches):
+            return program.tiles.admits(self.segment.collect_sizes(), tester)
 
     def values_for(self, node: Node) -> Sequence[torch.Tensor]:
         if (values := self._advance(node, reading=True)) is not None:
@@ -200,18 +215,14 @@ class Execution(FollowedCall):
         if not segment.node.position and (self.ran or part is Part.LATER):
             return None
         sizes_bytes = self._sizes_bytes = segment.sizes_bytes()
-        program = self._programs.find(self._ending(), sizes_bytes)
-        if not program and self._planner.budget != Budget() and history.release(result, segment.tracker):
-            program = self._programs.find(self._ending(), sizes_bytes)
+        if self._planner.budget != Budget() and not self._programs.knows(self._ending()):
+            history.release(result, segment.tracker)
         ending = self._ending_key = self._ending()
-        if (
-            self._run
-            and self._programs.ends_as(self._run.program, ending)
-            and self._run.program.has_room_for(sizes_bytes)
-        ):
-            program = self._run.program  # it has begun, and that is worth more than a snugger one
+        if self._run and self._programs.ends_as(self._run.program, ending) and self._may_go_on(sizes_bytes):
+            program: Program | None = self._run.program  # it has begun, and that is worth more than a snugger one
         else:
             self.stop()
+            program = self._programs.find(ending, sizes_bytes, self._admits)
         self._evaluator.forget()
         if not program:
             nodes = segment.node.path()

@@ -6,7 +6,7 @@ A *position* counts the nodes that the step's Python has issued. A *variable* ho
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lowtide.ir.calls import Layout, Named
+from lowtide.ir.calls import Derived, Layout, Named
 
 END = 2**61
 """As a position: the step's Python has ended."""
@@ -31,7 +31,7 @@ class Sized(NamedTuple):
 
     layout: Layout
     position: int
-    slot: int
+    slot: int | Derived
     """Negative if it is the same in every call."""
 
 
@@ -50,7 +50,7 @@ class Size:
     """An argument that follows the batch."""
 
     position: int
-    slot: int
+    slot: int | Derived
     example: Any
 
 

@@ -18,6 +18,7 @@ from lowtide.planning.planner import Planned
 from lowtide.runtime.lowering import lower
 from lowtide.runtime.scripts import Scripts
 from lowtide.runtime.source import compile_plan
+from lowtide.runtime.tiles import TileGuard
 
 _SNUG = 0.8
 """A plan that costs time serves only a call whose tensors are this share of what it has room for."""
@@ -34,10 +35,13 @@ class Program:
         self.promise_bytes, self.overhead = planned.plan.promise_bytes, planned.plan.overhead
         self._repeats = len(planned.plan.instructions) > len(planned.graph.operators)
         self._room_bytes = np.full(len(sizes_bytes), _UNLIMITED)
-        for at, number in links.numbers.items():
+        for at in links.numbers.keys() & planned.graph.values:  # the others are in tiles
             planned_bytes, own_bytes = planned.graph.storages[at].size_bytes, graph.storages[at].size_bytes
+            number = links.numbers[at]
             self._room_bytes[number] = int(sizes_bytes[number]) * max(1, planned_bytes) // max(1, own_bytes)
-        self._measured_for = sizes_bytes if planned.measured else None
+        self._sizes_bytes = sizes_bytes
+        self.tiles = TileGuard(graph, planned.graph, links) if planned.graph.tiling else None
+        self.trial_bytes = self.promise_bytes - planned.graph.resident_bytes
         self.device = require_device(graph.device)
         self.arena = self.device.arena() if planned.plan.arena_peak_bytes is not None else None
         lowering = lower(planned, links, self.device.asynchronous)
@@ -66,23 +70,24 @@ class Program:
         counted = self._room_bytes[:count] < _UNLIMITED
         sizes, room = sizes_bytes[:count][counted], self._room_bytes[:count][counted]
         spare_bytes = (room - sizes).sum()
+        if sizes.sum() >= self._sizes_bytes[:count][counted].sum():
+            return True
         return bool(spare_bytes <= max((1 - _SNUG) * room[sizes < room].sum(), _NEGLIGIBLE_ROOM * room.sum()))
 
     def covers(self, other: "Program") -> bool:
         """Whether it serves every call of the other's as well."""
-        return not self._repeats and bool((self._room_bytes >= other._room_bytes).all())
+        return not self._repeats and not self.tiles and bool((self._room_bytes >= other._room_bytes).all())
 
     def summary(self, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:
         """For a call of these sizes. Its promise is the whole plan's."""
         graph, costs, plan = self._planned.graph, self._planned.costs, self._planned.plan
         eager_graph, eager_costs = self._planned.ungrouped or (graph, costs)
-        if self._measured_for is not None and np.array_equal(sizes_bytes, self._measured_for):
-            return describe(graph, costs, plan, budget_bytes)
-        shares = {at: sizes_bytes[n] / max(1, self._room_bytes[n]) for at, n in self.links.numbers.items()}
-        for operator in graph.operators:  # a storage that a rewrite added is like the one that its node writes
-            for at in {graph.values[value] for value in operator.makes} - shares.keys():
-                number = self.nodes[self.links.position(operator)].writes[0]
-                shares[at] = sizes_bytes[number] / max(1, self._room_bytes[number])
+        if self._planned.measured and np.array_equal(sizes_bytes, self._sizes_bytes):
+            return describe(graph, costs, plan, budget_bytes, has_run=True)
+        own = {at: n for at, n in self.links.numbers.items() if self._room_bytes[n] < _UNLIMITED}
+        shares = {at: sizes_bytes[n] / max(1, self._room_bytes[n]) for at, n in own.items()}
+        usual = float(np.median([share for share in shares.values() if 0 < share < 1] or [1]))
+        shares |= {at: usual for at, storage in enumerate(graph.storages) if storage.added}
 
         def resized(roomy: Graph) -> Graph:
             sizes = [round(storage.size_bytes * shares.get(at, 1)) for at, storage in enumerate(roomy.storages)]
@@ -92,14 +97,18 @@ class Program:
             )
 
         graph, eager_peak_bytes = resized(graph), eager_plan(resized(eager_graph), eager_costs).eager_peak_bytes
-        own = replace(
+        if graph.tiling:  # its figure is that of the call that was planned
+            made = [n for at, n in self.links.numbers.items() if at not in graph.held_storages]
+            growth = sizes_bytes[made].sum() / max(1, self._sizes_bytes[made].sum())
+            eager_peak_bytes = round(graph.resident_bytes + growth * (eager_peak_bytes - graph.resident_bytes))
+        actual = replace(
             with_instructions(graph, costs, plan, plan.instructions),
             eager_peak_bytes=eager_peak_bytes,
             arena_peak_bytes=plan.arena_peak_bytes,
             order_bound_bytes=0,
         )
         estimated = replace(costs, operators=tuple(replace(cost, measured=False) for cost in costs.operators))
-        return describe(graph, estimated, own, budget_bytes)
+        return describe(graph, estimated, actual, budget_bytes, has_run=True)
 
 
 def _figures_of(planned: Planned) -> Planned:

@@ -1,6 +1,6 @@
 """The programs that a step has, and a guess at which one the present call will need."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from operator import attrgetter
 
 import numpy as np
@@ -25,10 +25,17 @@ class Programs:
         self._successors: dict[tuple[Hashable, int], Hashable] = {}
         self._longest = 0
 
-    def find(self, ending: Hashable, sizes_bytes: np.ndarray) -> Program | None:
-        """The fastest that suits."""
+    def find(self, ending: Hashable, sizes_bytes: np.ndarray, admits: Callable[[Program], bool]) -> Program | None:
+        """The fastest that suits, and whose tiles do."""
         own = (program for program, each in self._endings.items() if each == ending and program.suits(sizes_bytes))
-        return min(own, key=attrgetter("overhead", "promise_bytes"), default=None)
+        return next(filter(admits, sorted(own, key=attrgetter("overhead", "promise_bytes"))), None)
+
+    @property
+    def needs_trials(self) -> bool:
+        return any(program.tiles and program.tiles.exact for program in self._endings)
+
+    def knows(self, ending: Hashable) -> bool:
+        return ending in self._endings.values()
 
     def ends_as(self, program: Program, ending: Hashable) -> bool:
         return self._endings.get(program) == ending
@@ -49,12 +56,12 @@ class Programs:
         if len(self._successors) > 4 * MAX_PROGRAMS:
             self._successors.clear()
 
-    def likeliest(self, node: Node, sizes_bytes: np.ndarray) -> Program | None:
+    def likeliest(self, node: Node, sizes_bytes: np.ndarray, admits: Callable[[Program], bool]) -> Program | None:
         """What came after the same streak before, as every fourth call of an accumulation does; or else the latest."""
         endings = [ending for program, ending in reversed(self._endings.items()) if program.passes_through(node)]
         if (expected := self._successors.get(self._streak)) in endings:
             endings.insert(0, expected)
-        return next(filter(None, (self.find(ending, sizes_bytes) for ending in dict.fromkeys(endings))), None)
+        return next(filter(None, (self.find(ending, sizes_bytes, admits) for ending in dict.fromkeys(endings))), None)
 
     def trim(self) -> bool:
         """Between calls. The planner still has its schedules, so a path that comes back needs no solver."""

@@ -13,7 +13,7 @@ import torch
 
 from lowtide import private
 from lowtide.ir import batch_norm, kernels
-from lowtide.ir.calls import Constant, Layout
+from lowtide.ir.calls import Constant, Derived, Layout
 from lowtide.ir.tensors import GENERATOR, find_operator, flat, layout_of, real, start_bytes_of, tensor_in
 from lowtide.runtime import instructions as to
 from lowtide.runtime.bindings import quickest
@@ -191,6 +191,8 @@ class _Writer:
             return self._view(item)
         if isinstance(item, to.Coefficient):
             return f"numbers[{item.position}][{item.slot}]"
+        if isinstance(item, to.Size) and isinstance(item.slot, Derived):
+            return self._derived(item.slot, item.position)
         if isinstance(item, to.Size):
             return f"sizes[{item.position}].extents[{item.slot}]"
         if isinstance(item, tuple):
@@ -199,19 +201,25 @@ class _Writer:
             return "generator" if item.kind == "generator" else self._constant(real(item, repr), _word(item))
         return repr(item) if item is None or isinstance(item, int | str) else self._constant(item, "number")
 
+    def _derived(self, slot: Derived, position: int) -> str:
+        return f"{self._constant(slot, 'part')}.of(sizes[{position}].layouts)"
+
     def _layout(self, view: to.Sized) -> str:
-        if view.slot < 0:
+        if view.slot == -1:
             return self._constant(view.layout, "layout")
-        return f"sizes[{view.position}].layouts[{view.slot}]._replace(dtype={view.layout.dtype!r})"
+        own = f"sizes[{view.position}].layouts[{view.slot}]"
+        own = self._derived(view.slot, view.position) if isinstance(view.slot, Derived) else own
+        return f"{own}._replace(dtype={view.layout.dtype!r})"
 
     def _view(self, operand: to.Operand) -> str:
         """Which of these cases holds is part of a path, so it is the same for all sizes."""
         variable, base, view = operand.variable, operand.base, operand.view
-        if (layout := view.layout) == base:
+        if (layout := view.layout) == base and not isinstance(view.slot, Derived):
             return variable
         if (layout.dtype, layout.conj, layout.neg) != (base.dtype, base.conj, base.neg):
             return f"view_of({variable}, {self._layout(view)}{f', start_of({variable})' * operand.from_outside})"
-        place = repr(layout[:3]) if view.slot < 0 else f"sizes[{view.position}].views[{view.slot}]"
+        place = repr(layout[:3]) if view.slot == -1 else f"sizes[{view.position}].views[{view.slot}]"
+        place = f"{self._derived(view.slot, view.position)}[:3]" if isinstance(view.slot, Derived) else place
         return f"shifted({variable}, *{place})" if operand.from_outside else f"{variable}.as_strided(*{place})"
 
 

@@ -33,7 +33,7 @@ def optimize(
             eager's time, or None for the lowest peak that costs no extra work.
         spill: also allow moving tensors to disk, or from a GPU to the host, within a step.
         timeout: seconds for the solvers.
-        exact: False would allow rewrites that round differently. There are none yet, so results are eager's either way.
+        exact: False also allows tiles that round differently, such as a weight's gradient as a sum over tiles.
         static: you vouch that `fn` does the same work whenever its tensors' layouts and its plain arguments are the
             same. Its Python then runs only until a plan exists, and it may not read a tensor's value.
 

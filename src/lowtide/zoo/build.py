@@ -20,6 +20,7 @@ from lowtide.core.errors import InputError, LowtideError, unknown
 from lowtide.core.extras import require
 from lowtide.device.find import require_device
 from lowtide.zoo import huggingface
+from lowtide.zoo.adapters import add_adapters
 from lowtide.zoo.spec import OPTIMIZERS, Case, ModelSpec
 from lowtide.zoo.weightless import Made, on_meta, without_data
 
@@ -80,7 +81,7 @@ def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"{spec.name} has no parameter to train; choose the mode eval")
     kind, options = OPTIMIZERS[case.optimizer]
-    optimizer = getattr(torch.optim, kind)(model.parameters(), **options)
+    optimizer = getattr(torch.optim, kind)([p for p in model.parameters() if p.requires_grad], **options)
 
     def train(*args: Any, **kwargs: Any) -> torch.Tensor:
         with torch.autocast(device.type, **autocast):
@@ -122,7 +123,10 @@ def _make(spec: ModelSpec, case: Case, dtype: torch.dtype) -> Made:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if spec.transformers:
-            return huggingface.make(spec, batch_size, seq_len, dtype)
+            model, inputs = huggingface.make(spec, batch_size, seq_len, dtype)
+            return add_adapters(model, case.lora) if case.lora else model, inputs
+        if case.lora:
+            raise InputError(f"--lora is for Hugging Face models, and {spec.name} is not one")
         model, inputs = (_torchvision(spec), None) if spec.torchvision else _factory(spec, batch_size, seq_len)
         if inputs is None:
             inputs = tuple(torch.randn(shape) for shape in spec.shapes(batch_size, seq_len))

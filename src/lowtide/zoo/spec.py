@@ -41,6 +41,7 @@ class Case:
     autocast: str | None = None
     device: str = "cpu"
     ranks: int = 1
+    lora: int | None = None
 
     def __post_init__(self) -> None:
         choices = {"mode": MODES, "optimizer": tuple(OPTIMIZERS), "dtype": DTYPES, "device": DEVICES}
@@ -49,6 +50,8 @@ class Case:
                 raise unknown(name, getattr(self, name), valid)
         _require_count("the batch size", self.batch_size)
         _require_count("the number of ranks", self.ranks)
+        if self.lora is not None:
+            _require_count("the rank of the adapters", self.lora)
         if self.seq_len is not None:
             _require_count("the sequence length", self.seq_len)
 

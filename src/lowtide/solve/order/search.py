@@ -7,7 +7,7 @@ import numpy as np
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan, Solve
-from lowtide.core.simulate import eager_blocks, live_bytes, run_instructions
+from lowtide.core.simulate import eager_peak_bytes, run_instructions
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order.anneal import anneal
@@ -33,7 +33,7 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
     """
     started_s = clock_s()
     count = len(graph.operators)
-    eager_peak_bytes = max(live_bytes(eager_blocks(graph, costs), count))
+    eager_bytes = eager_peak_bytes(graph, costs)
     problem = build(graph, costs)
     schedule = schedule_of(problem, np.arange(count))
     first_bytes = peak_bytes(problem, schedule)
@@ -46,7 +46,7 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
     instructions = run_instructions(costs, schedule.order.tolist())
     solve = Solve("order", method, found_bytes, bound_bytes, "every order", clock_s() - started_s)
     time_s = costs.total_s
-    return Plan(graph.digest, instructions, eager_peak_bytes, found_bytes, time_s, time_s, bound_bytes, solves=(solve,))
+    return Plan(graph.digest, instructions, eager_bytes, found_bytes, time_s, time_s, bound_bytes, solves=(solve,))
 
 
 def _search(problem: Problem, schedule: Schedule, limits: Limits) -> int:

@@ -1,0 +1,240 @@
+"""Runs an operator whole and in parts on made-up data, to see whether the library gives the same bits both ways.
+
+The whole one is what does not fit. So on the CPU a large product is tried on a sample of its rows: the rest of its
+operands are pages that were never touched, and the rest of its result is handed back while the library writes it.
+"""
+
+import math
+import mmap
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+from lowtide import private
+from lowtide.core.progress import working
+from lowtide.device.find import require_device
+from lowtide.ir import kernels, scratch, switches
+from lowtide.ir.calls import KernelCall, Layout, Part, Trial, cost_key, views
+from lowtide.ir.tensors import arguments, find_operator, tensor_in, tensors_in
+from lowtide.measure.profile import undisturbed
+
+_PRODUCTS = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
+_MAX_KNOWN = 20_000
+_SAMPLE_BYTES, _RUNS, _RUN = 2**23, 6, 256
+_WORKSPACE_SHARE = 2
+"""Any other kernel is taken to need this many times its tensors."""
+_known: dict[object, bool] = {}
+
+
+def same_bits(trial: Trial, room_bytes: float) -> bool | None:
+    """None if the trial would need more memory than this."""
+    if (found := seen(trial)) is not None:
+        return found
+    on_cpu = scratch.device_of(trial.call).type == "cpu"
+    sampled = trial.target in _PRODUCTS and len(trial.parts) > 1
+    layouts = [view.layout for view in views(trial.call)]
+    needed_bytes = sum(_touched_bytes(layout) if on_cpu else layout.span_bytes for layout in layouts)
+    if not (sampled and on_cpu) and needed_bytes * (1.2 if sampled else _WORKSPACE_SHARE) > room_bytes:
+        return None
+    with working("checking that tiles keep the bits"), undisturbed(None), torch.no_grad():
+        device = require_device(str(scratch.device_of(trial.call)))
+        if arena := device.arena():
+            arena.release()
+        with switches.switched(switches.current(), trial.call.switches):
+            found = (_Product if sampled else _Run)(trial, room_bytes).agrees()
+        device.trim()
+    if len(_known) > _MAX_KNOWN:
+        _known.clear()
+    return _known.setdefault(_key(trial), found)
+
+
+def seen(trial: Trial) -> bool | None:
+    """The answer, if this process has it already."""
+    return _known.get(_key(trial))
+
+
+def _key(trial: Trial) -> object:
+    calls = (trial.call, *(part.call for part in _chosen(trial.parts)))
+    kinds = [(cost_key(trial.target, call), [view.layout.start_bytes % 256 for view in views(call)]) for call in calls]
+    return hash(repr((kinds, scratch.device_of(trial.call), switches.current())))
+
+
+def _chosen(parts: Sequence[Part]) -> list[Part]:
+    """The first, the last, and one of each other size."""
+    by_size = {tuple(layout.shape for layout in part.sources): at for at, part in enumerate(parts[:-1])}
+    places = {0, len(parts) // 2, len(parts) - 1, *by_size.values()}
+    return [parts[at] for at in sorted(places)]
+
+
+def _touched_bytes(layout: Layout) -> int:
+    rows = math.prod(size for size, step in zip(layout.shape, layout.stride, strict=True) if step != 1)
+    return min(layout.span_bytes, math.prod(layout.shape) * layout.item_bytes + rows * mmap.PAGESIZE)
+
+
+class _Run:
+    """Every element of every operand is random."""
+
+    def __init__(self, trial: Trial, room_bytes: float) -> None:
+        self._trial, self._generator = trial, torch.Generator().manual_seed(0)
+        self._written_bytes = max(2 * _SAMPLE_BYTES, room_bytes / 3)
+        """How much of a result may be in memory before it is handed back."""
+        self._pages: list[mmap.mmap] = []
+        self._layouts = [view.layout for view in views(trial.call)]
+        self._operand_count = len(scratch.operands(trial.call))
+
+    def _zeros(self, layout: Layout) -> torch.Tensor:
+        """It has the alignment that it has in the step."""
+        layout = layout._replace(offset=layout.start_bytes % 256 // layout.item_bytes)
+        size_bytes = max(1, layout.start_bytes + layout.span_bytes)
+        if layout.device != "cpu":
+            return tensor_in(
+                private.storage_of(torch.zeros(size_bytes, dtype=torch.uint8, device=layout.device)), layout
+            )
+        self._pages.append(pages := mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE))
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+        return tensor_in(private.storage_of(torch.frombuffer(pages, dtype=torch.uint8)), layout)
+
+    def _launch(
+        self, call: KernelCall, operands: Sequence[torch.Tensor], out: torch.Tensor | None = None
+    ) -> list[torch.Tensor]:
+        each = iter(operands)
+        args, kwargs = arguments(call, lambda _: next(each))
+        if out is not None:
+            return [find_operator(_PRODUCTS[self._trial.target])(*args, **kwargs, out=out)]
+        results = (kernel := find_operator(self._trial.target))(*args, **kwargs)
+        if kernels.written_names(kernel):
+            return tensors_in(results)
+        returned = results if isinstance(results, tuple) else (results,)
+        return [tensor for tensor, view in zip(returned, call.results, strict=True) if view]
+
+    def _slice(self, tensor: torch.Tensor, at: int, part: Part) -> torch.Tensor:
+        shape, stride, offset, *_ = part.sources[at]
+        return tensor.as_strided(shape, stride, tensor.storage_offset() + offset - self._layouts[at].offset)
+
+    def _operands(self) -> list[torch.Tensor]:
+        found = [self._zeros(layout) for layout in self._layouts[: self._operand_count]]
+        for tensor in found:
+            if tensor.is_floating_point():
+                _distinct(tensor).normal_(generator=torch.Generator(tensor.device).manual_seed(tensor.numel()))
+        return found
+
+    def agrees(self) -> bool:
+        expected = self._launch(self._trial.call, self._operands())
+        operands = self._operands()  # the kernel may have written to them
+        for part in _chosen(self._trial.parts):
+            own = [self._zeros(view.layout) for view in scratch.operands(part.call)]
+            for at, (tensor, whole) in enumerate(zip(own, operands, strict=True)):
+                _distinct(tensor).copy_(_distinct(self._slice(whole, at, part)))
+            places = range(self._operand_count, len(self._layouts))
+            wanted = [self._slice(each, at, part) for at, each in zip(places, expected, strict=False)] or expected
+            if not all(map(torch.equal, self._launch(part.call, own), wanted)):
+                return False
+        return True
+
+
+class _Product(_Run):
+    """The terms of each sum cancel in pairs. What is left is rounding alone, which any other order changes, even after
+    it is rounded to 16 bits."""
+
+    def agrees(self) -> bool:
+        trial, draw, result = self._trial, random.Random(0), self._layouts[-1]
+        parts, row_bytes = _chosen(trial.parts), result.shape[-1] * result.item_bytes
+        count = max(4, min(32, _SAMPLE_BYTES // row_bytes // len(parts)))
+        samples = [_rows(part.sources[-1], result, count, draw) for part in parts]
+        inner, columns = _runs(self._layouts[-2].shape[-2], draw), _runs(result.shape[-1], draw)
+        half = len(inner) // 2
+        pairs = torch.randperm(len(inner), generator=self._generator)
+        right = torch.randn(len(inner), len(columns), generator=self._generator)
+        right[pairs[half : 2 * half]] = right[pairs[:half]]
+        rows = torch.randn(count, len(inner), generator=self._generator)
+        rows *= torch.logspace(-2, 2, len(inner))[pairs]  # so that 16-bit terms need rounding too
+        rows[:, pairs[half : 2 * half]] = -rows[:, pairs[:half]]
+        rows[:, pairs[2 * half :]] = 0
+
+        def operands(call: KernelCall, places: Sequence[tuple[tuple[int, ...], int]]) -> list[torch.Tensor]:
+            *others, a, b = [self._zeros(view.layout) for view in scratch.operands(call)]
+            for matrix in {place[:-1] for place, _ in places}:
+                b[matrix][inner[:, None].to(b.device), columns.to(b.device)] = right.to(b)
+            for place, number in places:
+                a[place][inner.to(a.device)] = rows[number].to(a)
+            return [*others, a, b]
+
+        everywhere = [(whole, number) for sample in samples for number, (whole, _) in enumerate(sample)]
+        given = operands(trial.call, everywhere)
+        out = self._zeros(result)
+        with self._keeping_only(out, [place for place, _ in everywhere]):
+            self._launch(trial.call, given, out)
+        expected = {place: out[place][columns.to(out.device)] for place, _ in everywhere}
+        del given, out
+        for part, sample in zip(parts, samples, strict=True):
+            self._pages.clear()
+            given = operands(part.call, [(own, number) for number, (_, own) in enumerate(sample)])
+            out = self._zeros(list(views(part.call))[-1].layout)
+            with self._keeping_only(out, [own for _, own in sample]):
+                self._launch(part.call, given, out)
+            if not all(torch.equal(out[own][columns.to(out.device)], expected[whole]) for whole, own in sample):
+                return False
+            del given, out
+        return True
+
+    @contextmanager
+    def _keeping_only(self, out: torch.Tensor, places: Sequence[tuple[int, ...]]) -> Iterator[None]:
+        """`out` is the latest of `_zeros`."""
+        if not out.is_cpu or out.nbytes <= self._written_bytes:
+            yield
+            return
+        pages, page, ended = self._pages[-1], mmap.PAGESIZE, threading.Event()
+        starts = sorted(int(out[place].storage_offset()) * out.element_size() for place in places)
+        row_bytes = out.shape[-1] * out.element_size()
+        edges = [
+            (-(-(a + row_bytes) // page) * page, b // page * page)
+            for a, b in pairwise([-row_bytes, *starts, len(pages)])
+        ]
+
+        most_bytes = _resident_bytes() + self._written_bytes
+
+        def hand_back() -> None:
+            while not ended.wait(0.001):
+                for start, stop in edges if _resident_bytes() > most_bytes else ():
+                    if start < stop:
+                        pages.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+        (helper := threading.Thread(target=hand_back, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            helper.join()
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def _distinct(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the repeats of a broadcast."""
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
+def _runs(size: int, draw: random.Random) -> torch.Tensor:
+    """Indices in a few runs, at both ends and all over."""
+    last = max(0, size - _RUN)
+    starts = [0, last, *(draw.randint(at * last // _RUNS, (at + 1) * last // _RUNS) for at in range(_RUNS))]
+    return torch.tensor(sorted({at for start in starts for at in range(start, min(size, start + _RUN))}))
+
+
+def _rows(
+    part: Layout, whole: Layout, count: int, draw: random.Random
+) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Some rows of a part of a product's result, its first and last among them: each in the whole, and in the part."""
+    corner = [(part.offset // step) % size for size, step in zip(whole.shape[:-1], whole.stride, strict=False)]
+    *batch, rows = part.shape[:-1]
+    matrices = [(0,), (batch[0] - 1,)] if batch else [()]
+    places = [(*matrices[0], 0), (*matrices[-1], rows - 1)]
+    places += [(*draw.choice(matrices), draw.randrange(rows)) for _ in range(count - 2)]
+    return [(tuple(a + b for a, b in zip(corner, own, strict=True)), own) for own in dict.fromkeys(places)]

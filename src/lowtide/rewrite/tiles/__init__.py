@@ -1,0 +1,77 @@
+"""Cuts chains of large operators into tiles, which the solvers then order, recompute and spill like any operator.
+
+`find_tiling` chooses the cuts, and `tiled` makes them. A `Tiling` names operators and dimensions and no sizes, so it
+can serve other batches too, wherever `holds` says so.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lowtide.core.costs import estimate
+from lowtide.core.graph import Cut, Graph, Narrowing, Operator, Tiling
+from lowtide.core.simulate import eager_peak_bytes
+from lowtide.rewrite.overwrites import allow_overwrites
+from lowtide.rewrite.tiles import buffers, losses
+from lowtide.rewrite.tiles.emit import cut_up
+from lowtide.rewrite.tiles.exactness import Tester, keeps_bits
+from lowtide.rewrite.tiles.members import members_of
+from lowtide.rewrite.tiles.search import Finder
+
+Links = tuple[tuple[bool, ...], ...]
+"""For each operator of a cut, which of its tensors are in tiles."""
+
+
+def find_tiling(graph: Graph, tile_bytes: int, tester: Tester | None, least_bytes: int = 0) -> Tiling | None:
+    """Tiles of about this size, for tensors of twice that and of `least_bytes`. None if nothing can be cut.
+
+    With no `tester` they may round differently.
+    """
+    narrowings = tuple(buffers.find_narrowings(graph, 2 * tile_bytes, tester))
+    taken = {name for each in narrowings for name in each.operators}
+    split = losses.split_losses(graph, lambda loss: graph.sizes_bytes[loss.reads[0]] > tile_bytes)
+    cuts = tuple(Finder(split, tile_bytes, tester, taken).cuts(max(least_bytes, 2 * tile_bytes)))
+    return Tiling(cuts, narrowings, exact=tester is not None) if cuts or narrowings else None
+
+
+def operators_of(graph: Graph, tiling: Tiling) -> list[tuple[Cut | Narrowing, list[Operator]]]:
+    """Each of its parts, with the whole operators that it replaces."""
+    by_name = {operator.name: operator for operator in _prepared(graph, tiling).operators}
+    parts: list[Cut | Narrowing] = [*tiling.cuts, *tiling.narrowings]
+    return [(part, [by_name[name] for name in part.operators]) for part in parts]
+
+
+def links_of(part: Cut | Narrowing, operators: Sequence[Operator], tester: Tester | None) -> Links | None:
+    """None if these sizes do not allow this part, or would change the bits. `operators` may be its first few.
+
+    Sizes that give equal links give tiled graphs of one structure.
+    """
+    if isinstance(part, Narrowing):
+        return () if buffers.holds(part, operators, tester) else None
+    members = members_of(part, operators)
+    if members is None or any(member.operator.writes and not member.in_tiles[0] for member in members):
+        return None
+    if tester and not all(keeps_bits(member, part, tester) for member in members):
+        return None
+    return tuple(member.in_tiles for member in members)
+
+
+def holds(graph: Graph, tiling: Tiling, tester: Tester | None) -> bool:
+    """For a graph with the structure of the one that it was found for."""
+    try:
+        parts = operators_of(graph, tiling)
+    except KeyError:  # a file's tiling may name anything
+        return False
+    return all(operators and links_of(part, operators, tester) is not None for part, operators in parts)
+
+
+def tiled(graph: Graph, tiling: Tiling) -> Graph:
+    peak_bytes, graph = eager_peak_bytes(graph, estimate(graph)), _prepared(graph, tiling)
+    by_name = {operator.name: operator for operator in graph.operators}
+    cuts = [(cut, members_of(cut, [by_name[name] for name in cut.operators]) or []) for cut in tiling.cuts]
+    graph = allow_overwrites(cut_up(buffers.narrow(graph, tiling.narrowings), cuts))
+    return replace(graph, tiling=replace(tiling, eager_peak_bytes=peak_bytes))
+
+
+def _prepared(graph: Graph, tiling: Tiling) -> Graph:
+    names = {name for cut in tiling.cuts for name in cut.operators}
+    return losses.split_losses(graph, lambda loss: f"{loss.name}{losses.ROWS}" in names)

@@ -1,0 +1,67 @@
+"""Whether a program's tiles suit the sizes of the present call: they must be possible, exact, and within their room."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lowtide.capture.builder import Links, origin
+from lowtide.capture.sizes import Sizes
+from lowtide.core.graph import Cut, Graph, Narrowing, Operator
+from lowtide.ir.calls import KernelCall, Layout, View, layout_at, with_views
+from lowtide.rewrite import tiles
+from lowtide.rewrite.tiles.exactness import Tester
+
+_MAX_KNOWN = 256
+
+
+class TileGuard:
+    def __init__(self, whole: Graph, tiled: Graph, links: Links) -> None:
+        """`whole` has the sizes of the call that was planned, and `tiled` those that the plan has room for."""
+        parts = tiles.operators_of(whole, tiled.tiling) if tiled.tiling else []
+        rooms: dict[str, list[tuple[View, int]]] = {}
+        for operator in tiled.operators if parts else ():
+            for view in operator.call.results if isinstance(operator.call, KernelCall) else ():
+                if view and tiled.storages[tiled.values[view.value]].added:
+                    rooms.setdefault(origin(operator), []).append((view, tiled.sizes_bytes[view.value]))
+        self._parts = [_Part(part, operators, links, rooms) for part, operators in parts]
+        self.exact = bool(tiled.tiling and tiled.tiling.exact)
+
+    def admits(self, sizes: Sequence[Sizes], tester: Tester) -> bool:
+        """`sizes` may be those of a call that has not ended."""
+        return all(part.admits(sizes, tester if self.exact else None) for part in self._parts)
+
+
+class _Part:
+    def __init__(
+        self, part: Cut | Narrowing, operators: list[Operator], links: Links, rooms: dict[str, list[tuple[View, int]]]
+    ) -> None:
+        self._part, self._operators, self._positions = part, operators, list(map(links.position, operators))
+        self._rooms = [rooms.get(origin(operator), []) for operator in operators]
+        self._links = tiles.links_of(part, operators, None) or ()
+        self._admitted: set[tuple[Sizes, ...]] = set()
+
+    def admits(self, sizes: Sequence[Sizes], tester: Tester | None) -> bool:
+        own = tuple([sizes[at] for at in self._positions if at < len(sizes)])
+        if not own or own in self._admitted:
+            return True
+        operators = [_resized(operator, each) for operator, each in zip(self._operators, own, strict=False)]
+        if tiles.links_of(self._part, operators, None) != self._links[: len(own)]:
+            return False
+        pairs = ((each, room) for each, rooms in zip(own, self._rooms, strict=False) for room in rooms)
+        if any(_layout(view, each).span_bytes > room_bytes for each, (view, room_bytes) in pairs):
+            return False
+        if tester and tiles.links_of(self._part, operators, tester) is None:
+            return False
+        if len(self._admitted) > _MAX_KNOWN:
+            self._admitted.clear()
+        self._admitted.add(own)
+        return True
+
+
+def _layout(view: View, sizes: Sizes) -> Layout:
+    return layout_at(view.slot, sizes.layouts)._replace(dtype=view.layout.dtype)
+
+
+def _resized(operator: Operator, sizes: Sizes) -> Operator:
+    assert isinstance(operator.call, KernelCall)
+    call = with_views(operator.call, lambda view: view._replace(layout=_layout(view, sizes)), sizes.extents)
+    return replace(operator, call=call)
