@@ -83,6 +83,8 @@ model_files:
   googlenet: stages/__init__.py
   gpt2: stages/__init__.py
   inception: stages/__init__.py
+  llama-3_1-8b: stages/__init__.py
+  llama-3_2-1b: stages/__init__.py
   llama: stages/__init__.py
   mnasnet: stages/__init__.py
   mobilenet: stages/__init__.py
@@ -95,6 +97,7 @@ model_files:
   opt-350m: stages/__init__.py
   opt-66b: stages/__init__.py
   opt-6_7b: stages/__init__.py
+  qwen3-0_6b: stages/__init__.py
   raft: stages/__init__.py
   resnet101: stages/__init__.py
   resnet152: stages/__init__.py
@@ -113,7 +116,7 @@ model_files:
   xlmr: stages/__init__.py
 compared:
   resnet18: stages/__init__.py
-conf_digest: sha256-324d3b0fe8277d1d
+conf_digest: sha256-5000d5c406bd443b
 models:
   alexnet:
     torchvision: alexnet
@@ -187,6 +190,37 @@ models:
       - 299
       - 299
     min_train_batch: 2
+  llama-3_1-8b:
+    aliases:
+    - llama-3.1-8b
+    - Llama-3.1-8B
+    transformers: llama
+    head: causal_lm
+    seq_len: 2048
+    options:
+      vocab_size: 128256
+      hidden_size: 4096
+      num_hidden_layers: 32
+      num_attention_heads: 32
+      num_key_value_heads: 8
+      intermediate_size: 14336
+      max_position_embeddings: 131072
+  llama-3_2-1b:
+    aliases:
+    - llama-3.2-1b
+    - Llama-3.2-1B
+    transformers: llama
+    head: causal_lm
+    seq_len: 2048
+    options:
+      vocab_size: 128256
+      hidden_size: 2048
+      num_hidden_layers: 16
+      num_attention_heads: 32
+      num_key_value_heads: 8
+      intermediate_size: 8192
+      max_position_embeddings: 131072
+      tie_word_embeddings: true
   llama:
     transformers: llama
     head: causal_lm
@@ -303,6 +337,23 @@ models:
       num_attention_heads: 32
       ffn_dim: 16384
       max_position_embeddings: 2048
+  qwen3-0_6b:
+    aliases:
+    - qwen3-0.6b
+    - Qwen3-0.6B
+    transformers: qwen3
+    head: causal_lm
+    seq_len: 2048
+    options:
+      vocab_size: 151936
+      hidden_size: 1024
+      num_hidden_layers: 28
+      num_attention_heads: 16
+      num_key_value_heads: 8
+      head_dim: 128
+      intermediate_size: 3072
+      max_position_embeddings: 40960
+      tie_word_embeddings: true
   raft:
     torchvision: raft_small
     inputs:

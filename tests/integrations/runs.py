@@ -97,7 +97,8 @@ def fitted(attach, module, trainer, **options):
 
 
 def under_ddp():
-    assert_same_run(lambda attach, folder: trained(attach, hugging_face(folder, llama(lora=True), ddp_backend="gloo")))
+    uneven = {"ddp_backend": "gloo", "gradient_accumulation_steps": 3}  # each epoch ends with a single batch
+    assert_same_run(lambda attach, folder: trained(attach, hugging_face(folder, llama(lora=True), **uneven)))
     for kind, options in ((Automatic, {"accumulate_grad_batches": 2}), (Manual, {})):
 
         def run(attach, folder, kind=kind, options=options):

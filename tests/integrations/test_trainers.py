@@ -95,6 +95,13 @@ def test_the_budget_covers_the_optimizer_and_a_second_attach_replaces_it(tmp_pat
     assert not any(map(torch.equal, before[1:3], list(trainer.model.parameters())[1:3]))
 
 
+def test_a_trainer_that_finds_its_batch_size_takes_a_refusal_as_out_of_memory(tmp_path):
+    trainer = hugging_face(str(tmp_path), auto_find_batch_size=True, per_device_train_batch_size=7, max_steps=1)
+    step = lowtide.attach(trainer, budget="1.5MiB", timeout=0.1)
+    trainer.train()
+    assert trainer._train_batch_size < 7 and step.plan.arena_peak_bytes <= 1.5 * 2**20
+
+
 @pytest.mark.parametrize(
     ("change", "name"),
     [

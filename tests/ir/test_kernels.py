@@ -14,13 +14,13 @@ def arguments_for(operator, dtype):
         kind = str(argument.type)
         if kind == "Tensor":
             return torch.rand(37, 531) > 0.5 if argument.name == "mask" else torch.randn(37, 531, dtype=dtype)
-        return dtype if argument.name == "input_dtype" else {"int": 1, "bool": False}.get(kind, 0.75)
+        return dtype if argument.name == "input_dtype" else {"int": 1, "bool": False}.get(kind, 0.7)
 
     needed = [each for each in operator._schema.arguments if not each.has_default_value() or each.name == "min"]
     return [made(each) for each in needed]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("target", WRITERS)
 def test_writing_over_an_input_keeps_the_bits_and_needs_no_copy(target, dtype):
     operator, writer = find_operator(target), find_operator(WRITERS[target])

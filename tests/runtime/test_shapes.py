@@ -51,15 +51,17 @@ def test_a_short_batch_is_not_measured_and_recomputes_only_what_it_must(monkeypa
     assert step.solves == 1
 
 
-def test_a_batch_that_cannot_fit_is_refused_before_it_changes_anything():
+def test_a_batch_that_cannot_fit_is_refused_before_it_is_measured_or_changes_anything(monkeypatch):
     loop = loop_of([300, 300, 20_000])
     step = lowtide.optimize(loop.step, *loop.state, budget=BUDGET_BYTES, timeout=0.2)
     step(*loop.batches[0])
     before = snapshot(loop)
-    with pytest.raises(lowtide.BudgetError):
+    with monkeypatch.context() as patch, pytest.raises(lowtide.BudgetError):
+        patch.setattr("lowtide.planning.planner.profile", None)
         step(*loop.batches[2])
     assert_same(snapshot(loop), before)
     step(*loop.batches[1])
+    assert step.solves == 1
 
 
 def test_memory_does_not_grow_over_a_thousand_lengths(monkeypatch):

@@ -22,6 +22,7 @@ from lowtide.core.graph import Phase
 from lowtide.ir import switches
 from lowtide.ir.calls import UPDATE, Member, UpdateCall, View
 from lowtide.ir.optimizers import code_path, deciding_options, is_separable, options_of, probe_update
+from lowtide.ir.tensors import layout_of
 
 _SCALER_TENSORS = ("grad_scale", "found_inf")
 """What GradScaler leaves on a fused optimizer for the length of its step."""
@@ -162,6 +163,17 @@ class Updates:
         call = UpdateCall(name, members, tensors, switches=switches.changes(segment.switches, switches.current()))
         reads = tuple(dict.fromkeys(view.value for view in used))
         return Node(UPDATE, call, reads, tuple(dict.fromkeys(writes)), has_effects=True, state=tuple(state))
+
+
+def future_state_bytes(optimizers: Sequence[Optimizer]) -> int:
+    """What their first updates will make, as far as that can be told."""
+    total_bytes = 0
+    for optimizer in (each for each in optimizers if is_separable(each) and not state_of(each)):
+        for group in optimizer.param_groups:
+            name, options = type(optimizer).__name__, deciding_options(group)
+            layouts = [layout_of(each)._replace(offset=0) for each in group["params"] if each.requires_grad]
+            total_bytes += sum(sum(probe_update(name, options, layout)[0].values()) for layout in layouts)
+    return total_bytes
 
 
 def _tensor_options(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, torch.Tensor]:

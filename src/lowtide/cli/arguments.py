@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 
-def add_inexact_flag(parser: argparse.ArgumentParser) -> None:
+def add_inexact_flag(parser: Any) -> None:
     parser.add_argument("--inexact", action="store_true", help="also allow tiles that round differently from eager")
 
 

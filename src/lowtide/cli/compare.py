@@ -7,7 +7,7 @@ from typing import Any
 
 from lowtide.analysis.compare import CompareSettings, Method, as_json, choose_methods, compare_case
 from lowtide.analysis.compare.records import KINDS
-from lowtide.cli.arguments import count, seconds
+from lowtide.cli.arguments import add_inexact_flag, count, seconds
 from lowtide.cli.sources import MODEL_HELP, add_model_flags, model_settings
 from lowtide.zoo.spec import choose
 
@@ -38,10 +38,11 @@ def register(commands: Any) -> None:
     group.add_argument(
         "--budget",
         action="append",
-        help="bytes (6GiB), a share of eager's peak (50%%), min, none, or checkpoint for that method's peak; "
+        help="bytes (6GiB), a share of eager's peak (50%%), min, none, or checkpoint or chunked for its peak; "
         "repeat it for more rows",
     )
     group.add_argument("--spill", action="store_true", help="allow spills as well as recomputation")
+    add_inexact_flag(group)
     group.add_argument("--timeout", type=seconds, default=30.0, metavar="S", help="for the solvers (default: 30)")
 
     group = parser.add_argument_group("for torch.compile")
@@ -60,7 +61,9 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     compiling = options.backend, options.dynamic, options.activation_memory_budget
-    methods = choose_methods(options.methods, options.budget, options.spill, options.timeout, *compiling)
+    methods = choose_methods(
+        options.methods, options.budget, options.spill, options.timeout, *compiling, not options.inexact
+    )
     settings = CompareSettings(options.steps, options.threads, options.method_timeout, options.snapshots)
     spec, case = choose(options.source, **model_settings(options))
     comparison = compare_case(spec, case, methods, settings, _announce if sys.stderr.isatty() else None)

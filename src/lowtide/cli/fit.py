@@ -5,12 +5,12 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from lowtide.cli.arguments import count, seconds
+from lowtide.cli.arguments import add_inexact_flag, count, seconds
 from lowtide.cli.sources import MODEL_HELP, add_model_flags, model_settings, output_aside
 from lowtide.core.budget import format_bytes
 from lowtide.core.errors import BudgetError
 
-_OPTIONS = ("costs", "max_slowdown", "timeout", "threads")
+_OPTIONS = ("costs", "max_slowdown", "timeout", "threads", "grow")
 
 
 def register(commands: Any) -> None:
@@ -22,7 +22,9 @@ def register(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
     parser.add_argument("--costs", choices=("measure", "estimate"), help="default: measure; estimate runs no kernel")
     parser.add_argument("--threads", type=count, metavar="N", help="for measuring (default: PyTorch's own)")
-    add_model_flags(parser, batch_help=argparse.SUPPRESS)
+    parser.add_argument("--grow", choices=("batch-size", "seq-len"), help="what to make largest (default: batch-size)")
+    add_inexact_flag(parser)
+    add_model_flags(parser, batch_help="with --grow seq-len (default: 1)")
     parser.set_defaults(run=run)
 
 
@@ -31,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
 
     given = {name: getattr(options, name) for name in _OPTIONS if getattr(options, name) is not None}
     with output_aside():
-        found = fit(options.source, options.budget, **given, **model_settings(options))
+        found = fit(options.source, options.budget, exact=not options.inexact, **given, **model_settings(options))
     print(json.dumps(asdict(found)) if options.json else found)
     if found.spill.batch_size is None:
         least_bytes = found.spill.peak_bytes

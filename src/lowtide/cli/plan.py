@@ -93,7 +93,10 @@ def run(options: argparse.Namespace) -> None:
         write_text(options.report, single_page(whole, costs_of.whole, plan, settings, curves, tiles))
     if refusal:
         page = f". {options.report} shows the lowest plan found" * bool(options.report)
-        raise BudgetError(f"{refusal}{page}", refusal.minimum_bytes)
+        from lowtide.planning.tiling import Level, inexact_would_help
+
+        way = ", or pass --inexact" * (not options.inexact and inexact_would_help(whole, Level(graph)))
+        raise BudgetError(f"{refusal}{way}{page}", refusal.minimum_bytes)
     if options.output:
         write_plan(options.output, graph, costs, plan, source.case)
     if options.trace:

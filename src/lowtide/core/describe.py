@@ -76,7 +76,10 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
         assumed = ", if the libraries do; a run tests that first" * (
             tiling.exact and basis == "estimated" and not has_run
         )
-        lines += [f"Tiled: {bits}{assumed}", *_rows(_tiles(graph, tiling))]
+        lines += [
+            f"Tiled, for an estimated {tiling.added_time:.1%} more time: {bits}{assumed}",
+            *_rows(_tiles(graph, tiling)),
+        ]
     if reruns:
         depth = _depth(rerun_s)
         counts, times_s = _grouped(reruns, depth), _grouped(rerun_s, depth)
@@ -112,8 +115,9 @@ def headline(plan: Plan, budget_bytes: int | None, abstract: bool = False) -> li
     budget = "" if budget_bytes is None else f" of a {size(budget_bytes)} budget"
     share = plan.promise_bytes / (plan.eager_peak_bytes or 1)
     eager_time = f"{plan.eager_time_s:.4g}" + ("" if abstract else " s")
+    eager = f"{share:.1%} of eager's" if share <= 1.05 else "with room for more than eager's"
     return [
-        f"Peak: {size(plan.promise_bytes)}{budget}, {share:.1%} of eager's {size(plan.eager_peak_bytes)}",
+        f"Peak: {size(plan.promise_bytes)}{budget}, {eager} {size(plan.eager_peak_bytes)}",
         f"Added time: {plan.overhead:.1%} on top of {eager_time} for running each operator once",
     ]
 

@@ -124,6 +124,12 @@ class Tiling:
     """It keeps eager's bits."""
     eager_peak_bytes: int = 0
     """That of the graph before it was cut, without workspaces."""
+    added_time: float = 0.0
+    """The share of that graph's time that copies and launches add, by the roofline."""
+
+    def recipe(self) -> "Tiling":
+        """Without the figures of one batch."""
+        return Tiling(self.cuts, self.narrowings, self.exact)
 
 
 @dataclass(frozen=True)

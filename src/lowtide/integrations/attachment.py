@@ -21,7 +21,7 @@ class Attachment:
     """What `lowtide.attach` returns."""
 
     def __init__(self, options: Options) -> None:
-        self._planner = Planner(replace(options, static=False))
+        self._planner = Planner(replace(options, static=False, trains=True))
         self._runner: Runner | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +50,7 @@ def runner_for(attachment: Attachment, state: ModulesAndOptimizers) -> Runner:
             _LOG.warning(
                 "lowtide: the model has its own activation checkpointing turned on. That works, but turning it off is "
                 "faster, since lowtide then recomputes only what the budget needs. In a Trainer's arguments, set "
-                "gradient_checkpointing=False."
+                "activation_checkpointing=False, or gradient_checkpointing=False in older versions."
             )
     return runner
 
@@ -72,9 +72,8 @@ def _release_memory(attachment: Attachment) -> None:
 def refuse_any(features: dict[str, object]) -> None:
     """Raise for the first of these that is in use."""
     if used := next((name for name, present in features.items() if present), None):
-        raise CaptureError(
-            f"{used} cannot be planned. Turn it off, and train on one device, or with one process for each under DDP"
-        )
+        way = "" if "compile" in used else ", and train on one device, or with one process for each under DDP"
+        raise CaptureError(f"{used} cannot be planned. Turn it off{way}")
 
 
 def _is_compiled(module: nn.Module) -> bool:

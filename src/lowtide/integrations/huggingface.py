@@ -7,9 +7,11 @@ Its loop is private, so a training step is planned in two parts under one budget
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from lowtide.capture import patches
+from lowtide.core.errors import BudgetError
 from lowtide.integrations.attachment import Attachment, refuse_any, runner_for, unplanned, wrap
 from lowtide.runtime.runner import Runner
 
@@ -40,7 +42,15 @@ def _training_step(
     runner = runner_for(attachment, [model, *others, *optimizers])
     for optimizer in optimizers:
         _plan_next_update(optimizer, runner)
-    return runner.call(real, (model, *args), kwargs)
+    try:
+        return runner.call(real, (model, *args), kwargs)
+    except BudgetError as refusal:
+        if trainer.args.auto_find_batch_size:  # it knows the error by these words
+            raise torch.OutOfMemoryError(f"The budget is out of memory. The cause: {refusal}") from refusal
+        if steps := trainer.state.global_step:
+            done = f"The model has had {steps} updates: go on from a checkpoint, or load it again to start over"
+            refusal.args = f"{str(refusal).rstrip('.')}. {done}", refusal.minimum_bytes
+        raise
 
 
 def _plan_next_update(optimizer: Any, runner: Runner) -> None:

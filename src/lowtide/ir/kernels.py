@@ -55,7 +55,7 @@ _WRITERS = {
     "pow.Tensor_Scalar": "pow.Tensor_Scalar_out",
     "relu.default": "relu_.default",
     "hardswish.default": "hardswish_.default",
-    "mul.Scalar": "mul_.Scalar",
+    "mul.Scalar": "mul.out",  # `mul_.Scalar` first rounds its number to 16 bits
     "div.Scalar": "div_.Scalar",
     "add.Scalar": "add_.Scalar",
     "masked_fill.Scalar": "masked_fill_.Scalar",

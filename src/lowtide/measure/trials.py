@@ -26,6 +26,8 @@ from lowtide.measure.profile import undisturbed
 _PRODUCTS = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
 _MAX_KNOWN = 20_000
 _SAMPLE_BYTES, _RUNS, _RUN = 2**23, 6, 256
+_SMALL_BIAS = 1e-4 / 3
+"""It shows whether a bias is added first or last, and is too small to hide the rounding."""
 _WORKSPACE_SHARE = 2
 """Any other kernel is taken to need this many times its tensors."""
 _known: dict[object, bool] = {}
@@ -39,7 +41,9 @@ def same_bits(trial: Trial, room_bytes: float) -> bool | None:
     sampled = trial.target in _PRODUCTS and len(trial.parts) > 1
     layouts = [view.layout for view in views(trial.call)]
     needed_bytes = sum(_touched_bytes(layout) if on_cpu else layout.span_bytes for layout in layouts)
-    if not (sampled and on_cpu) and needed_bytes * (1.2 if sampled else _WORKSPACE_SHARE) > room_bytes:
+    if not (sampled and on_cpu) and needed_bytes * (1.2 if sampled else _WORKSPACE_SHARE) > max(
+        room_bytes, _SAMPLE_BYTES
+    ):
         return None
     with working("checking that tiles keep the bits"), undisturbed(None), torch.no_grad():
         device = require_device(str(scratch.device_of(trial.call)))
@@ -158,6 +162,8 @@ class _Product(_Run):
 
         def operands(call: KernelCall, places: Sequence[tuple[tuple[int, ...], int]]) -> list[torch.Tensor]:
             *others, a, b = [self._zeros(view.layout) for view in scratch.operands(call)]
+            for bias in others if call.args[0].layout.span_bytes <= row_bytes else ():
+                _distinct(bias).fill_(_SMALL_BIAS)
             for matrix in {place[:-1] for place, _ in places}:
                 b[matrix][inner[:, None].to(b.device), columns.to(b.device)] = right.to(b)
             for place, number in places:

@@ -23,13 +23,13 @@ _MAX_SCHEDULES = 4
 
 def structure_of(graph: Graph) -> str:
     """Equal for graphs of one family. Storages that no operator uses are left out."""
-    outputs, producers = set(graph.outputs), graph.producers
+    outputs, places = set(graph.outputs), {storage: place for place, storage in enumerate(_used(graph))}
     return digest(
         graph.device,
         [
             (
                 cost_key(op.target, op.call, sizes=False),
-                [(producers.get(value, -1), value == op.overwrites, value in outputs) for value in op.reads],
+                [(places[graph.values[v]], graph.producers.get(v), v == op.overwrites, v in outputs) for v in op.reads],
                 [value in outputs for value in op.results],
                 *(op.once, op.random, op.after),
             )

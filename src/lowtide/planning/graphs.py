@@ -1,11 +1,16 @@
 """The one way from a followed step to the graph that is planned, whether it is then run, stored or only studied."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from torch.optim import Optimizer
 
 from lowtide.capture.builder import Links, build_graph
+from lowtide.capture.optimizers import future_state_bytes
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import Segment
-from lowtide.core.graph import Graph
+from lowtide.core.graph import Graph, Role, Storage
+from lowtide.ir.calls import UPDATE
 from lowtide.rewrite import rewrite
 
 
@@ -14,3 +19,14 @@ def graph_of(
 ) -> tuple[Graph, Links]:
     graph, links = build_graph(segment, nodes, kept, name, assumed_gpu)
     return rewrite(graph, links.commits), links
+
+
+def with_future_state(graph: Graph, optimizers: Sequence[Optimizer]) -> Graph:
+    """A graph with no update leaves room for the state that a later call will make, so that a refusal comes first."""
+    if any(operator.target == UPDATE for operator in graph.operators) or not (
+        size_bytes := future_state_bytes(optimizers)
+    ):
+        return graph
+    storages = *graph.storages, Storage(size_bytes, Role.OPTIMIZER_STATE, spillable=False)
+    values, outputs = (*graph.values, len(graph.storages)), (*graph.outputs, len(graph.values))
+    return replace(graph, storages=storages, values=values, outputs=outputs)

@@ -14,6 +14,8 @@ class Options:
     timeout_s: float = 0
     exact: bool = True
     static: bool = False
+    trains: bool = False
+    """Each optimizer is sure to step, so its state counts even in a call that comes before that."""
 
 
 def parse_options(budget: object, spill: bool, timeout: float, exact: bool, static: bool) -> Options:

@@ -39,6 +39,7 @@ from lowtide.planning.tiling import (
     assume_same_bits,
     choose,
     confirmed,
+    inexact_would_help,
     tester_within,
     with_small_operators,
 )
@@ -47,6 +48,7 @@ from lowtide.rewrite.updates import group_updates
 from lowtide.solve import address
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
+from lowtide.solve.remat.floor import peak_floor
 
 _LOG = logging.getLogger("lowtide")
 MAX_MEASUREMENTS = 5000
@@ -120,7 +122,10 @@ class Planner:
 
     @property
     def max_operator_bytes(self) -> float:
-        """A huge operator that is far over the budget is not run for a measurement."""
+        """A huge operator is not run for a measurement. Before any plan has fitted, one over the budget still is, so
+        that a refusal can name a budget that will do."""
+        if self.budget.size_bytes and self._highest_promise_bytes:
+            return self.budget.size_bytes
         return max(2 * (self.budget.size_bytes or math.inf), require_device("cpu").memory_bytes() / 8)
 
     @property
@@ -133,7 +138,7 @@ class Planner:
             solves, entry = self.solves, self._entry(graph)
             known = self._tilings.get(kinship := self._kinship(graph, entry), [])
             planned = self._with_known_schedule(graph, known, part, around) or self._tiled(graph, entry, part, around)
-            tiling = planned.graph.tiling and replace(planned.graph.tiling, eager_peak_bytes=0)
+            tiling = planned.graph.tiling and planned.graph.tiling.recipe()
             _keep(self._tilings, kinship, list(dict.fromkeys([tiling, *known]))[:_MAX_TILINGS])
             self._highest_promise_bytes = max(self._highest_promise_bytes, planned.plan.promise_bytes)
             check(planned.graph, planned.plan, planned.costs)
@@ -187,7 +192,10 @@ class Planner:
             else:
                 entry.save_tile_bytes(budget, exact, level.tile_bytes)
                 return planned
-        raise min(refusals, key=lambda refusal: refusal.minimum_bytes)
+        lowest = min(refusals, key=lambda refusal: refusal.minimum_bytes)
+        if exact and inexact_would_help(whole, chosen[-1]):
+            lowest.args = f"{lowest}, or set exact=False for tiles that round differently", lowest.minimum_bytes
+        raise lowest
 
     def _at_level(self, whole: Graph, level: Level, budget: Budget, part: Part, around: Surroundings) -> Planned:
         graph = confirmed(whole, level, budget.size_bytes)
@@ -244,6 +252,7 @@ class Planner:
         if not found and budget_bytes is None and eager_bytes <= _GROWTH_FOR_A_NEW_SOLVE * family.solved_bytes:
             found = fitter.as_solved()
         if not found and budget_bytes is not None and may_solve:
+            solves = self.solves
             roomy, roomy_costs = family.with_headroom(graph, costs, _HEADROOM_OF_A_SOLVE)
             try:
                 plan = self._schedule(roomy, self._entry(roomy), roomy_costs, self._wanted, Agreement())
@@ -251,6 +260,7 @@ class Planner:
                 plan = cast(Plan, refusal._plan)
             family.note_schedule(plan.instructions, eager_bytes)
             found = fitter.within(budget_bytes)
+            self.solves = solves + bool(found)
         return found and Planned(*found, measured=False)
 
     def plan_for_value(self, graph: Graph, around: Surroundings) -> Planned:
@@ -283,8 +293,8 @@ class Planner:
         key = self._schedule_key(graph, costs, budget)
         if key not in self._schedules:
             solve = partial(self._solved, graph, entry, costs, budget)
-            self.solves += 1
             _keep(self._schedules, key, ranks.once(key, solve, to_json, partial(from_json, Plan)))
+            self.solves += 1
         return self._schedules[key]
 
     def _solved(self, graph: Graph, entry: Entry, costs: Costs, budget: Budget) -> Plan:
@@ -329,6 +339,12 @@ class Planner:
 
     def _profiled(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:
         if (costs := self._profiles.get(entry.key) or entry.costs()) is None:
+            guess = estimate(graph, graph.device.partition(":")[0])
+            if (
+                self._highest_promise_bytes
+                and peak_floor(graph, guess, self._spill).size_bytes > self.max_operator_bytes
+            ):
+                return guess  # it will be refused, and measuring it would break the budget
             known = self._known.setdefault((require_device(graph.device).hardware(), switches.current()), {})
             if len(known) > MAX_MEASUREMENTS:
                 known.clear()
@@ -344,7 +360,7 @@ class Planner:
         device = require_device(graph.device)
         if native := device.arena():
             native.release()
-        limit_bytes = max(2 * (self.budget.size_bytes or math.inf), device.memory_bytes() / 8)
+        limit_bytes = self.max_operator_bytes
         settings = ProfileSettings(
             graph.device, repeats=2, max_operator_s=math.inf, max_operator_bytes=limit_bytes, transfers=self._spill
         )

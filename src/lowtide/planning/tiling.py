@@ -28,11 +28,12 @@ CHOOSING_SHARE = 0.2
 """Of the solvers' time."""
 _STEP = 4
 """Each tile size is this many times smaller than the one before."""
-_LEAST_TILE_BYTES, _LEAST_SHARE_OF_STATE = 2**16, 1 / 64
+_LEAST_TILE_BYTES, _LEAST_SHARE_OF_STATE = 2**16, 1 / 128
 _WORTHWHILE_BYTES, _WORTHWHILE_TIME = 0.04, 0.02
 _MOST_ADDED_OPERATORS = 12_000
 _TENSORS_AT_ONCE = 6
 """About how many of its large tensors a layer's backward needs."""
+_STATE_BESIDE_SPILLS = 0.25
 _ROOMY = 0.25
 """Once the largest operator takes this share of the room that a budget leaves, smaller tiles gain nothing."""
 _UNKNOWN_WORKSPACES = 0.05
@@ -75,15 +76,15 @@ def assume_same_bits(_: Trial) -> bool:
     return True
 
 
-def levels(graph: Graph, exact: bool, spill: bool = False) -> Iterator[Level]:
+def levels(graph: Graph, exact: bool, state_share: float = 1.0) -> Iterator[Level]:
     """The graph itself, and then ever smaller tiles for as long as they lower its largest operator.
 
-    Libraries are assumed to keep the bits.
+    Libraries are assumed to keep the bits. A gain is judged beside `state_share` of the state.
     """
     yield (kept := Level(graph))
     if graph.tiling or any(operator.call is None for operator in graph.operators):
         return
-    state_bytes = graph.resident_bytes // (_STEP if spill else 1)
+    state_bytes = graph.resident_bytes * state_share
     tile_bytes = max((graph.sizes_bytes[v] for op in graph.operators for v in op.makes), default=0)
     misses = 0
     while misses < 2 and (tile_bytes := tile_bytes // _STEP) >= max(
@@ -116,12 +117,17 @@ def choose(
     if budget == Budget() or tile_bytes == 0 or (budget.size_bytes and _fits_as_it_is(whole, budget.size_bytes)):
         return [whole]
     with working("choosing tiles"):
-        found = list(levels(graph, exact, spill))
+        found = list(levels(graph, exact, _STATE_BESIDE_SPILLS if spill else 1.0))
         best = next((level for level in found if level.tile_bytes == tile_bytes or len(found) == 1), None)
         if budget.size_bytes is None:
             return [best or _lowest(found, spill, limits)]
         best = best or _fastest(found, budget.size_bytes, spill, limits)
     return [best] if best is found[-1] else [best, found[-1]]
+
+
+def inexact_would_help(graph: Graph, exact: Level) -> bool:
+    *_, finest = levels(graph, exact=False)
+    return finest.crowded_bytes < exact.crowded_bytes / 2
 
 
 def with_small_operators(graph: Graph, budget_bytes: int | None, exact: bool) -> Graph:
@@ -197,6 +203,6 @@ def confirmed(graph: Graph, level: Level, budget_bytes: int | None) -> Graph:
         return level.graph
     room_bytes = budget_bytes - graph.resident_bytes if budget_bytes else level.crowded_bytes
     tiling = find_tiling(graph, level.tile_bytes, tester_within(room_bytes), level.least_bytes)
-    if tiling == replace(wanted, eager_peak_bytes=0):
+    if tiling == wanted.recipe():
         return level.graph
     return tiled(graph, tiling) if tiling else graph

@@ -33,7 +33,7 @@ from lowtide.distributed.agreement import Agreement
 from lowtide.distributed.replicas import Replicas
 from lowtide.ir import switches
 from lowtide.measure import trials
-from lowtide.planning.graphs import graph_of
+from lowtide.planning.graphs import graph_of, with_future_state
 from lowtide.planning.planner import LayoutSurprise, Part, Planner, Surroundings
 from lowtide.planning.tiling import tester_within
 from lowtide.runtime import history
@@ -227,6 +227,7 @@ class Execution(FollowedCall):
         if not program:
             nodes = segment.node.path()
             graph, links = graph_of(segment, nodes, segment.tracker.alive(), self._name)
+            graph = with_future_state(graph, self.declared.optimizers) if self._planner.options.trains else graph
             agreement = self._agreement if any(node.meaning for node in nodes) else _ALONE
             with switches.switched(segment.switches):
                 planned = self._planner.plan(graph, part, self._surroundings(graph, links, agreement))

@@ -161,7 +161,7 @@ class _Planner:
         verdict = "no plan can fit" if proven else "no plan was found that fits"
         cause = "" if proven else f"None can go below {format_bytes(search.floor.size_bytes)}, as "
         ways = [f"ask for {minimum_bytes} bytes or more"]
-        if self.graph.alignment_bytes is not None:
+        if self.graph.alignment_bytes is not None and self.graph.resident_bytes < budget_bytes:
             ways.append("use a smaller batch")
         if (
             not search.levers.spill

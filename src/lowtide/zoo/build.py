@@ -123,8 +123,8 @@ def _make(spec: ModelSpec, case: Case, dtype: torch.dtype) -> Made:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if spec.transformers:
-            model, inputs = huggingface.make(spec, batch_size, seq_len, dtype)
-            return add_adapters(model, case.lora) if case.lora else model, inputs
+            base, named = huggingface.make(spec, batch_size, seq_len, dtype)
+            return add_adapters(base, case.lora) if case.lora else base, named
         if case.lora:
             raise InputError(f"--lora is for Hugging Face models, and {spec.name} is not one")
         model, inputs = (_torchvision(spec), None) if spec.torchvision else _factory(spec, batch_size, seq_len)

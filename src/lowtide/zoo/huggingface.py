@@ -36,6 +36,16 @@ def make(spec: ModelSpec, batch_size: int, seq_len: int | None, dtype: torch.dty
     return model, _inputs(spec, model, batch_size, seq_len)
 
 
+def longest_sequence(spec: ModelSpec) -> int | None:
+    return _positions(_config(spec))
+
+
+def _positions(config: Any) -> int | None:
+    text = config.get_text_config(decoder=True)
+    longest = getattr(text, "max_position_embeddings", None) or getattr(config, "max_target_positions", None) or 0
+    return longest if longest > 0 else None
+
+
 def _config(spec: ModelSpec) -> Any:
     library, source = require("transformers"), str(spec.transformers)
     if source in library.CONFIG_MAPPING:
@@ -116,9 +126,9 @@ def _inputs(spec: ModelSpec, model: Any, batch_size: int, seq_len: int | None) -
     if not names:
         return inputs
     text = config.get_text_config(decoder=True)
-    longest = getattr(text, "max_position_embeddings", None) or getattr(config, "max_target_positions", None) or 0
-    seq_len = seq_len or min(USUAL_SEQ_LEN, longest if longest > 0 else USUAL_SEQ_LEN)
-    if 0 < longest < seq_len:
+    longest = _positions(config)
+    seq_len = seq_len or min(USUAL_SEQ_LEN, longest or USUAL_SEQ_LEN)
+    if longest and longest < seq_len:
         raise InputError(f"{spec.name} has {longest} positions, too few for a sequence length of {seq_len}")
     has_loss = spec.head not in ("auto", "none") or type(model).__name__.endswith(_LANGUAGE_HEADS)
     return inputs | dict.fromkeys(names + ["labels"] * has_loss, torch.randint(text.vocab_size, (batch_size, seq_len)))

@@ -8,7 +8,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from lowtide.analysis.compare.choice import PEERS_MEMORY, choose_methods
+from lowtide.analysis.compare.choice import PEERS, choose_methods
 from lowtide.analysis.compare.process import Job, run_job
 from lowtide.analysis.compare.records import KINDS, OK, CompareSettings, Comparison, Method, Row, as_csv, as_json
 from lowtide.core.errors import InputError
@@ -41,15 +41,17 @@ def compare(
     threads: int | None = None,
     method_timeout: float = CompareSettings.method_timeout_s,
     snapshots: str | PathLike[str] | None = None,
+    exact: bool = True,
     **settings: Any,
 ) -> Comparison:
     """Run a model's step in several ways, and measure each. Print the result for a table; `.rows` has the figures.
 
     Args:
         source: a model's name, a Hugging Face id or config folder, or `package.module:factory`.
-        methods: some of `eager`, `checkpoint`, `compile` and `lowtide`.
-        budget, spill, timeout: as for `optimize`. A list gives a row for each budget, and `"checkpoint"` stands for
-            the peak that checkpointing measured.
+        methods: some of `eager`, `checkpoint`, `chunked` (with a chunked loss, for language models), `compile` and
+            `lowtide`.
+        budget, spill, timeout, exact: as for `optimize`. A list gives a row for each budget. `"checkpoint"` and
+            `"chunked"` stand for the peak that this method measured.
         backend, dynamic, activation_memory_budget: for `torch.compile`. A list gives a row for each budget.
         steps: how many steady steps are timed.
         threads: PyTorch's own number by default.
@@ -59,7 +61,7 @@ def compare(
 
     A method that fails is a row with its cause.
     """
-    chosen = choose_methods(methods, budget, spill, timeout, backend, dynamic, activation_memory_budget)
+    chosen = choose_methods(methods, budget, spill, timeout, backend, dynamic, activation_memory_budget, exact)
     how = CompareSettings(steps, threads, method_timeout, None if snapshots is None else fspath(snapshots))
     return compare_case(*choose(source, **settings), chosen, how)
 
@@ -79,17 +81,19 @@ def compare_case(
     hardware = ""
     with tempfile.TemporaryDirectory(prefix="lowtide-") as reference:
         for method in methods:
+            if method.kind == "chunked" and not (spec.transformers and case.mode == "train") and len(methods) > 2:
+                continue
             if starting:
                 starting(method)
-            if method.options.get("budget") == PEERS_MEMORY:
-                peer_bytes = next((row.warm_peak_bytes for row in rows if row.method == "checkpoint"), None)
+            if (peer := method.options.get("budget")) in PEERS:
+                peer_bytes = next((row.warm_peak_bytes for row in rows if row.method == peer), None)
                 if not peer_bytes:
                     rows.append(
                         Row(method.kind, method.label, "skipped", "checkpointing gave no peak to use as a budget")
                     )
                     continue
                 method = replace(method, options={**method.options, "budget": peer_bytes})
-            if method.kind == "checkpoint" and case.mode != "train":
+            if method.kind in PEERS and case.mode != "train":
                 rows.append(Row(method.kind, method.label, "skipped", "there is no backward pass to recompute for"))
                 continue
             stem = re.sub(r"[^\w.]+", "-", method.label.replace("%", "percent"))

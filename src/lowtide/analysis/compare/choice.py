@@ -7,8 +7,8 @@ from lowtide.analysis.compare.records import KINDS, Method, is_number
 from lowtide.core.budget import parse_budget
 from lowtide.core.errors import InputError, unknown
 
-PEERS_MEMORY = "checkpoint"
-"""As a budget: the warm peak that checkpointing has just measured."""
+PEERS = ("checkpoint", "chunked")
+"""As a budget, each is the warm peak that this method has just measured."""
 _USUAL_BACKENDS = ("inductor", "aot_eager", "eager")
 
 
@@ -20,25 +20,27 @@ def choose_methods(
     backend: str = "inductor",
     dynamic: bool = False,
     activation_memory_budget: float | Sequence[float] | None = None,
+    exact: bool = True,
 ) -> list[Method]:
     """In the order of `KINDS`. A list of budgets, of either sort, gives a row for each."""
     kinds = [kind.strip() for kind in methods.split(",")] if isinstance(methods, str) else _listed(methods)
     for kind in kinds:
         if kind not in KINDS:
             raise unknown("method", kind, KINDS)
-    for name, value in (("spill", spill), ("dynamic", dynamic)):
+    for name, value in (("spill", spill), ("dynamic", dynamic), ("exact", exact)):
         if not isinstance(value, bool):
             raise InputError(f"{name} is {value!r}; it must be True or False")
     if not is_number(timeout) or timeout < 0:
         raise InputError(f"timeout is {timeout!r}; it must be a number of seconds")
     budgets, shares = _listed(budget), _listed(activation_memory_budget)
-    if PEERS_MEMORY in budgets and "checkpoint" not in kinds:
-        raise InputError(f"the budget {PEERS_MEMORY!r} is what that method measures; add it to the methods")
+    if absent := [peer for peer in PEERS if peer in budgets and peer not in kinds]:
+        raise InputError(f"the budget {absent[0]!r} is what that method measures; add it to the methods")
     rows = [
         Method("eager", "eager"),
         Method("checkpoint", "checkpoint"),
+        Method("chunked", "chunked"),
         *(_compile(backend, dynamic, share) for share in shares),
-        *(_lowtide(each, spill, timeout) for each in budgets),
+        *(_lowtide(each, spill, timeout, exact) for each in budgets),
     ]
     return list({method.label: method for method in rows if method.kind in kinds}.values())
 
@@ -61,10 +63,10 @@ def _compile(backend: str, dynamic: bool, share: float | None) -> Method:
     return Method("compile", label, {"backend": backend, "dynamic": dynamic, "activation_memory_budget": share})
 
 
-def _lowtide(budget: Any, spill: bool, timeout_s: float) -> Method:
+def _lowtide(budget: Any, spill: bool, timeout_s: float, exact: bool) -> Method:
     budget = None if str(budget).lower() == "none" else budget
-    if budget != PEERS_MEMORY:
+    if budget not in PEERS:
         parse_budget(budget)
     budget = None if budget is None else str(budget)
-    label = "lowtide" + (f" {budget}" if budget else "") + " spill" * spill
-    return Method("lowtide", label, {"budget": budget, "spill": spill, "timeout": timeout_s})
+    label = "lowtide" + (f" {budget}" if budget else "") + " spill" * spill + " inexact" * (not exact)
+    return Method("lowtide", label, {"budget": budget, "spill": spill, "timeout": timeout_s, "exact": exact})

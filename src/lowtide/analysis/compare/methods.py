@@ -11,6 +11,7 @@ from torch import nn
 
 from lowtide.analysis.compare import private
 from lowtide.analysis.compare.checkpointing import checkpoint_blocks, update_in_backward
+from lowtide.analysis.compare.chunking import chunk_loss
 from lowtide.analysis.compare.records import Method
 from lowtide.core.budget import format_bytes
 from lowtide.zoo.build import Workload, build
@@ -28,7 +29,12 @@ class Wrapped:
 
 
 def wrap(method: Method, work: Workload) -> Wrapped:
-    make: dict[str, Callable[..., Wrapped]] = {"checkpoint": _checkpointed, "compile": _compiled, "lowtide": _planned}
+    make: dict[str, Callable[..., Wrapped]] = {
+        "checkpoint": _checkpointed,
+        "chunked": _chunked,
+        "compile": _compiled,
+        "lowtide": _planned,
+    }
     return Wrapped(work.step) if method.kind == "eager" else make[method.kind](work, **method.options)
 
 
@@ -39,6 +45,11 @@ def _checkpointed(work: Workload) -> Wrapped:
     update_in_backward(optimizer)
     note = f"Checkpoints {blocks}." if blocks else "Found no blocks to checkpoint; only the optimizer is in backward."
     return Wrapped(work.step, lambda: {"note": note})
+
+
+def _chunked(work: Workload) -> Wrapped:
+    chunk_loss(work.state[0], work.kwargs)
+    return _checkpointed(work)
 
 
 def _compiled(work: Workload, backend: str, dynamic: bool, activation_memory_budget: float | None) -> Wrapped:
@@ -89,6 +100,8 @@ class Toy(nn.Module):
 
 def rehearse(method: Method, case: Case) -> None:
     """Run the method on a toy, so that what it loads once in a process is not charged to the model."""
+    if method.kind == "chunked":
+        method = replace(method, kind="checkpoint")
     if method.kind == "lowtide":
         budget = method.options.get("budget") and "min"
         method = replace(method, options={**method.options, "budget": budget, "timeout": 1})

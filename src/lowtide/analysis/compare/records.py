@@ -10,7 +10,7 @@ from typing import Any
 from lowtide.core.budget import format_bytes
 from lowtide.core.errors import InputError
 
-KINDS = ("eager", "checkpoint", "compile", "lowtide")
+KINDS = ("eager", "checkpoint", "chunked", "compile", "lowtide")
 OK = "ok"
 
 

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from lowtide.analysis.compare.chunking import NoLanguageHead
 from lowtide.analysis.compare.equality import Reference, final_state
 from lowtide.analysis.compare.meters import Meter, meter_for
 from lowtide.analysis.compare.methods import rehearse, wrap
@@ -97,6 +98,8 @@ def failure(error: Exception) -> dict[str, str]:
     cause = text if isinstance(error, LowtideError) else f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in text for words in _NO_MEMORY):
         return {"status": "out of memory", "cause": cause}
+    if isinstance(error, NoLanguageHead):
+        return {"status": "skipped", "cause": cause}
     if "No working C++ compiler" in text:
         cause = f"inductor needs a C++ compiler. Run: {compiler_command()}"
     return {"status": "failed", "cause": cause}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -11,11 +12,13 @@ from lowtide.analysis.fit.search import Fitter
 from lowtide.core.budget import format_bytes, parse_bytes
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.errors import InputError, unknown
-from lowtide.core.graph import Graph
+from lowtide.core.graph import Graph, Tiling
 from lowtide.core.progress import working
 from lowtide.solve.planner import LOWEST_TIME_RATIO
 from lowtide.zoo.spec import Case, ModelSpec, choose
 
+GROWN = ("batch-size", "seq-len")
+_STATE_SHARE = 0.25
 _MAX_BUDGET_BYTES = 2**50
 """The solvers count bytes in 64 bits."""
 _BUDGET_FORMS = "a number of bytes such as 24GiB or 6e9. A share of eager's peak, or 'min', needs a batch size"
@@ -29,9 +32,11 @@ def fit(
     max_slowdown: float = LOWEST_TIME_RATIO,
     timeout: float = 30,
     threads: int | None = None,
+    exact: bool = True,
+    grow: str = "batch-size",
     **settings: Any,
 ) -> Fit:
-    """The largest batch for eager, for reordering, for recomputation and for spills. Each has a checked plan.
+    """The largest batch for eager, and with reordering, tiles, recomputation and spills. Each has a checked plan.
 
     Args:
         source: a model's name, a Hugging Face id or config folder, or `package.module:factory`.
@@ -40,6 +45,8 @@ def fit(
         max_slowdown: how many times as long as eager's a step may take.
         timeout: seconds for the solvers, in all.
         threads: for measuring.
+        exact: False also allows tiles that round differently.
+        grow: "seq-len" finds the longest sequence instead, at `batch_size`.
         settings: of the model, such as `mode`, `seq_len`, `optimizer`, `dtype` and `options`.
 
     A lever that fits no batch has a `batch_size` of None, and the peak that it needs for the smallest.
@@ -52,32 +59,65 @@ def fit(
     for name, given, least in (("the largest slowdown", max_slowdown, 1), ("the timeout", timeout, 0)):
         if isinstance(given, bool) or not isinstance(given, int | float) or not least <= given < math.inf:
             raise InputError(f"{name} is {given!r}; it must be a number, {least} or more")
-    if "batch_size" in settings:
-        raise InputError("the batch size is what `fit` finds; leave it out, or plan that batch with `lowtide plan`")
+    if not isinstance(exact, bool):
+        raise InputError(f"exact is {exact!r}; it must be True or False")
+    if (grown := str(grow).replace("-", "_")) not in ("batch_size", "seq_len"):
+        raise unknown("size to grow", grow, GROWN)
+    if grown in settings:
+        what = "batch size" if grown == "batch_size" else "sequence length"
+        raise InputError(f"the {what} is what `fit` finds; leave it out, or plan that batch with `lowtide plan`")
     spec, case = choose(source, **settings)
-    capturing = _Capturing(spec, case, costs == "measure", threads)
-    batches = Batches(capturing.at, spec.batch_size(case))
-    fitter = Fitter(batches, budget_bytes, max_slowdown, timeout, _has_arena(case))
     with working("searching for the largest step that fits"):
-        return summarise(spec.name, case, fitter)
+        capturing = _Capturing(spec, case, grown, costs == "measure", threads, exact)
+        fitter = Fitter(capturing.batches(None), budget_bytes, max_slowdown, timeout, _has_arena(case))
+        return summarise(spec, case, grown, fitter, fitter.answers(capturing.tiled))
 
 
 class _Capturing:
-    """Captures the model at any batch size. All batches share what was measured."""
+    """Captures the model at any size. All sizes share what was measured."""
 
-    def __init__(self, spec: ModelSpec, case: Case, measuring: bool, threads: int | None) -> None:
+    def __init__(
+        self, spec: ModelSpec, case: Case, grown: str, measuring: bool, threads: int | None, exact: bool
+    ) -> None:
         from lowtide.measure.profile import ProfileSettings
 
-        self._spec, self._case, self._measuring = spec, case, measuring
+        self._spec, self._case, self._grown, self._measuring, self._exact = spec, case, grown, measuring, exact
         self._settings = ProfileSettings(case.device if measuring else "cpu", threads, repeats=1)
         self._known: dict[str, Any] = {}
         self._first: Costs | None = None
+        self._graphs: dict[int, Graph] = {}
 
-    def at(self, batch_size: int) -> tuple[Graph, Costs]:
-        from lowtide.measure.profile import profile
+    def batches(self, tiling: Tiling | None) -> Batches:
+        from lowtide.zoo.huggingface import longest_sequence
+
+        if self._grown == "batch_size":
+            return Batches(partial(self._at, tiling), self._spec.batch_size(self._case))
+        longest = longest_sequence(self._spec) if self._spec.transformers else None
+        return Batches(partial(self._at, tiling), 2, longest or math.inf, lengths=True)
+
+    def tiled(self, size: int) -> Batches | None:
+        """The other levers go far beyond this size, and the state then counts for less."""
+        from lowtide.planning.tiling import levels
+
+        *_, finest = levels(self._graph(size), self._exact, _STATE_SHARE)
+        return self.batches(finest.graph.tiling) if finest.graph.tiling else None
+
+    def _graph(self, size: int) -> Graph:
         from lowtide.zoo.load import load
 
-        graph = load(self._spec, replace(self._case, batch_size=batch_size))
+        if size not in self._graphs:
+            sizes: dict[str, Any] = {self._grown: size}
+            self._graphs[size] = load(self._spec, replace(self._case, **sizes))
+        return self._graphs[size]
+
+    def _at(self, tiling: Tiling | None, size: int) -> tuple[Graph, Costs]:
+        from lowtide.measure.profile import profile
+        from lowtide.planning.tiling import assume_same_bits
+        from lowtide.rewrite import tiles
+
+        graph = self._graph(size)
+        if tiling and tiles.holds(graph, tiling, assume_same_bits if tiling.exact else None):
+            graph = tiles.tiled(graph, tiling)
         if not self._measuring:
             return graph, estimate(graph, self._case.device)
         costs = profile(graph, replace(self._settings, transfers=self._first is None), self._known)

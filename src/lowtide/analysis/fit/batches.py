@@ -16,6 +16,9 @@ from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.core.simulate import blocks, eager_blocks, eager_plan, live_bytes, with_instructions
 from lowtide.solve.compiled import clock_s
 
+_FIRST_LENGTH = 256
+"""Shorter tensors are mostly rounding, and would give a poor line."""
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -26,6 +29,14 @@ class Batch:
     def matches(self, other: "Batch") -> bool:
         """Whether one's plans are the other's, with the same figures."""
         return self.costs == other.costs and self.eager == other.eager
+
+    def has_sizes_of(self, other: "Batch") -> bool:
+        workspaces = [[cost.workspace_bytes for cost in each.costs.operators] for each in (self, other)]
+        return self.graph.digest == other.graph.digest and workspaces[0] == workspaces[1]
+
+    @property
+    def tiling_slowdown(self) -> float:
+        return 1 + self.graph.tiling.added_time if self.graph.tiling else 1.0
 
     @cached_property
     def structure(self) -> str:
@@ -60,11 +71,18 @@ class Batch:
 class Batches:
     """Captures each batch size once."""
 
-    def __init__(self, capture: Callable[[int], tuple[Graph, Costs]], least: int = 1) -> None:
-        self._capture, self._least = capture, least
+    def __init__(
+        self,
+        capture: Callable[[int], tuple[Graph, Costs]],
+        least: int = 1,
+        most: float = math.inf,
+        lengths: bool = False,
+    ) -> None:
+        """With `lengths`, a size is a sequence's length and not a batch's."""
+        self._capture, self._least, self.most, self._lengths = capture, least, most, lengths
         self._known: dict[int, Batch] = {}
         self._spent_s = 0.0
-        self.first = max(2, least)
+        self.first = int(min(most, _FIRST_LENGTH)) if lengths else max(2, least)
         """Where a search begins: a batch of one often has other operators."""
 
     def __getitem__(self, size: int) -> Batch:
@@ -129,6 +147,11 @@ class Batches:
         for other in self._known.values():
             low, high = sorted((batch.size, other.size))
             same = (other.graph.sizes_bytes, other.graph.operators) == (batch.graph.sizes_bytes, batch.graph.operators)
+            if same and high >= 2 * low and self._lengths:
+                raise _Constant(
+                    f"the step is the same at lengths {low} and {high}, so no length is the largest. "
+                    "Name a model of sequences, or give the factory a `seq_len` parameter"
+                )
             if same and high >= 2 * low:
                 raise _Constant(
                     f"the step is the same at batch {low} and at batch {high}, so no batch is the largest. "
@@ -145,6 +168,8 @@ def _extrapolated(near: Batch, far: Batch, size: int) -> Batch:
     """Times scale as the roofline does: a line through two timings would magnify their noise."""
 
     def along(here: int, there: int) -> int:
+        if here and here * far.size**2 == there * near.size**2:  # as attention grows with the length
+            return here * size**2 // near.size**2
         return max(0, here + (there - here) * (size - near.size) // (far.size - near.size))
 
     storages = (
@@ -156,6 +181,10 @@ def _extrapolated(near: Batch, far: Batch, size: int) -> Batch:
         for here, there in zip(near.graph.operators, far.graph.operators, strict=True)
     )
     graph = replace(near.graph, storages=tuple(storages), operators=tuple(operators))
+    if (own := near.graph.tiling) and (other := far.graph.tiling):
+        graph = replace(
+            graph, tiling=replace(own, eager_peak_bytes=along(own.eager_peak_bytes, other.eager_peak_bytes))
+        )
     roofline, costs = ROOFLINES[near.costs.device], []
     for at, (here, there) in enumerate(zip(near.costs.operators, far.costs.operators, strict=True)):
         old_s, new_s = roofline.time_s(near.graph.operators[at]), roofline.time_s(graph.operators[at])

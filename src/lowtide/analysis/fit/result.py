@@ -1,14 +1,15 @@
 """What `lowtide.fit` returns, and its table."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lowtide.analysis.fit.search import Attempt, Fitter
 from lowtide.analysis.profile.text import aligned, format_time
 from lowtide.core.budget import format_bytes
 from lowtide.report.timeline import KINDS, eager_timeline, plan_timeline
-from lowtide.zoo.spec import Case
+from lowtide.zoo.spec import Case, ModelSpec
 
+_LEVERS = ("eager", "reorder", "tile", "recompute", "spill")
 _GAPS = "gaps"
 _NOTES = {
     "estimated": "Costs are estimated: times come from a roofline, and workspaces count as zero, so leave some room.",
@@ -29,6 +30,9 @@ class Answer:
     costs: str
     timed_out: bool
     """The search was cut short, so a larger batch may fit."""
+    seq_len: int | None = None
+    """The longest that fits, if that is what was grown."""
+    tiled_operators: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,14 +47,18 @@ class Fit:
     reorder: Answer
     recompute: Answer
     spill: Answer
+    tile: Answer | None = None
+    """It comes after `reorder`, and before `recompute`."""
+    exact: bool = True
 
     def __repr__(self) -> str:
-        answers = {name: answer for name, answer in vars(self).items() if isinstance(answer, Answer)}
+        answers = {name: answer for name in _LEVERS if (answer := getattr(self, name))}
         found = answers.values()
         parts = [part for part in self.eager.parts_bytes if any(answer.parts_bytes[part] for answer in found)]
+        grown = "longest sequence" if "batch_size" in self.case else "largest batch"
         rows = [
             ("", *answers),
-            ("largest batch", *(f"{answer.batch_size:,}" if answer.batch_size else "none" for answer in found)),
+            (grown, *(f"{answer.seq_len or answer.batch_size:,}" if answer.batch_size else "none" for answer in found)),
             ("slowdown", *(f"{answer.slowdown:.2f}x" for answer in found)),
             ("step time", *(format_time(answer.time_s) for answer in found)),
             ("peak", *(format_bytes(answer.peak_bytes) for answer in found)),
@@ -60,6 +68,10 @@ class Fit:
         notes = [f"Each lever includes those to its left, and may take up to {self.max_slowdown:g} times eager's time."]
         notes += ["Under none are the figures of the smallest batch."] * (self.eager.batch_size is None)
         notes += [_NOTES[basis] for basis in bases if basis in _NOTES]
+        if any(answer.tiled_operators for answer in found) and self.exact:
+            notes.append(
+                "Exact tiles are assumed to keep the bits. A run tests that, and may need more if they do not."
+            )
         if late := [name for name, answer in answers.items() if answer.timed_out]:
             notes.append(f"Time ran out for {' and '.join(late)}: a longer --timeout may find a larger batch.")
         what = f"{self.model}, {self.case['mode']}, within {format_bytes(self.budget_bytes)}"
@@ -67,11 +79,16 @@ class Fit:
         return "\n".join([title, *aligned(rows), *notes])
 
 
-def summarise(model: str, case: Case, fitter: Fitter) -> Fit:
-    attempts = fitter.answers()
+def summarise(spec: ModelSpec, case: Case, grown: str, fitter: Fitter, attempts: dict[str, Attempt]) -> Fit:
     answers = {name: _answer(each, fitter.budget_bytes, name in fitter.hurried) for name, each in attempts.items()}
-    settings = {name: value for name, value in asdict(case).items() if name != "batch_size"}
-    return Fit(model, settings, fitter.budget_bytes, fitter.max_slowdown, **answers)
+    if grown == "seq_len":
+        answers = {
+            name: replace(each, batch_size=each.batch_size and spec.batch_size(case), seq_len=each.batch_size)
+            for name, each in answers.items()
+        }
+    exact = all(tiling.exact for each in attempts.values() if (tiling := each.batch.graph.tiling))
+    settings = {name: value for name, value in asdict(case).items() if name != grown}
+    return Fit(spec.name, settings, fitter.budget_bytes, fitter.max_slowdown, **answers, exact=exact)
 
 
 def _answer(attempt: Attempt, budget_bytes: int, timed_out: bool) -> Answer:
@@ -81,8 +98,9 @@ def _answer(attempt: Attempt, budget_bytes: int, timed_out: bool) -> Answer:
     parts = {kind.replace(" ", "_"): size_bytes for kind, size_bytes in zip(KINDS, at_peak, strict=True)}
     parts[_GAPS] = plan.promise_bytes - plan.peak_bytes if plan else 0
     batch_size = attempt.batch.size if attempt.peak_bytes <= budget_bytes else None
-    time_s = attempt.slowdown * costs.total_s
-    return Answer(batch_size, attempt.slowdown, time_s, attempt.peak_bytes, parts, costs.basis, timed_out)
+    time_s = attempt.slowdown / attempt.batch.tiling_slowdown * costs.total_s
+    tiled = sum(len(cut.operators) for cut in graph.tiling.cuts) if graph.tiling else 0
+    return Answer(batch_size, attempt.slowdown, time_s, attempt.peak_bytes, parts, costs.basis, timed_out, None, tiled)
 
 
 def _words(part: str) -> str:

@@ -6,7 +6,7 @@ so it never names a smaller batch.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
@@ -40,7 +40,7 @@ class Attempt:
 
     @property
     def slowdown(self) -> float:
-        return 1.0 if self.plan is None else 1 + self.plan.overhead
+        return 1.0 if self.plan is None else (1 + self.plan.overhead) * self.batch.tiling_slowdown
 
 
 Lever = Callable[[Batch, Attempt | None], Attempt]
@@ -64,17 +64,27 @@ class Fitter:
     hurried: set[str] = field(default_factory=set)
     """The levers whose search ran out of time."""
 
-    def answers(self) -> dict[str, Attempt]:
-        """Where a lever fits no batch, its attempt is the lowest found at the smallest one."""
+    def answers(self, tiled: Callable[[int], Batches | None] = lambda _: None) -> dict[str, Attempt]:
+        """Where a lever fits no batch, its attempt is the lowest found at the smallest one.
+
+        `tiled` gives the same batches in tiles that suit those beyond a size, if any help.
+        """
         found = {"eager": self._largest(_eager, self.batches.__getitem__, None, None, exact=True)}
-        limits = self._allowance(0.1)
-        before = self._confirmed(lambda batch, _: self._reordered(batch, limits(0.4)), found["eager"], exact=True)
-        found["reorder"] = before
+        found["reorder"] = before = self._in_order(found["eager"], exact=True)
+        fitter = self
+        if (batches := tiled(before.batch.size)) and batches[before.batch.size].tiling_slowdown <= self.max_slowdown:
+            fitter = replace(self, batches=batches)
+            before = fitter._in_order(before, exact=False)
+        found["tile"] = before
         for name, levers in (("recompute", Levers()), ("spill", Levers(spill=True))):
-            limits = self._allowance(0.45)
-            lowest = self._confirmed(partial(self._lowest, levers, limits), before, exact=False)
-            found[name] = before = self._quickened(lowest, levers, limits(1.0)) if self._fits(lowest) else lowest
+            limits = fitter._allowance(0.42)
+            lowest = fitter._confirmed(partial(fitter._lowest, levers, limits), before, exact=False)
+            found[name] = before = fitter._quickened(lowest, levers, limits(1.0)) if self._fits(lowest) else lowest
         return found
+
+    def _in_order(self, before: Attempt, exact: bool) -> Attempt:
+        limits = self._allowance(0.08)
+        return self._confirmed(lambda batch, _: self._reordered(batch, limits(0.4)), before, exact)
 
     def _fits(self, attempt: Attempt) -> bool:
         return attempt.peak_bytes <= self.budget_bytes
@@ -86,9 +96,16 @@ class Fitter:
     def _confirmed(self, lever: Lever, before: Attempt, exact: bool) -> Attempt:
         """Searches on predictions and captures the answer. If that differs, the search goes on with captures."""
         best = self._largest(lever, self.batches.predicted, before, before, exact)
+        if best is before:
+            return best
         real = self.batches[best.batch.size]
         if real.matches(best.batch):
             return Attempt(real, best.plan)
+        if best.plan and real.structure == best.batch.structure and (not exact or real.has_sizes_of(best.batch)):
+            moved = self._placed(real, real.plan_of(best.plan.instructions), Limits.after(0.05 * self.timeout_s))
+            is_near = moved.peak_bytes >= (1 - _WORTHWHILE_GROWTH) * best.peak_bytes
+            if self._fits(moved) and is_near and moved.slowdown <= self.max_slowdown:
+                return moved
         return self._largest(lever, self.batches.__getitem__, before, best, exact)
 
     def _largest(
@@ -102,14 +119,14 @@ class Fitter:
                 too_large = size
             best = latest if best is None else max(latest, best, key=self._merit)
             low = best.batch.size if self._fits(best) else self.batches.smallest - 1
-            if too_large <= low + 1:
+            if too_large <= low + 1 or low >= self.batches.most:
                 break
             guess = self._reach(latest)
             if not exact and self._fits(best) and guess is not None and guess < low + max(1, _WORTHWHILE_GROWTH * low):
                 break
             if guess is None or guesses >= _TRUSTED_GUESSES:
                 guess = max(guess or 0, 2 * low) if too_large == math.inf else (low + int(too_large)) // 2
-            size = int(min(max(guess, low + 1), too_large - 1))
+            size = int(min(max(guess, low + 1), too_large - 1, self.batches.most))
         assert best is not None
         return best
 
@@ -135,7 +152,7 @@ class Fitter:
     def _lowest(self, levers: Levers, allowance: Allowance, batch: Batch, latest: Attempt | None) -> Attempt:
         """The lowest peak within the slowdown, starting from the latest instructions where they suit this batch."""
         search, limits = Search(batch.graph, batch.costs, levers), allowance(0.2)
-        cap_s = most_s = self.max_slowdown * batch.costs.total_s
+        cap_s = most_s = max(1, self.max_slowdown / batch.tiling_slowdown) * batch.costs.total_s
         suits = latest is not None and latest.batch.structure == batch.structure
         start = batch.plan_of(latest.plan.instructions) if suits and latest and latest.plan else None
         for _ in range(2):  # again if releases of the arena's pages take it past the time
@@ -146,7 +163,7 @@ class Fitter:
                 self.hurried.add("spill" if levers.spill else "recompute")
             # Any layout within the budget would do, but its needless gaps would hide how far these instructions reach.
             placed = self._placed(batch, start, allowance(0.15), start.peak_bytes * (1 + _GAP_ROOM))
-            if (time_s := placed.slowdown * batch.costs.total_s) <= most_s:
+            if (time_s := placed.slowdown / batch.tiling_slowdown * batch.costs.total_s) <= most_s:
                 return placed
             cap_s, limits = max(batch.costs.total_s, most_s - 1.5 * (time_s - start.time_s)), allowance(0.2)
         return self._reordered(batch, limits)
@@ -156,7 +173,7 @@ class Fitter:
         batch, plan, gaps_bytes = best.batch, best.plan, 0
         search = Search(batch.graph, batch.costs, levers)
         for _ in range(_TIGHTENINGS):
-            if plan is None or best.slowdown == 1 or limits.expired:
+            if plan is None or not plan.overhead or limits.expired:
                 break
             target_bytes = max(search.floor.size_bytes, int(self.budget_bytes * (1 - _GAP_ROOM)) - gaps_bytes)
             plan = fastest(search, plan, target_bytes, limits.share(0.5), effort=0.3)

@@ -65,11 +65,13 @@ def holds(graph: Graph, tiling: Tiling, tester: Tester | None) -> bool:
 
 
 def tiled(graph: Graph, tiling: Tiling) -> Graph:
-    peak_bytes, graph = eager_peak_bytes(graph, estimate(graph)), _prepared(graph, tiling)
+    costs = estimate(graph, device := graph.device.partition(":")[0])
+    peak_bytes, graph = eager_peak_bytes(graph, costs), _prepared(graph, tiling)
     by_name = {operator.name: operator for operator in graph.operators}
     cuts = [(cut, members_of(cut, [by_name[name] for name in cut.operators]) or []) for cut in tiling.cuts]
     graph = allow_overwrites(cut_up(buffers.narrow(graph, tiling.narrowings), cuts))
-    return replace(graph, tiling=replace(tiling, eager_peak_bytes=peak_bytes))
+    added_time = max(0.0, estimate(graph, device).total_s / costs.total_s - 1)
+    return replace(graph, tiling=replace(tiling, eager_peak_bytes=peak_bytes, added_time=added_time))
 
 
 def _prepared(graph: Graph, tiling: Tiling) -> Graph:

@@ -31,5 +31,10 @@ def peak_floor(graph: Graph, costs: Costs, spill: bool) -> Floor:
     operator = graph.operators[needs.index(max(needs))]
     where = f" in {operator.module}" if operator.module else ""
     beside = f", beside {format_bytes(pinned_bytes)} of state and inputs" if pinned_bytes else ""
+    if max(needs) < pinned_bytes / 10:
+        reason = (
+            f"the state and inputs take {format_bytes(pinned_bytes)}, and an operator {format_bytes(max(needs))} more"
+        )
+        return Floor(pinned_bytes + max(needs), reason)
     reason = f"operator {operator.name!r}{where} alone needs {format_bytes(max(needs))}{beside}"
     return Floor(pinned_bytes + max(needs), reason)

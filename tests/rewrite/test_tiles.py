@@ -1,0 +1,287 @@
+"""Tiles against eager: the same bits by default, and as accurate with `exact=False`."""
+
+import copy
+import random
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+import lowtide
+from lowtide.core.graph import Tiling
+from lowtide.formats import files
+from lowtide.ir.calls import KernelCall, Part, Trial, View
+from lowtide.ir.tensors import layout_of
+from lowtide.measure import trials
+from lowtide.planning.recording import record
+from lowtide.planning.tiling import Level, assume_same_bits, levels
+from lowtide.rewrite import tiles
+from lowtide.rewrite.tiles.axes import Tile, period_bytes
+from tests.loops import Loop, assert_trains_as_eager, training
+
+WIDTH, CLASSES = 16, 2048
+
+
+@pytest.fixture
+def forced(monkeypatch):
+    """Tiles of a given share of the largest tensor, whether or not they help."""
+
+    def force(share=1 / 4):
+        def choose(graph, budget, exact, *_):
+            tile_bytes = int(share * max(graph.sizes_bytes[v] for op in graph.operators for v in op.makes))
+            tiling = tiles.find_tiling(graph, tile_bytes, assume_same_bits if exact else None)
+            return [Level(tiles.tiled(graph, tiling), tile_bytes) if tiling else Level(graph)]
+
+        monkeypatch.setattr("lowtide.planning.planner.choose", choose)
+        return {"budget": 10**9, "timeout": 0.05}
+
+    return force
+
+
+def plain(logits, labels, **options):
+    return functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), **options)
+
+
+def per_token(logits, labels):
+    picked = logits[:, :-1].log_softmax(-1).gather(-1, labels[:, 1:, None].clamp(min=0))
+    return -functional.logsigmoid(picked.sum((1, 2)).diff()).mean()
+
+
+def distilled(logits, labels):
+    teacher = (logits.detach() * 0.5).softmax(-1)
+    return -(teacher * logits.log_softmax(-1)).sum(-1).mean()
+
+
+LOSSES = {
+    "mean": plain,
+    "sum": lambda logits, labels: plain(logits, labels, reduction="sum"),
+    "class zero ignored": lambda logits, labels: plain(logits, labels.clamp(min=0), ignore_index=0),
+    "by row": lambda logits, labels: plain(logits, labels, reduction="none").square().mean(),
+    "soft-capping": lambda logits, labels: plain((logits / 3).tanh() * 3, labels),
+    "label smoothing": lambda logits, labels: plain(logits, labels, label_smoothing=0.1),
+    "z-loss": lambda logits, labels: plain(logits, labels) + logits.logsumexp(-1).square().mean() / 10,
+    "distillation": distilled,
+    "per-token log-probabilities": per_token,
+    "read before backward": lambda logits, labels: (loss := plain(logits, labels)) * (loss.item() > 0),
+}
+
+
+def head(loss=plain, lengths=(64, 64), bias=True, frozen=False, dtype=torch.float32, autocast=False):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES, bias=bias)).to(dtype)
+    model[1].requires_grad_(not frozen)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss_of(x, labels):
+        with torch.autocast("cpu", enabled=autocast):
+            return loss(model(x), labels)
+
+    labels = [torch.randint(-200, CLASSES, (4, length)) for length in lengths]
+    data = [(torch.randn(*each.shape, WIDTH, dtype=dtype), each.masked_fill(each < 0, -100)) for each in labels]
+    return Loop(training(optimizer, loss_of), (model, optimizer), data)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_any_head_and_loss_keeps_eagers_bits_in_less_memory(name):
+    plan = assert_trains_as_eager(lambda: head(LOSSES[name], frozen=True), budget="45%", timeout=0.3).plan
+    assert plan.tiled_operators >= 4 and plan.exact
+    assert "keep eager's bits" in str(plan)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}, {"autocast": True, "bias": False}])
+def test_a_head_that_trains_keeps_eagers_bits_at_every_length(forced, options):
+    step = assert_trains_as_eager(lambda: head(lengths=(64, 64, 61, 37, 70, 3), **options), **forced())
+    assert step.solves <= 3
+
+
+def test_a_static_step_replays_its_tiles(forced):
+    assert assert_trains_as_eager(lambda: head(lengths=[64] * 4), static=True, **forced()).plan.tiled_operators
+
+
+def test_no_tiles_where_they_do_not_help():
+    for budget in (None, "100%"):
+        assert not assert_trains_as_eager(head, budget=budget, timeout=0.1).plan.tiled_operators
+
+
+def test_a_product_that_was_not_seen_to_keep_the_bits_stays_whole(forced, monkeypatch):
+    monkeypatch.setattr("lowtide.planning.tiling.same_bits", lambda *_: False)
+    step = assert_trains_as_eager(lambda: head(dtype=torch.bfloat16), **forced())
+    source = step._runner._latest.source
+    assert "_log_softmax" in source and "/tile" in source
+    assert not any("/tile" in line for line in source.splitlines() if "mm." in line)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 24)
+
+    def forward(self, x):
+        query, key, value = self.project(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        return ((query @ key.mT / 2 + x[:, None, None, :, 0]).softmax(-1) @ value).square().mean()
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 2048), nn.Linear(1024, 8)
+
+    def forward(self, x):
+        gate, up = self.up(x).chunk(2, -1)
+        return self.down(functional.silu(gate) * up).square().mean()
+
+
+class Convolutions(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(2, 32, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(4), nn.Conv2d(32, 2, 1))
+
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
+BLOCKS = {Attention: (2, 256, 8), Gated: (2, 128, 8), Convolutions: (8, 2, 32, 32)}
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_attention_feed_forward_blocks_and_convolutions_keep_eagers_bits(forced, kind):
+    def make():
+        model = kind()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return Loop(training(optimizer, model), (model, optimizer), [(torch.randn(BLOCKS[kind]),)] * 2)
+
+    assert assert_trains_as_eager(make, **forced()).plan.tiled_operators >= 2
+
+
+def gradients(model, loss_of, batch, **options):
+    def step(*batch):
+        loss_of(model, *batch).backward()
+
+    step = lowtide.optimize(step, model, **options) if options else step
+    model.zero_grad()
+    step(*batch)
+    return [parameter.grad.double() for parameter in model.parameters()], step
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [*BLOCKS, None])
+def test_sums_over_tiles_are_about_as_near_to_float64_as_eager_is(forced, kind, dtype):
+    torch.manual_seed(0)
+    if kind:
+        model, batch, loss_of = kind().to(dtype), [torch.randn(BLOCKS[kind], dtype=dtype)], kind.forward
+    else:
+        loop = head(dtype=dtype)
+        model, batch = loop.state[0], loop.batches[0]
+        loss_of = lambda model, x, labels: functional.cross_entropy(model(x).flatten(0, 1), labels.flatten())  # noqa: E731
+    eager, (ours, step) = (
+        gradients(model, loss_of, batch)[0],
+        gradients(model, loss_of, batch, exact=False, **forced(1 / 8)),
+    )
+    truth, _ = gradients(copy.deepcopy(model).double(), loss_of, [batch[0].double(), *batch[1:]])
+    for found, usual, true in zip(ours, eager, truth, strict=True):
+        assert (found - true).norm() <= 3 * (usual - true).norm() + 1e-6 * true.norm()
+    assert not step.plan.exact and "may round differently" in str(step.plan)
+    assert step.plan.peak_bytes < 0.7 * step.plan.eager_peak_bytes
+
+
+LINKS = [
+    lambda h, x: h.tanh(),
+    lambda h, x: functional.silu(h),
+    lambda h, x: functional.gelu(h).add_(1),
+    lambda h, x: h.softmax(-1) * 50,
+    lambda h, x: h.softmax(1) * 50,
+    lambda h, x: h - h.logsumexp(-1, keepdim=True),
+    lambda h, x: h * x[..., :1] + x[0, 0, 0],
+    lambda h, x: h + x[:1, :, :1],
+    lambda h, x: h.bfloat16().exp2().clamp(max=4).float(),
+    lambda h, x: torch.where(h > 0, h, h.amax(-1, keepdim=True)),
+    lambda h, x: h.transpose(0, 1).contiguous().transpose(0, 1),
+    lambda h, x: torch.cat(h.chunk(2, -1)[::-1], -1),
+    lambda h, x: h - h.mean(1, keepdim=True),
+    lambda h, x: functional.dropout(h, 0.2),
+    lambda h, x: h.flip(1) * h,
+    lambda h, x: h + h.sum().item() / h.numel(),
+    lambda h, x: torch.add(h, h.exp().log(), alpha=0.3),
+]
+
+
+@settings(max_examples=20, phases=[Phase.generate])
+@given(st.lists(st.sampled_from(LINKS), min_size=1, max_size=5), st.sampled_from([128, 250]), st.integers(0, 99))
+def test_a_random_chain_keeps_eagers_bits_at_random_sizes(forced, links, width, seed):
+    def make():
+        model, draw = nn.ModuleList([nn.Linear(4, width), nn.Linear(width, 2)]), random.Random(seed)
+        optimizer = torch.optim.SGD(model[0].parameters(), 0.01)
+
+        def loss_of(x):
+            hidden = model[0](x)
+            for link in links:
+                hidden = link(hidden, x)
+            return model[1](hidden).sigmoid().mean()
+
+        shapes = [(4, 64), *((draw.randint(2, 4), draw.randint(20, 66)) for _ in range(3))]
+        return Loop(training(optimizer, loss_of), (model, optimizer), [(torch.randn(*each, 4),) for each in shapes])
+
+    assert_trains_as_eager(make, **forced())
+
+
+@given(st.permutations(range(3)), st.integers(0, 2), st.integers(2, 4), st.integers(32, 50))
+def test_the_tiles_of_a_view_are_its_slices(order, dim, count, length):
+    shape = [length if at == dim else 3 for at in range(3)]
+    whole = torch.arange(9.0 * length).view([shape[at] for at in order]).permute([order.index(at) for at in range(3)])
+    layout, slices = layout_of(whole), []
+    assert period_bytes(layout, (dim,)) == 4 * length * whole.stride(dim)
+    for index in range(count):
+        slices.append(whole.as_strided(*Tile((dim,), index, count, False, False)(layout)[:3]))
+        assert Tile((dim,), index, count, False, True)(layout) == layout_of(slices[-1].clone())
+    assert torch.equal(torch.cat(slices, dim), whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_trial_sees_a_library_that_sums_small_tiles_in_another_order(monkeypatch, dtype):
+    tensors = [torch.empty(shape, dtype=dtype, device="meta") for shape in ((1024, 600), (600, 9000), (1024, 9000))]
+    layouts = [layout_of(each)._replace(device="cpu") for each in tensors]
+
+    def call(found):
+        left, right, result = (View(at, layout) for at, layout in enumerate(found))
+        return KernelCall((left, right), results=(result,))
+
+    def cut(index, own):
+        return [Tile((0,), index, 2, False, own)(each) if at != 1 else each for at, each in enumerate(layouts)]
+
+    trial = Trial("aten.mm.default", call(layouts), tuple(Part(call(cut(at, True)), cut(at, False)) for at in range(2)))
+    for small_start, expected in ((200, True), (300, False)):
+
+        def library(a, b, out, small_start=small_start):
+            middle, used = 200 if len(a) == 1024 else small_start, a.abs().sum(1).nonzero()[:, 0]
+            halves = [a[used][:, part].double() @ b[part].double() for part in (slice(middle), slice(middle, None))]
+            out[used] = (halves[0].float() + (halves[1] / 3).float() * 3).to(dtype)
+            return out
+
+        monkeypatch.setattr(trials, "find_operator", lambda _, library=library: library)
+        monkeypatch.setattr(trials, "_known", {})
+        assert trials.same_bits(trial, room_bytes=0) is expected
+
+
+def test_a_scratch_buffer_loses_the_columns_that_nothing_uses():
+    def make():
+        weight = torch.randn(8, 100)
+
+        def step(x):
+            scratch = torch.empty(len(x), 8192)
+            return torch.mm(x, weight, out=scratch[:, :100]).exp_().sum(1)
+
+        return Loop(step, (), [(torch.randn(rows, 8),) for rows in (200, 150, 210)])
+
+    plan = assert_trains_as_eager(make, budget="10%").plan
+    assert "a buffer cut to 128 columns" in str(plan)
+
+
+def test_a_tiled_graph_comes_back_from_a_file_with_eagers_own_peak(tmp_path):
+    loop = head()
+    graph = record(loop.step, loop.state, loop.batches[0], {})
+    *_, finest = levels(graph, exact=True)
+    files.write_graph(tmp_path / "tiled.json", finest.graph)
+    read = files.read_graph(tmp_path / "tiled.json")
+    assert (read.digest, read.tiling) == (finest.graph.digest, finest.graph.tiling)
+    assert isinstance(read.tiling, Tiling) and read.tiling.eager_peak_bytes > 3 * 4 * 4 * 64 * CLASSES
