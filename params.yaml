@@ -36,6 +36,7 @@ remat_spill:
   - remat
   - spill
   - joint
+  - tiles
   savings:
   - 0.1
   - 0.25
@@ -116,7 +117,7 @@ model_files:
   xlmr: stages/__init__.py
 compared:
   resnet18: stages/__init__.py
-conf_digest: sha256-5000d5c406bd443b
+conf_digest: sha256-f6cbbc5d6be25c2c
 models:
   alexnet:
     torchvision: alexnet

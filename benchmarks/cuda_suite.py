@@ -45,7 +45,10 @@ def methods(device: str, folder: Path) -> list[Method]:
     """The most telling first, since the last may not fit in the time."""
     gpu = device == "cuda"
     budgets, backend = ["50%" if gpu else "min", None], "inductor" if gpu else "aot_eager"
-    eager, checkpoint, compiled, tight, free = choose_methods(budget=budgets, timeout=8 if gpu else 2, backend=backend)
+    kinds = "eager,checkpoint,compile,lowtide"
+    eager, checkpoint, compiled, tight, free = choose_methods(
+        kinds, budget=budgets, timeout=8 if gpu else 2, backend=backend
+    )
     expandable = Method("eager", "expandable segments", environment={"PYTORCH_ALLOC_CONF": "expandable_segments:True"})
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
     return [eager, tight, checkpoint, replace(compiled, environment=caches), expandable, free]

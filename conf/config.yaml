@@ -39,7 +39,7 @@ address:
 remat_spill:
   enabled: true
   gap: 0.01
-  levers: [remat, spill, joint]
+  levers: [remat, spill, joint, tiles]
   savings: [0.1, 0.25, 0.5, 0.75, 1.0] # shares of the reordered peak
   spill_bytes_per_s: null # null is the profile's rate; 16e9 is MODeL's
 

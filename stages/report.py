@@ -12,7 +12,7 @@ from lowtide.report.table import SETTING_COLUMNS, Row, allocator_cells, failure,
 from lowtide.report.trace import write_trace
 from lowtide.report.view import view
 from stages.common import RESULTS, STAGES, Done, Record, cores, params, read_records, reading, refusing, run_cases
-from stages.points import swept_costs, tradeoffs_of
+from stages.points import swept_costs, tiled_of, tradeoffs_of
 
 _EXPORTS = RESULTS / "cases"
 
@@ -23,7 +23,7 @@ def gather(record: Record) -> CaseResult:
     named = record.model, record.mode, record.batch_size, errors
     if left["load"].failed_in:
         return CaseResult(*named)
-    graph, tradeoffs = record.graph(), tradeoffs_of(record)
+    graph, tradeoffs, tiled = record.graph(), tradeoffs_of(record), tiled_of(record)
     with reading():
         runs = {name: from_json(Run, run, record.label) for name, run in _verified(record, "runs").items()}
     return CaseResult(
@@ -34,10 +34,11 @@ def gather(record: Record) -> CaseResult:
         placed=record.plan(graph, "address") if left["address"].found else None,
         tradeoffs=tradeoffs,
         drawn={
-            TITLES[lever]: record.plan(graph, "remat_spill", point.name)
+            TITLES[lever]: record.plan(tiled[0] if tiled and lever == "tiles" else graph, "remat_spill", point.name)
             for lever, point in headline_points(tradeoffs).items()
         },
         runs=runs,
+        tiled=tiled,
     )
 
 

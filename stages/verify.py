@@ -20,7 +20,7 @@ def run(record: Record) -> Done:
     costs = record.costs(graph)
     plans = {"order": record.plan(graph, "address")} if record.as_left_by("address").found else {}
     for point in tradeoffs_of(record):
-        if point.saving in chosen["savings"]:
+        if point.saving in chosen["savings"] and point.lever != "tiles":  # the sweep only assumes their bits
             plans[point.name] = record.plan(graph, "remat_spill", point.name)
     if not plans:
         return Done("no placed plan to run")

@@ -103,6 +103,29 @@ def spills_give_eagers_bits(device):
 
 
 @check
+def many_lengths_share_a_schedule(device):
+    rows = [count * scale(device) for count in (1000, 1000, 700, 333, 1024, 900)]
+    make = lambda: on(device, mlp(256, 6, dropout=0.1), [batches(1, count, 256)[0] for count in rows])  # noqa: E731
+    assert assert_trains_as_eager(make, budget="70%", timeout=2).solves <= 3
+
+
+@check
+def a_head_in_tiles_gives_eagers_bits_and_sums_over_tiles_are_close(device):
+    def make():
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8192, bias=False)).to(device, torch.bfloat16)
+        rows = [count * (1 if device == "cpu" else 16) for count in (512, 512, 488)]
+        loop = on(device, model, [(torch.randn(n, 64).bfloat16(), torch.randint(8192, (n,))) for n in rows])
+        loop.step = training(loop.state[1], lambda x, y: functional.cross_entropy(model(x).float(), y))
+        return loop
+
+    assert assert_trains_as_eager(make, budget="45%", timeout=2).plan.tiled_operators
+    expected, _ = run(make, lambda loop: loop.step)
+    found, step = run(make, lambda loop: lowtide.optimize(loop.step, *loop.state, budget="min", exact=False, timeout=2))
+    assert not step.plan.exact
+    torch.testing.assert_close([each for _, each in found[:3]], [each for _, each in expected[:3]], rtol=1e-2, atol=0)
+
+
+@check
 def the_peak_is_within_the_promise(device):
     for options in ({}, {"budget": "60%"}, {"budget": "min", "spill": True}):
         loop, meter = wide(device), require_device(device).peak_meter()

@@ -85,7 +85,7 @@ def head(loss=plain, lengths=(64, 64), bias=True, frozen=False, dtype=torch.floa
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_any_head_and_loss_keeps_eagers_bits_in_less_memory(name):
-    plan = assert_trains_as_eager(lambda: head(LOSSES[name], frozen=True), budget="45%", timeout=0.3).plan
+    plan = assert_trains_as_eager(lambda: head(LOSSES[name], frozen=True), budget="30%", timeout=0.3).plan
     assert plan.tiled_operators >= 4 and plan.exact
     assert "keep eager's bits" in str(plan)
 

@@ -123,7 +123,7 @@ def test_state_is_away_while_a_new_shape_is_profiled_and_back_after_ctrl_c(spill
             away.append(parameter)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("lowtide.planning.planner.profile", interrupted_profile)
+    monkeypatch.setattr("lowtide.planning.profiler.profile", interrupted_profile)
     with pytest.raises(KeyboardInterrupt):
         step(*(part[:1] for part in loop.batches[1]))
     assert away

@@ -120,7 +120,7 @@ def test_the_plan_reads_as_a_table_by_module():
     assert step.plan is None
     step(*loop.batches[0])
     assert step.plan.arena_peak_bytes <= 0.7 * step.plan.eager_peak_bytes
-    for words in ("eager's peak", "At the peak", "activations", "Recomputed", "costs measured"):
+    for words in (" budget, ", "Added time", "At the peak", "activations", "Recomputed", "costs measured"):
         assert words in str(step.plan)
 
 
@@ -224,7 +224,7 @@ def test_kernels_run_while_the_python_is_still_running():
 
     step, launched, events = lowtide.optimize(long_step), [], []
     step(torch.ones(4))
-    names = step._latest.function.__globals__
+    names = step._runner._latest.function.__globals__
     names.update(
         {
             name: lambda *a, real=real, **k: events.append(1) or real(*a, **k)

@@ -45,7 +45,7 @@ def test_a_short_batch_is_not_measured_and_recomputes_only_what_it_must(monkeypa
     step, recomputed = lowtide.optimize(loop.step, *loop.state, budget=BUDGET_BYTES, timeout=0.3), []
     for batch in loop.batches:
         step(*batch)
-        monkeypatch.setattr("lowtide.planning.planner.profile", None)
+        monkeypatch.setattr("lowtide.planning.profiler.profile", None)
         recomputed.append(step.plan.recomputed_operators)
     assert recomputed[1] > recomputed[2] > recomputed[3] == 0
     assert step.solves == 1
@@ -57,7 +57,7 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_is_measured_or_changes_any
     step(*loop.batches[0])
     before = snapshot(loop)
     with monkeypatch.context() as patch, pytest.raises(lowtide.BudgetError):
-        patch.setattr("lowtide.planning.planner.profile", None)
+        patch.setattr("lowtide.planning.profiler.profile", None)
         step(*loop.batches[2])
     assert_same(snapshot(loop), before)
     step(*loop.batches[1])

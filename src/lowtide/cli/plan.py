@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, cast
@@ -72,7 +73,8 @@ def run(options: argparse.Namespace) -> None:
     if options.draw:
         write_drawing(options.draw, whole)
     timeout_s, candidates = options.timeout, iter([whole])
-    if budget != Budget() and whole.alignment_bytes is not None:
+    can_tile = all(operator.call for operator in whole.operators) and find_spec("torch")
+    if budget != Budget() and can_tile:
         candidates = _with_tiles(whole, budget, options, costs_of.measures)
     for graph in candidates:
         costs, plan, refusal = costs_of(graph), None, None
@@ -93,9 +95,7 @@ def run(options: argparse.Namespace) -> None:
         write_text(options.report, single_page(whole, costs_of.whole, plan, settings, curves, tiles))
     if refusal:
         page = f". {options.report} shows the lowest plan found" * bool(options.report)
-        from lowtide.planning.tiling import Level, inexact_would_help
-
-        way = ", or pass --inexact" * (not options.inexact and inexact_would_help(whole, Level(graph)))
+        way = ", or pass --inexact" if can_tile and not options.inexact and _inexact_helps(whole, graph) else ""
         raise BudgetError(f"{refusal}{way}{page}", refusal.minimum_bytes)
     if options.output:
         write_plan(options.output, graph, costs, plan, source.case)
@@ -105,6 +105,12 @@ def run(options: argparse.Namespace) -> None:
         write_trace(options.trace, graph, costs, plan)
     summary = describe(graph, costs, plan, budget.resolve(plan.eager_peak_bytes))
     print(json.dumps(as_json(summary)) if options.json else summary)
+
+
+def _inexact_helps(whole: Graph, tried: Graph) -> bool:
+    from lowtide.planning.tiling import Level, inexact_would_help
+
+    return inexact_would_help(whole, Level(tried))
 
 
 def _with_tiles(whole: Graph, budget: Budget, options: argparse.Namespace, measures: bool) -> Iterator[Graph]:

@@ -68,6 +68,8 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     basis = "given by the graph" if abstract else costs.basis
     lines = headline(plan, budget_bytes, abstract)
     lines += [f"Simulated for {graph.name or 'the step'}: {len(graph.operators):,} operators, costs {basis}"]
+    if not abstract and plan.arena_peak_bytes is None:
+        lines += ["The peak counts live bytes only, since there is no arena: the allocator may reserve more"]
     if not abstract:
         lines += ["At the peak", *_rows(_peak(graph, plan))]
     tiling = graph.tiling or Tiling()

@@ -1,38 +1,30 @@
 """From a graph to a checked plan for this machine: profile, solve and group. No state changes on the way."""
 
 import logging
-import math
-import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
-import torch
-
-from lowtide.capture import shapes
 from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.describe import headline
-from lowtide.core.errors import BudgetError, CaptureError
-from lowtide.core.graph import Graph, Operator, Phase, Tiling
+from lowtide.core.errors import BudgetError
+from lowtide.core.graph import Graph, Phase, Tiling
 from lowtide.core.plan import Plan
 from lowtide.core.progress import working
 from lowtide.core.simulate import eager_peak_bytes, eager_plan
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.formats.records import from_json, to_json
-from lowtide.ir import switches
-from lowtide.ir.calls import UPDATE, Derived, KernelCall, cost_key, views
-from lowtide.measure.operators import Measurement, operand_bytes
-from lowtide.measure.profile import Live, ProfileSettings, profile
+from lowtide.ir.calls import UPDATE
 from lowtide.planning.families import Family, structure_of
 from lowtide.planning.fitting import QUICK_S, Fitter
 from lowtide.planning.options import Options
-from lowtide.planning.store import Entry, digest
+from lowtide.planning.profiler import Profiler, Surroundings, for_all, with_own_requests
+from lowtide.planning.store import Entry, digest, keep_latest
 from lowtide.planning.tiling import (
     CHOOSING_SHARE,
     Level,
@@ -48,11 +40,8 @@ from lowtide.rewrite.updates import group_updates
 from lowtide.solve import address
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
-from lowtide.solve.remat.floor import peak_floor
 
 _LOG = logging.getLogger("lowtide")
-MAX_MEASUREMENTS = 5000
-MAX_SCHEDULES = 32
 _MAX_TILINGS = 3
 _LOWEST_FOUND = "lowest found"
 _UPDATE_CALL_S = 5e-5
@@ -64,7 +53,6 @@ _HEADROOM_OF_A_SOLVE = 1.25
 """A batch that outgrows all schedules gets one for this many times its size, so that rising lengths need few."""
 _GROWTH_FOR_A_NEW_SOLVE = 2.0
 """With no limit in bytes, a schedule serves until eager's peak is this many times what it was solved for."""
-Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
@@ -89,44 +77,17 @@ class Part(Enum):
     """It follows a planned part, or ends in an exception. If it fits as it is, it needs no solver."""
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What a real call lends to planning."""
-
-    weights: Mapping[int, torch.Tensor]
-    """By storage. They are read in place of scratch copies."""
-    state_spilled: Callable[[], AbstractContextManager[object]]
-    step_of: Callable[[Operator], Hashable]
-    """Equal for updates that one `optimizer.step()` made for one group."""
-    agreement: Agreement
-    """Among the ranks that must end with the same plan."""
-
-
-class LayoutSurprise(CaptureError):
-    """The paths that are known rest on a wrong layout, and must be forgotten."""
-
-
 class Planner:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.budget, self._spill, self._timeout_s = options.budget, options.spill, options.timeout_s
         self.solves = 0
-        self._known: dict[object, dict[str, Measurement]] = {}
-        self._profiles: dict[str, Costs] = {}
+        self.profiler = Profiler(options.budget.size_bytes, options.spill)
         self._schedules: dict[str, Plan] = {}
         self._families: dict[str, Family] = {}
         self._tilings: dict[str, list[Tiling | None]] = {}
         """By the structure of a whole graph, the latest first."""
-        self._surprises: set[str] = set()
         self._eager_peak_bytes = self._highest_promise_bytes = 0
-
-    @property
-    def max_operator_bytes(self) -> float:
-        """A huge operator is not run for a measurement. Before any plan has fitted, one over the budget still is, so
-        that a refusal can name a budget that will do."""
-        if self.budget.size_bytes and self._highest_promise_bytes:
-            return self.budget.size_bytes
-        return max(2 * (self.budget.size_bytes or math.inf), require_device("cpu").memory_bytes() / 8)
 
     @property
     def budget_bytes(self) -> int | None:
@@ -139,8 +100,9 @@ class Planner:
             known = self._tilings.get(kinship := self._kinship(graph, entry), [])
             planned = self._with_known_schedule(graph, known, part, around) or self._tiled(graph, entry, part, around)
             tiling = planned.graph.tiling and planned.graph.tiling.recipe()
-            _keep(self._tilings, kinship, list(dict.fromkeys([tiling, *known]))[:_MAX_TILINGS])
+            keep_latest(self._tilings, kinship, list(dict.fromkeys([tiling, *known]))[:_MAX_TILINGS])
             self._highest_promise_bytes = max(self._highest_promise_bytes, planned.plan.promise_bytes)
+            self.profiler.has_fitted = True
             check(planned.graph, planned.plan, planned.costs)
             planned = self._grouped(planned, around)
         self._log(planned, solves, bool(known))
@@ -162,7 +124,7 @@ class Planner:
                 continue
             graph = tiles.tiled(whole, tiling) if tiling else whole
             family = self._families.get(kinship := self._kinship(graph, entry := self._entry(graph)))
-            if (own := self._profiles.get(entry.key)) and self._schedule_key(
+            if (own := self.profiler.known.get(entry.key)) and self._schedule_key(
                 graph, own, self._wanted
             ) in self._schedules:
                 found.append(self._measured(graph, entry, kinship, part, around))
@@ -200,7 +162,7 @@ class Planner:
     def _at_level(self, whole: Graph, level: Level, budget: Budget, part: Part, around: Surroundings) -> Planned:
         graph = confirmed(whole, level, budget.size_bytes)
         planned, family = None, self._families.get(kinship := self._kinship(graph, entry := self._entry(graph)))
-        if family and entry.key not in self._profiles and (costs := family.costs_for(graph)):
+        if family and entry.key not in self.profiler.known and (costs := family.costs_for(graph)):
             planned = self._from_family(family, graph, costs, part, may_solve=True)
         return planned or self._measured(graph, entry, kinship, part, around)
 
@@ -216,18 +178,20 @@ class Planner:
 
     def _measured(self, graph: Graph, entry: Entry, kinship: str, part: Part, around: Surroundings) -> Planned:
         """Of the ranks that need the same profile or plan, one makes it and the others take it."""
-        key, ranks, was_known = digest(entry.key, self.budget), around.agreement, entry.key in self._profiles
-        profiled = partial(self._profiled, graph, entry, around)
-        own = ranks.once(key, profiled, to_json, lambda data: _keep(self._profiles, entry.key, from_json(Costs, data)))
-        common = _for_all([from_json(Costs, each) for each in ranks.results_of_other_ranks(graph.digest, key)], own)
-        costs, unsolved = _with_own_requests(common, own), eager_plan(graph, common)
+        key, ranks, was_known = digest(entry.key, self.budget), around.agreement, entry.key in self.profiler.known
+        profiled = partial(self.profiler.costs, graph, entry, around)
+        own = ranks.once(
+            key, profiled, to_json, lambda data: keep_latest(self.profiler.known, entry.key, from_json(Costs, data))
+        )
+        common = for_all([from_json(Costs, each) for each in ranks.results_of_other_ranks(graph.digest, key)], own)
+        costs, unsolved = with_own_requests(common, own), eager_plan(graph, common)
         self._eager_peak_bytes = max(self._eager_peak_bytes, unsolved.eager_peak_bytes)
         if family := self._families.get(kinship):
             family.note_costs(graph, costs)
             is_solved = was_known and self._schedule_key(graph, common, self._wanted) in self._schedules
             if not is_solved and (planned := self._from_family(family, graph, costs, part, may_solve=False)):
                 return planned
-        family = _keep(self._families, kinship, family or Family(graph, costs))
+        family = keep_latest(self._families, kinship, family or Family(graph, costs))
         plan = self._as_it_is(graph, common, unsolved) if part is Part.LATER else None
         if plan is None:
             try:
@@ -272,7 +236,7 @@ class Planner:
         plan = eager_plan(graph, costs)
         trains = any(operator.phase is Phase.BACKWARD for operator in graph.operators)
         if plan.peak_bytes > budget_bytes if budget_bytes else trains and self.budget != Budget():
-            costs = self._profiled(graph, self._entry(graph), around)
+            costs = self.profiler.costs(graph, self._entry(graph), around)
             budget = self.budget if budget_bytes else Budget(lowest=True)
             limits = Limits.after(min(self._timeout_s, _SHORT_SOLVE_S))
             plan = make_plan(graph, costs, budget, limits, self._spill, _has_arena(graph))
@@ -293,7 +257,7 @@ class Planner:
         key = self._schedule_key(graph, costs, budget)
         if key not in self._schedules:
             solve = partial(self._solved, graph, entry, costs, budget)
-            _keep(self._schedules, key, ranks.once(key, solve, to_json, partial(from_json, Plan)))
+            keep_latest(self._schedules, key, ranks.once(key, solve, to_json, partial(from_json, Plan)))
             self.solves += 1
         return self._schedules[key]
 
@@ -337,103 +301,6 @@ class Planner:
                     return Planned(merged, totals, found, solved.measured, (graph, costs))
         return solved
 
-    def _profiled(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:
-        if (costs := self._profiles.get(entry.key) or entry.costs()) is None:
-            guess = estimate(graph, graph.device.partition(":")[0])
-            if (
-                self._highest_promise_bytes
-                and peak_floor(graph, guess, self._spill).size_bytes > self.max_operator_bytes
-            ):
-                return guess  # it will be refused, and measuring it would break the budget
-            known = self._known.setdefault((require_device(graph.device).hardware(), switches.current()), {})
-            if len(known) > MAX_MEASUREMENTS:
-                known.clear()
-            costs, complete = self._measure(graph, known, around)
-            costs = self._after_surprises(graph, costs, known)
-            if not complete:
-                return costs
-            entry.save_costs(costs)
-        return _keep(self._profiles, entry.key, costs)
-
-    def _measure(self, graph: Graph, known: dict[str, Measurement], around: Surroundings) -> tuple[Costs, bool]:
-        """The costs, and whether they are complete."""
-        device = require_device(graph.device)
-        if native := device.arena():
-            native.release()
-        limit_bytes = self.max_operator_bytes
-        settings = ProfileSettings(
-            graph.device, repeats=2, max_operator_s=math.inf, max_operator_bytes=limit_bytes, transfers=self._spill
-        )
-        staying = {
-            at: each for at, each in around.weights.items() if not (self._spill and graph.storages[at].spillable)
-        }
-        # A budget that relies on spills may leave no room for an operator beside the whole state.
-        with around.state_spilled() if self._spill else nullcontext():
-            costs = profile(graph, settings, known, live := Live(staying))
-        if live.starved:
-            warnings.warn(
-                f"lowtide ran out of memory while it measured {live.starved[0]}, so the plan leaves out its workspace "
-                "and may exceed the budget. Free some memory, and plan again.",
-                stacklevel=1,
-            )
-        skipped = (op for op, cost in zip(graph.operators, costs.operators, strict=True) if not cost.measured)
-        return costs, not live.starved and all(operand_bytes(graph, operator) <= limit_bytes for operator in skipped)
-
-    def _after_surprises(self, graph: Graph, costs: Costs, known: dict[str, Measurement]) -> Costs:
-        """A kernel whose real layout is not the recorded one is refused once, and recorded from a real run after that.
-
-        If only its storage is larger, or it still differs, its cost counts as estimated.
-        A plan copies the results of such a kernel into place.
-        """
-        operators, wrong = list(costs.operators), {key for key, found in known.items() if found.real_results}
-        new = []
-        for at, operator in enumerate(graph.operators if wrong else ()):
-            if isinstance(call := operator.call, KernelCall) and (key := cost_key(operator.target, call)) in wrong:
-                operators[at] = replace(operators[at], measured=False)
-                pairs = zip(call.results, known[key].real_results or (), strict=True)
-                unseen = all(real[0].addressing() == view.layout.addressing() for view, real in pairs if view and real)
-                unseen |= any(isinstance(view.slot, Derived) for view in views(call))  # nor a tile
-                if key not in self._surprises and not unseen:  # the step cannot have seen a storage's size
-                    shapes.distrust(operator.target, call, switches.changed(switches.current(), call.switches))
-                    new.append((key, operator.target))
-        for key, _ in new:
-            self._surprises.add(key)
-            known.pop(key, None)
-        if new:
-            raise LayoutSurprise(
-                f"{new[0][1]} gives its result another layout than PyTorch said it would, and the step has seen the "
-                "wrong one. lowtide knows the real one now: call the step again."
-            )
-        return replace(costs, operators=tuple(operators))
-
-
-def _keep(latest: dict[str, Kept], key: str, item: Kept) -> Kept:
-    latest[key] = item
-    if len(latest) > MAX_SCHEDULES:
-        del latest[next(iter(latest))]
-    return item
-
 
 def _has_arena(graph: Graph) -> bool:
     return require_device(graph.device).arena() is not None
-
-
-def _with_own_requests(common: Costs, own: Costs) -> Costs:
-    """Where a kernel allocates, and which layouts and bits it was seen to give, hold for one machine only."""
-    if common is own:
-        return own
-    pairs = zip(common.operators, own.operators, strict=True)
-    operators = (replace(mine, time_s=theirs.time_s, workspace_bytes=theirs.workspace_bytes) for theirs, mine in pairs)
-    return replace(common, operators=tuple(operators))
-
-
-def _for_all(profiles: list[Costs], own: Costs) -> Costs:
-    """Costs whose plan suits ranks on different machines: the first one's times, and the largest workspaces."""
-    profiles = [each for each in profiles if each.graph_digest == own.graph_digest]
-    if profiles in ([], [own]):
-        return own
-    operators = (
-        replace(alike[0], workspace_bytes=max(cost.workspace_bytes for cost in alike))
-        for alike in zip(*(each.operators for each in (*profiles, own)), strict=True)
-    )
-    return replace(profiles[0], operators=tuple(operators))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 from lowtide.core.budget import Budget
 from lowtide.core.check import check
@@ -22,7 +23,8 @@ from lowtide.formats.records import from_json
 from lowtide.ir import switches
 from lowtide.ir.calls import cost_key
 
-MAX_FILES = 300
+MAX_FILES, MAX_IN_MEMORY = 300, 32
+Kept = TypeVar("Kept")
 
 
 class Entry:
@@ -76,6 +78,13 @@ class Entry:
             stored = sorted(files.cache_folder("plans").glob("*.json"), key=lambda path: path.stat().st_mtime)
             for path in stored[:-MAX_FILES]:
                 path.unlink()
+
+
+def keep_latest(latest: dict[str, Kept], key: str, item: Kept) -> Kept:
+    latest[key] = item
+    if len(latest) > MAX_IN_MEMORY:
+        del latest[next(iter(latest))]
+    return item
 
 
 @cache

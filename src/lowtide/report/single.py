@@ -15,7 +15,7 @@ from lowtide.report.view import view
 from lowtide.solve.address import place
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
-from lowtide.solve.sweep import sweep
+from lowtide.solve.sweep import sweep, sweep_tiles
 
 _SWEEPS = ((0.1, 0.25, 0.5, 0.75, 1.0), (0.25, 0.5, 1.0), (0.5,))
 """The first that there is time for is used."""
@@ -37,9 +37,11 @@ def single_page(
         placed = place(graph, costs, ordered, limits.share(0.1))
     started_s = process_time()
     eager_plan(graph, costs)
-    least_s, lever_s = _PASSES_A_POINT * (process_time() - started_s), limits.remaining_s / len(LEVERS)
+    least_s, lever_s = _PASSES_A_POINT * (process_time() - started_s), limits.remaining_s / (len(LEVERS) - (not tiled))
     savings = next((each for each in _SWEEPS if len(each) * least_s <= lever_s), _SWEEPS[-1])
     swept = sweep(graph, costs, ordered, savings, lever_s / len(savings), limits)
+    if tiled:
+        swept["tiles"] = sweep_tiles(*tiled, ordered, savings, lever_s / len(savings), limits)
     plans = {tradeoff(lever, point): point.plan for lever, points in swept.items() for point in points}
     case = CaseResult(
         settings["model"],

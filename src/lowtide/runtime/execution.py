@@ -34,7 +34,8 @@ from lowtide.distributed.replicas import Replicas
 from lowtide.ir import switches
 from lowtide.measure import trials
 from lowtide.planning.graphs import graph_of, with_future_state
-from lowtide.planning.planner import LayoutSurprise, Part, Planner, Surroundings
+from lowtide.planning.planner import Part, Planner
+from lowtide.planning.profiler import LayoutSurprise, Surroundings
 from lowtide.planning.tiling import tester_within
 from lowtide.runtime import history
 from lowtide.runtime.instructions import END
@@ -68,7 +69,7 @@ class Execution(FollowedCall):
         """For each segment so far, its program and its sizes."""
         self._run: Run | None = None
         self._partial_line = ""
-        super().__init__(state, programs.paths, purpose, planner.max_operator_bytes, math.inf)
+        super().__init__(state, programs.paths, purpose, planner.profiler.max_operator_bytes, math.inf)
 
     def begin_segment(self, carried: Sequence[torch.Tensor], earlier_line: str) -> None:
         super().begin_segment(carried, earlier_line)

@@ -14,7 +14,8 @@ from lowtide.capture.rollback import Applied
 from lowtide.capture.segment import Segment
 from lowtide.core.graph import Graph
 from lowtide.planning.graphs import graph_of
-from lowtide.planning.planner import Planner, Surroundings
+from lowtide.planning.planner import Planner
+from lowtide.planning.profiler import Surroundings
 from lowtide.runtime.instructions import END
 from lowtide.runtime.program import Program
 from lowtide.runtime.run import Run

@@ -16,6 +16,7 @@ from lowtide.core.simulate import with_instructions
 from lowtide.solve.address import place
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
+from lowtide.solve.order import reorder
 from lowtide.solve.remat import Levers, Search
 from lowtide.solve.tradeoff import bounded, fastest, lowest, with_ilps
 
@@ -59,15 +60,27 @@ def sweep(
     found: dict[str, list[Point]] = {}
     for name in (name for name in LEVERS if name in levers):
         known = [point.plan for points in found.values() for point in points] if name == "joint" else []
-        sweeper = _Sweeper(Search(graph, costs, LEVERS[name]), ordered, known, timeout_s, limits)
+        sweeper = _Sweeper(Search(graph, costs, LEVERS[name]), ordered, ordered.peak_bytes, known, timeout_s, limits)
         found[name] = sweeper.points(sorted(set(savings)))
     return {name: found[name] for name in levers}
+
+
+def sweep_tiles(
+    tiled: Graph, costs: Costs, ordered: Plan, savings: Sequence[float], timeout_s: float, limits: Limits
+) -> list[Point]:
+    """Tiles with recomputation. `ordered` is the whole graph's plan: savings and added time are counted from it."""
+    start = reorder(tiled, costs, replace(limits, deadline_s=clock_s() + timeout_s))
+    sweeper = _Sweeper(Search(tiled, costs, Levers()), start, ordered.peak_bytes, [], timeout_s, limits)
+    points = sweeper.points(sorted(set(savings)))
+    return [replace(point, plan=replace(point.plan, eager_time_s=ordered.eager_time_s)) for point in points]
 
 
 @dataclass(frozen=True)
 class _Sweeper:
     search: Search
     ordered: Plan
+    base_bytes: int
+    """What savings are shares of."""
     known: list[Plan]
     """Placed plans that these levers allow."""
     timeout_s: float
@@ -86,7 +99,7 @@ class _Sweeper:
         return [self.best_known(point) for point in points]
 
     def target_bytes(self, saving: float) -> int:
-        return int(self.ordered.peak_bytes * (1 - saving))
+        return int(self.base_bytes * (1 - saving))
 
     def solve(self, target_bytes: int, limits: Limits) -> Plan:
         search = self.search
@@ -113,5 +126,5 @@ class _Sweeper:
                 for solve in plan.solves
             )
             plan = replace(plan, solves=tuple(solves))
-        reached = 1 - plan.peak_bytes / self.ordered.peak_bytes if self.ordered.peak_bytes else 0.0
+        reached = 1 - plan.peak_bytes / self.base_bytes if self.base_bytes else 0.0
         return replace(point, reached=reached, plan=plan)

@@ -27,7 +27,8 @@ from lowtide.device.find import require_device
 from lowtide.formats import files
 from lowtide.measure.allocator import allocator_figures
 from lowtide.planning.options import Options
-from lowtide.planning.planner import Part, Planned, Planner, Surroundings
+from lowtide.planning.planner import Part, Planned, Planner
+from lowtide.planning.profiler import Surroundings
 from lowtide.report.case import Run
 from lowtide.runtime.step import PlannedStep
 from lowtide.zoo.build import Workload, build

@@ -19,7 +19,8 @@ def test_inference_fits_the_batch_that_arithmetic_gives():
     found = lowtide.fit(AT + "mlp", "1MiB", mode="eval", costs="estimate", timeout=1)
     weights_bytes, row_bytes = 6 * 32 * 32 * 4, 32 * 4
     batch_size = (2**20 - weights_bytes) // (3 * row_bytes)  # the input, and one layer's operand and result
-    assert [getattr(found, lever).batch_size for lever in LEVERS] == [batch_size] * 4
+    assert found.eager.batch_size == found.reorder.batch_size == batch_size
+    assert batch_size < found.tile.batch_size < 1.5 * batch_size  # in tiles, only the input and the result are whole
     parts = {name: size for name, size in found.eager.parts_bytes.items() if size}
     rows_bytes = batch_size * row_bytes
     assert parts == {"weights": weights_bytes, "inputs": rows_bytes, "activations": 2 * rows_bytes}
@@ -115,6 +116,17 @@ def test_the_batches_that_measured_costs_name_really_run_within_the_budget():
     assert costs == "measured" and planned_size > 1.2 * eager_size
     for peak_bytes in peaks_bytes:  # a budget covers tensors, and the system also sees Python's objects
         assert 42 * 2**20 < peak_bytes < (48 + 4) * 2**20
+
+
+def test_the_longest_sequence_with_adapters_stops_at_the_models_positions(capsys):
+    sizes = "hidden_size=16 intermediate_size=32 num_hidden_layers=1 num_attention_heads=2 max_position_embeddings=3000"
+    flags = "--grow seq-len --batch-size 2 --lora 2 --inexact --budget 64MiB --costs estimate --timeout 1 --json"
+    assert main(["fit", "llama", *flags.split(), *(f"--option={size}" for size in sizes.split())]) == 0
+    found = json.loads(capsys.readouterr().out)
+    token_bytes = 2 * 3 * 4 * 32_000  # eager holds three float32 copies of the logits at least
+    assert found["eager"]["seq_len"] < 64 * 2**20 // token_bytes < found["tile"]["seq_len"]
+    assert found["spill"]["seq_len"] <= 3000 and found["spill"]["batch_size"] == 2
+    assert found["eager"]["parts_bytes"]["optimizer_state"] == 0 and found["tile"]["tiled_operators"]
 
 
 def test_a_search_that_is_cut_short_says_so():

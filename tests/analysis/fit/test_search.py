@@ -41,7 +41,7 @@ def test_each_lever_names_a_checked_plan_for_a_real_capture_after_few_captures()
     # Eager's peak is where backward begins: the weights, the input, every layer's result and one gradient.
     assert found["eager"].batch.size == (budget_bytes - LAYERS * WEIGHT_BYTES) // ((LAYERS + 2) * ROW_BYTES)
     sizes = [attempt.batch.size for attempt in found.values()]
-    assert sizes == sorted(sizes) and sizes[2] > 1.4 * sizes[1]
+    assert sizes == sorted(sizes) and sizes[3] > 1.4 * sizes[1]
     assert len(captured) <= 7 and {*sizes, sizes[0] + 1} <= set(captured)
     for attempt in list(found.values())[1:]:
         graph, costs = chain(attempt.batch.size)
@@ -77,7 +77,7 @@ def test_an_operator_that_outgrows_measuring_keeps_a_workspace():
         return graph, replace(costs, operators=operators)
 
     found, _ = answers(capture, 100 * (64 + 192))
-    assert [attempt.batch.size for attempt in found.values()] == [100] * 4
+    assert [attempt.batch.size for attempt in found.values()] == [100] * 5
 
 
 def test_where_nothing_fits_each_lever_ends_at_the_smallest_batch():

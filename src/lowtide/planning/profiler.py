@@ -1,0 +1,155 @@
+"""The costs of a step's graphs: from memory, from disk, or measured beside the real model."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+
+from lowtide.capture import shapes
+from lowtide.core.costs import Costs, estimate
+from lowtide.core.errors import CaptureError
+from lowtide.core.graph import Graph, Operator
+from lowtide.device.find import require_device
+from lowtide.distributed.agreement import Agreement
+from lowtide.ir import switches
+from lowtide.ir.calls import Derived, KernelCall, cost_key, views
+from lowtide.measure.operators import Measurement, operand_bytes
+from lowtide.measure.profile import Live, ProfileSettings, profile
+from lowtide.planning.store import Entry, keep_latest
+from lowtide.solve.remat.floor import peak_floor
+
+MAX_MEASUREMENTS = 5000
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a real call lends to planning."""
+
+    weights: Mapping[int, torch.Tensor]
+    """By storage. They are read in place of scratch copies."""
+    state_spilled: Callable[[], AbstractContextManager[object]]
+    step_of: Callable[[Operator], Hashable]
+    """Equal for updates that one `optimizer.step()` made for one group."""
+    agreement: Agreement
+    """Among the ranks that must end with the same plan."""
+
+
+class LayoutSurprise(CaptureError):
+    """The paths that are known rest on a wrong layout, and must be forgotten."""
+
+
+class Profiler:
+    def __init__(self, budget_bytes: int | None, spill: bool) -> None:
+        self._budget_bytes, self._spill = budget_bytes, spill
+        self.known: dict[str, Costs] = {}
+        """By the key of their entry."""
+        self.has_fitted = False
+        """Whether any plan was within the budget."""
+        self._measurements: dict[object, dict[str, Measurement]] = {}
+        self._surprises: set[str] = set()
+
+    @property
+    def max_operator_bytes(self) -> float:
+        """A huge operator is not run for a measurement. Before any plan has fitted, one over the budget still is, so
+        that a refusal can name a budget that will do."""
+        if self._budget_bytes and self.has_fitted:
+            return self._budget_bytes
+        return max(2 * (self._budget_bytes or math.inf), require_device("cpu").memory_bytes() / 8)
+
+    def costs(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:
+        if (costs := self.known.get(entry.key) or entry.costs()) is None:
+            guess = estimate(graph, graph.device.partition(":")[0])
+            if self.has_fitted and peak_floor(graph, guess, self._spill).size_bytes > self.max_operator_bytes:
+                return guess  # it will be refused, and measuring it would break the budget
+            known = self._measurements.setdefault((require_device(graph.device).hardware(), switches.current()), {})
+            if len(known) > MAX_MEASUREMENTS:
+                known.clear()
+            costs, complete = self._measure(graph, known, around)
+            costs = self._after_surprises(graph, costs, known)
+            if not complete:
+                return costs
+            entry.save_costs(costs)
+        return keep_latest(self.known, entry.key, costs)
+
+    def _measure(self, graph: Graph, known: dict[str, Measurement], around: Surroundings) -> tuple[Costs, bool]:
+        """The costs, and whether they are complete."""
+        device = require_device(graph.device)
+        if native := device.arena():
+            native.release()
+        limit_bytes = self.max_operator_bytes
+        settings = ProfileSettings(
+            graph.device, repeats=2, max_operator_s=math.inf, max_operator_bytes=limit_bytes, transfers=self._spill
+        )
+        staying = {
+            at: each for at, each in around.weights.items() if not (self._spill and graph.storages[at].spillable)
+        }
+        # A budget that relies on spills may leave no room for an operator beside the whole state.
+        with around.state_spilled() if self._spill else nullcontext():
+            costs = profile(graph, settings, known, live := Live(staying))
+        if live.starved:
+            warnings.warn(
+                f"lowtide ran out of memory while it measured {live.starved[0]}, so the plan leaves out its workspace "
+                "and may exceed the budget. Free some memory, and plan again.",
+                stacklevel=1,
+            )
+        skipped = (op for op, cost in zip(graph.operators, costs.operators, strict=True) if not cost.measured)
+        return costs, not live.starved and all(operand_bytes(graph, operator) <= limit_bytes for operator in skipped)
+
+    def _after_surprises(self, graph: Graph, costs: Costs, known: dict[str, Measurement]) -> Costs:
+        """A kernel whose real layout is not the recorded one is refused once, and recorded from a real run after that.
+
+        If only its storage is larger, or it still differs, its cost counts as estimated.
+        A plan copies the results of such a kernel into place.
+        """
+        operators, wrong = list(costs.operators), {key for key, found in known.items() if found.real_results}
+        new = []
+        for at, operator in enumerate(graph.operators if wrong else ()):
+            if isinstance(call := operator.call, KernelCall) and (key := cost_key(operator.target, call)) in wrong:
+                operators[at] = replace(operators[at], measured=False)
+                pairs = zip(call.results, known[key].real_results or (), strict=True)
+                unseen = all(real[0].addressing() == view.layout.addressing() for view, real in pairs if view and real)
+                unseen |= any(isinstance(view.slot, Derived) for view in views(call))  # nor a tile
+                if key not in self._surprises and not unseen:  # the step cannot have seen a storage's size
+                    shapes.distrust(operator.target, call, switches.changed(switches.current(), call.switches))
+                    new.append((key, operator.target))
+        for key, _ in new:
+            self._surprises.add(key)
+            known.pop(key, None)
+        if new:
+            raise LayoutSurprise(
+                f"{new[0][1]} gives its result another layout than PyTorch said it would, and the step has seen the "
+                "wrong one. lowtide knows the real one now: call the step again."
+            )
+        return replace(costs, operators=tuple(operators))
+
+
+def with_own_requests(common: Costs, own: Costs) -> Costs:
+    """Where a kernel allocates, and which layouts and bits it was seen to give, hold for one machine only."""
+    if common is own:
+        return own
+    pairs = zip(common.operators, own.operators, strict=True)
+    operators = (
+        replace(
+            theirs,
+            measured=mine.measured,
+            requests=mine.requests,
+            shortcut_s=mine.shortcut_s and min(mine.shortcut_s, theirs.time_s),
+        )
+        for theirs, mine in pairs
+    )
+    return replace(common, operators=tuple(operators))
+
+
+def for_all(profiles: list[Costs], own: Costs) -> Costs:
+    """Costs whose plan suits ranks on different machines: the first one's times, and the largest workspaces."""
+    profiles = [each for each in profiles if each.graph_digest == own.graph_digest]
+    if profiles in ([], [own]):
+        return own
+    operators = (
+        replace(alike[0], workspace_bytes=max(cost.workspace_bytes for cost in alike))
+        for alike in zip(*(each.operators for each in (*profiles, own)), strict=True)
+    )
+    return replace(profiles[0], operators=tuple(operators))
