@@ -133,7 +133,7 @@ def test_a_stored_plan_is_reused_and_a_damaged_one_is_made_again(tmp_path, monke
     monkeypatch.setattr("lowtide.formats.files.cache_folder", lambda _: tmp_path)
     first = assert_trains_as_eager(classifier, budget="80%")
     with monkeypatch.context() as patch:
-        patch.delattr(planner, "profile")
+        patch.delattr("lowtide.planning.profiler.profile")
         patch.delattr(planner, "make_plan")
         assert assert_trains_as_eager(classifier, budget="80%").plan == first.plan
     for path in tmp_path.iterdir():

@@ -233,6 +233,8 @@ class Execution(FollowedCall):
             with switches.switched(segment.switches):
                 planned = self._planner.plan(graph, part, self._surroundings(graph, links, agreement))
             program = Program(graph, planned, links, nodes, sizes_bytes)
+            if self._continues and self._planner.budget_bytes:  # the next step would have to fault these pages in again
+                program.carried_bytes = max(program.carried_bytes, self._planner.budget_bytes - program.promise_bytes)
             if planned.measured and program.promise_bytes > _WORTH_COLLECTING_BYTES:
                 gc.collect()
             trim_heap()  # what planning has freed must not stay resident beside the arena

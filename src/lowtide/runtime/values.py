@@ -20,7 +20,7 @@ from lowtide.runtime.instructions import END
 from lowtide.runtime.program import Program
 from lowtide.runtime.run import Run
 
-_LONG_NODES = 16
+_LONG_NODES, _SMALL_BYTES = 16, 2**20
 _KEPT_LARGEST = 4
 """What is kept between reads takes at most this many times the largest tensor so far."""
 
@@ -50,6 +50,9 @@ class Evaluator:
             segment.sizes_bytes(),
         )
         program = Program(graph, planned, links, nodes, sizes_bytes)
+        # It allocates from the system, so the pages of an earlier call's plan must not stay beside it.
+        if planned.plan.peak_bytes - graph.resident_bytes > _SMALL_BYTES and (arena := program.device.arena()):
+            arena.release()
         run = Run(program, segment, applied, given=self._kept)
         try:
             values = run.advance(read.position, sizes_bytes, reading=True)
