@@ -45,6 +45,8 @@ class FollowedCall(ABC):
     def begin_segment(self, carried: Sequence[torch.Tensor], earlier_line: str) -> None:
         self.segment = Segment(self._paths, self.declared, carried)
         self.checkpoint = Checkpoint(self.segment, earlier_line)
+        if self.replicas is not None:  # the Python is running
+            self.checkpoint.keep_modules()
         self.follower.first_states.clear()
 
     @abstractmethod
@@ -62,6 +64,8 @@ class FollowedCall(ABC):
     def follow(self, function: Callable[..., Any], args: Any, kwargs: Any, replicas: patches.StandIn) -> Any:
         """Run the step's Python."""
         follower, self.replicas = self.follower, replicas
+        with follower.own_work():
+            self.checkpoint.keep_modules()
         try:
             with (
                 patches.applied(self),

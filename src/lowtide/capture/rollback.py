@@ -61,20 +61,28 @@ class Checkpoint:
         declared, self._tracker, self._earlier_line = segment.declared, segment.tracker, earlier_line
         self._declared = declared
         tables: list[dict[Any, Any]] = []
-        for module in declared.modules:
-            tables += vars(module), *private.own_tensors(module)
         for optimizer in declared.optimizers:
             state = state_of(optimizer)
             tables += *optimizer.param_groups, state, *(each for each in state.values() if type(each) is dict)
-        self._tables = [table for table in tables if isinstance(table, dict)]  # a scripted module's are not
-        self._contents = [table.copy() for table in self._tables]
-        self._data = [tensor.data for tensor in declared.tensors]
+        self._tables, self._contents = list[dict[Any, Any]](), list[dict[Any, Any]]()
+        self._data: list[torch.Tensor] = []
+        self._keep(tables)
         # Held weakly, since the step may drop them to make room.
         self._gradients = {at: _Gradient.of(gradient) for at, gradient in declared.gradients().items()}
         self._gradient_numbers = segment.gradient_numbers()
         devices = [torch.device("cpu"), *([] if segment.stream is None else [segment.stream.device])]
         self.draws = [Draw(generator, generator.get_state()) for generator in map(default_generator, devices)]
         self.applied = Applied()
+
+    def keep_modules(self) -> None:
+        """Before the step's Python runs. A replay has none, and changes no module."""
+        self._keep([table for each in self._declared.modules for table in (vars(each), *private.own_tensors(each))])
+        self._data = [tensor.data for tensor in self._declared.tensors]
+
+    def _keep(self, tables: list[dict[Any, Any]]) -> None:
+        plain = [table for table in tables if isinstance(table, dict)]  # a scripted module's are not
+        self._tables += plain
+        self._contents += [table.copy() for table in plain]
 
     def has_rebound_tensors(self) -> bool:
         """Whether the step has put other tensors into a module or an optimizer."""
@@ -109,9 +117,9 @@ class Checkpoint:
             if not applied.updates_begun or any(map(self._is_pending, private.tree_leaves(list(table.values())))):
                 table.clear()
                 table.update(content)
-        for at, (tensor, data) in enumerate(zip(self._declared.tensors, self._data, strict=True)):
-            if self._is_pending(tensor):
-                tensor.data = data
+        for at, tensor in enumerate(self._declared.tensors):
+            if self._data and self._is_pending(tensor):
+                tensor.data = self._data[at]
             if tensor.is_leaf and at < self._declared.parameter_count:
                 tensor.grad = self._gradient(at) if at in self._gradients else None
                 lost += at in self._gradients and tensor.grad is None

@@ -49,7 +49,7 @@ _UPDATE_CALL_S = 5e-5
 _WORTH_GROUPING = 0.02
 """On the CPU, updates are grouped if their calls take this share of a step. It costs one more placement."""
 _SHORT_SOLVE_S = 2.0
-_HEADROOM_OF_A_SOLVE = 1.25
+_HEADROOM_OF_A_SOLVE = 1.5
 """A batch that outgrows all schedules gets one for this many times its size, so that rising lengths need few."""
 _GROWTH_FOR_A_NEW_SOLVE = 2.0
 """With no limit in bytes, a schedule serves until eager's peak is this many times what it was solved for."""
@@ -187,9 +187,10 @@ class Planner:
         costs, unsolved = with_own_requests(common, own), eager_plan(graph, common)
         self._eager_peak_bytes = max(self._eager_peak_bytes, unsolved.eager_peak_bytes)
         if family := self._families.get(kinship):
+            has_outgrown = family.costs_for(graph) is None  # so no schedule with headroom has been sought yet
             family.note_costs(graph, costs)
             is_solved = was_known and self._schedule_key(graph, common, self._wanted) in self._schedules
-            if not is_solved and (planned := self._from_family(family, graph, costs, part, may_solve=False)):
+            if not is_solved and (planned := self._from_family(family, graph, costs, part, has_outgrown)):
                 return planned
         family = keep_latest(self._families, kinship, family or Family(graph, costs))
         plan = self._as_it_is(graph, common, unsolved) if part is Part.LATER else None
