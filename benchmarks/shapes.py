@@ -41,7 +41,9 @@ def status_bytes(field: str) -> int:
 
 def llama(layers: int, width: int) -> torch.nn.Module:
     sizes = {"hidden_size": width, "intermediate_size": 43 * width // 16, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(1000, num_hidden_layers=layers, num_attention_heads=8, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=1000, num_hidden_layers=layers, num_attention_heads=8, use_cache=False, **sizes
+    )
     return transformers.LlamaForCausalLM(config)
 
 
