@@ -87,7 +87,7 @@ def trainer(name: str, budget: int | None, layers: int = 4) -> dict[str, Any]:
 
 
 def thousand(name: str, budget: int | None, layers: int = 1) -> dict[str, Any]:
-    step, resident = make_step(llama(1, 32), 12 * MIB), []
+    step, resident = make_step(llama(1, 32), 64 * MIB), []
     for length in random.Random(0).sample(range(16, 1016), 1000) if name else [16]:
         step(padded(1, length))
         resident.append(status_bytes("RssAnon"))

@@ -72,3 +72,24 @@ def test_costs_are_estimated_for_the_sources_device(capsys, monkeypatch):
     assert main(["plan", "model", "--costs", "estimate", "--json"]) == 0
     launches_s = len(graph.operators) * ROOFLINES["cuda"].launch_s
     assert json.loads(capsys.readouterr().out)["eager_time_s"] == pytest.approx(launches_s)
+
+
+TINY_LLAMA = ["llama", "--seq-len", "256", "--costs", "estimate", "--timeout", "1"] + [
+    f"--option={size}"
+    for size in ("hidden_size=16", "intermediate_size=32", "num_hidden_layers=1", "num_attention_heads=2")
+]
+
+
+def test_a_plan_with_tiles_is_checked_against_the_whole_graph_and_its_profile(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    saving = "--lora 2 --budget 20% -o plan.json --save-graph graph.json --save-profile profile.json --report page.html"
+    assert main(["plan", *TINY_LLAMA, *saving.split()]) == 0
+    assert "Tiled" in capsys.readouterr().out
+    assert main(["check", "graph.json", "plan.json", "--profile", "profile.json", "--budget", "20%"]) == 0
+    assert main(["check", "graph.json", "plan.json", "--budget", "1%"]) == 1
+
+
+def test_when_no_plan_fits_the_report_shows_the_lowest(tmp_path, capsys):
+    assert main(["plan", *TINY_LLAMA, "--budget", "1KiB", "--report", str(tmp_path / "page.html")]) == 1
+    assert "shows the lowest plan found" in capsys.readouterr().err
+    assert "which no plan fits" in (tmp_path / "page.html").read_text()

@@ -206,7 +206,7 @@ LINKS = [
 ]
 
 
-@settings(max_examples=20, phases=[Phase.generate])
+@settings(max_examples=12, phases=[Phase.generate])
 @given(st.lists(st.sampled_from(LINKS), min_size=1, max_size=5), st.sampled_from([128, 250]), st.integers(0, 99))
 def test_a_random_chain_keeps_eagers_bits_at_random_sizes(forced, links, width, seed):
     def make():

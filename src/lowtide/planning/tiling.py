@@ -8,16 +8,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 from lowtide.core.budget import Budget
-from lowtide.core.costs import Costs, estimate
+from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.core.progress import working
 from lowtide.core.simulate import eager_plan
 from lowtide.ir.calls import Trial
 from lowtide.measure.trials import same_bits
-from lowtide.rewrite.tiles import find_tiling, tiled
+from lowtide.rewrite.tiles import find_tiling, tile_costs, tiled
 from lowtide.rewrite.tiles.exactness import Tester
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
@@ -68,7 +69,7 @@ class Level:
 
     @cached_property
     def costs(self) -> Costs:
-        return estimate(self.graph, self.graph.device.partition(":")[0])
+        return tile_costs(self.graph)
 
 
 def assume_same_bits(_: Trial) -> bool:
@@ -118,11 +119,28 @@ def choose(
         return [whole]
     with working("choosing tiles"):
         found = list(levels(graph, exact, _STATE_BESIDE_SPILLS if spill else 1.0))
+        if budget.size_bytes:
+            found = _with_half_steps(found, budget.size_bytes - graph.resident_bytes * (not spill), exact)
         best = next((level for level in found if level.tile_bytes == tile_bytes or len(found) == 1), None)
         if budget.size_bytes is None:
             return [best or _lowest(found, spill, limits)]
         best = best or _fastest(found, budget.size_bytes, spill, limits)
     return [best] if best is found[-1] else [best, found[-1]]
+
+
+def _with_half_steps(found: list[Level], room_bytes: int, exact: bool) -> list[Level]:
+    """Where the room is tight, the size between two levels may be the largest that leaves enough of it."""
+    both = found[:1]
+    for coarse, fine in pairwise(found):
+        is_tight = coarse.crowded_bytes > room_bytes / 2 and fine.crowded_bytes < room_bytes
+        if (
+            is_tight
+            and coarse.tile_bytes
+            and (half := _level(found[0].graph, 2 * fine.tile_bytes, 2 * fine.least_bytes, exact))
+        ):
+            both.append(half)
+        both.append(fine)
+    return both
 
 
 def inexact_would_help(graph: Graph, exact: Level) -> bool:
@@ -165,7 +183,7 @@ def _lowest(found: list[Level], spill: bool, limits: Limits) -> Level:
 
 
 def _fastest(found: list[Level], budget_bytes: int, spill: bool, limits: Limits) -> Level:
-    """The largest tiles that are about the fastest; the smallest if none seems to fit."""
+    """The largest tiles that are about the fastest."""
     target_bytes = _target_bytes(found[0].graph, budget_bytes)
     room_bytes = target_bytes - found[0].graph.resident_bytes * (not spill)
     roomy = next((at for at, level in enumerate(found) if level.crowded_bytes <= _ROOMY * room_bytes), len(found) - 1)
@@ -173,12 +191,13 @@ def _fastest(found: list[Level], budget_bytes: int, spill: bool, limits: Limits)
     possible = [(level, search) for level, search in pairs if search.floor.size_bytes <= target_bytes]
     if len(possible) < 2:
         return found[roomy]
-    best, best_s = found[-1], math.inf
+    best, best_s = next((each for each, _ in possible if each.crowded_bytes <= room_bytes / 2), found[roomy]), math.inf
+    nearly_bytes = budget_bytes + _UNKNOWN_WORKSPACES * room_bytes  # the real search has more time
     for at, (level, search) in enumerate(possible):
         if level.costs.total_s < (1 - _WORTHWHILE_TIME) * best_s:
             share = limits.share(1 / (len(possible) - at))
             plan = search.fit(_start(level, share), target_bytes, share, _EFFORT)
-            if plan.peak_bytes <= target_bytes and plan.time_s < (1 - _WORTHWHILE_TIME) * best_s:
+            if plan.peak_bytes <= nearly_bytes and plan.time_s < (1 - _WORTHWHILE_TIME) * best_s:
                 best, best_s = level, plan.time_s
     return best
 

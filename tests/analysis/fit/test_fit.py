@@ -91,12 +91,12 @@ from lowtide.zoo.build import build
 from lowtide.zoo.spec import choose
 
 SOURCE, BUDGET, OPTIONS = "tests.analysis.factories:mlp", 48 * 2**20, {"depth": 3}
-found = lowtide.fit(SOURCE, BUDGET, options=OPTIONS, timeout=600)
+found = lowtide.fit(SOURCE, BUDGET, options=OPTIONS, timeout=20)
 
 def peak_bytes(batch_size, planned):
     meter = PeakMeter()
     work = build(*choose(SOURCE, batch_size=batch_size, options=OPTIONS))
-    step = lowtide.optimize(work.step, *work.state, budget=BUDGET, timeout=600) if planned else work.step
+    step = lowtide.optimize(work.step, *work.state, budget=BUDGET, timeout=20) if planned else work.step
     for _ in range(2):
         step(*work.args)
     return meter.peak_bytes

@@ -7,7 +7,7 @@ can serve other batches too, wherever `holds` says so.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lowtide.core.costs import estimate
+from lowtide.core.costs import ROOFLINES, Cost, Costs, estimate
 from lowtide.core.graph import Cut, Graph, Narrowing, Operator, Tiling
 from lowtide.core.simulate import eager_peak_bytes
 from lowtide.rewrite.overwrites import allow_overwrites
@@ -65,13 +65,21 @@ def holds(graph: Graph, tiling: Tiling, tester: Tester | None) -> bool:
 
 
 def tiled(graph: Graph, tiling: Tiling) -> Graph:
-    costs = estimate(graph, device := graph.device.partition(":")[0])
+    costs = tile_costs(graph)
     peak_bytes, graph = eager_peak_bytes(graph, costs), _prepared(graph, tiling)
     by_name = {operator.name: operator for operator in graph.operators}
     cuts = [(cut, members_of(cut, [by_name[name] for name in cut.operators]) or []) for cut in tiling.cuts]
     graph = allow_overwrites(cut_up(buffers.narrow(graph, tiling.narrowings), cuts))
-    added_time = max(0.0, estimate(graph, device).total_s / costs.total_s - 1)
+    added_time = max(0.0, tile_costs(graph).total_s / costs.total_s - 1)
     return replace(graph, tiling=replace(tiling, eager_peak_bytes=peak_bytes, added_time=added_time))
+
+
+def tile_costs(graph: Graph) -> Costs:
+    """Estimates for comparing tile sizes. A product's traffic adds to its time, as each tile packs the weight."""
+    costs = estimate(graph, graph.device.partition(":")[0])
+    bytes_per_s, pairs = ROOFLINES[costs.device].bytes_per_s, zip(graph.operators, costs.operators, strict=True)
+    operators = (Cost(cost.time_s + bool(op.flops) * op.moved_bytes / bytes_per_s) for op, cost in pairs)
+    return replace(costs, operators=tuple(operators))
 
 
 def _prepared(graph: Graph, tiling: Tiling) -> Graph:
