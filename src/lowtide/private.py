@@ -140,8 +140,12 @@ def saved_tensors(node: Any) -> list[Any]:
 
 def hollow_out(storage: torch.UntypedStorage, size_bytes: int) -> None:
     """Free its bytes, and give it this size."""
-    hollow: Any = torch._C._construct_storage_from_data_pointer(0, storage.device, size_bytes)
-    swap_data(storage, hollow)
+    swap_data(storage, storage_at(0, storage.device, size_bytes))
+
+
+def storage_at(address: int, device: torch.device, size_bytes: int) -> Any:
+    """A storage that does not own its bytes."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size_bytes)
 
 
 def forbid_access(storage: torch.UntypedStorage, message: str) -> None:

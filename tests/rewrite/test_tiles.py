@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -69,10 +70,10 @@ LOSSES = {
 }
 
 
-def head(loss=plain, lengths=(64, 64), bias=True, frozen=False, dtype=torch.float32, autocast=False):
+def head(loss=plain, lengths=(64, 64), bias=True, frozen=False, dtype=torch.float32, autocast=False, optimizer=None):
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES, bias=bias)).to(dtype)
     model[1].requires_grad_(not frozen)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = optimizer(model.parameters()) if optimizer else torch.optim.SGD(model.parameters(), 0.1)
 
     def loss_of(x, labels):
         with torch.autocast("cpu", enabled=autocast):
@@ -94,6 +95,24 @@ def test_any_head_and_loss_keeps_eagers_bits_in_less_memory(name):
 def test_a_head_that_trains_keeps_eagers_bits_at_every_length(forced, options):
     step = assert_trains_as_eager(lambda: head(lengths=(64, 64, 61, 37, 70, 3), **options), **forced())
     assert step.solves <= 3
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(getattr(torch.optim, name) for name in ("AdamW", "NAdam", "Adagrad", "Rprop", "ASGD")),
+        partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
+        partial(torch.optim.Adam, amsgrad=True, foreach=True),
+    ],
+)
+def test_a_large_parameter_is_updated_by_rows_with_eagers_bits_and_state(forced, kind):
+    step = assert_trains_as_eager(lambda: head(lengths=[16] * 3, optimizer=kind), **forced(1 / 16))
+    assert "updated 512 rows at a time" in str(step.plan)
+
+
+def test_an_optimizer_that_looks_at_a_whole_matrix_gets_it_whole(forced):
+    step = assert_trains_as_eager(lambda: head(lengths=[16] * 2, optimizer=torch.optim.Adafactor), **forced(1 / 16))
+    assert step.plan.tiled_operators and "rows at a time" not in str(step.plan)
 
 
 def test_a_static_step_replays_its_tiles(forced):

@@ -22,8 +22,6 @@ from lowtide.core.simulate import eager_peak_bytes
 from lowtide.formats.files import read_costs, write_costs, write_graph, write_plan, write_text
 from lowtide.report.draw import check_drawable, write_drawing
 
-_CHOOSING_SHARE = 0.2
-"""Of the timeout, for comparing tile sizes."""
 _CURVES_SHARE = 0.25
 """Asking for a report never takes time from the plan. Its curves get what is left, or this share of the timeout."""
 
@@ -56,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
     _check_outputs(options)
     from lowtide.solve.ilp.backend import require_solver
     from lowtide.solve.limits import Limits
-    from lowtide.solve.planner import make_plan
+    from lowtide.solve.planner import CHOOSING_SHARE, first_that_fits, make_plan
 
     if options.solver:
         require_solver(options.solver)
@@ -76,15 +74,19 @@ def run(options: argparse.Namespace) -> None:
     can_tile = all(operator.call for operator in whole.operators) and find_spec("torch")
     if budget != Budget() and can_tile:
         candidates = _with_tiles(whole, budget, options, costs_of.measures)
-    for graph in candidates:
-        costs, plan, refusal = costs_of(graph), None, None
-        limits = Limits.after(timeout_s * (1 - _CHOOSING_SHARE * (graph is not whole)), options.solver)
-        try:
-            plan = make_plan(graph, costs, budget, limits, options.spill, place=graph.device == "cpu")
-            break
-        except BudgetError as error:
-            plan, refusal = cast(Plan, error._plan), error
-    assert plan
+    tried: dict[str, tuple[Graph, Costs, Limits]] = {}
+
+    def plan_for(graph: Graph) -> Plan:
+        costs = costs_of(graph)
+        limits = Limits.after(timeout_s * (1 - CHOOSING_SHARE * (graph is not whole)), options.solver)
+        tried[graph.digest] = graph, costs, limits
+        return make_plan(graph, costs, budget, limits, options.spill, place=graph.device == "cpu")
+
+    try:
+        plan, refusal = first_that_fits(candidates, plan_for), None
+    except BudgetError as error:
+        plan, refusal = cast(Plan, error._plan), error
+    graph, costs, limits = tried[plan.graph_digest]
     if options.report:
         from lowtide.report.single import single_page
 
@@ -117,9 +119,10 @@ def _with_tiles(whole: Graph, budget: Budget, options: argparse.Namespace, measu
     """The graph to plan, and then the one to plan if that does not fit."""
     from lowtide.planning.tiling import choose, confirmed
     from lowtide.solve.limits import Limits
+    from lowtide.solve.planner import CHOOSING_SHARE
 
     budget = Budget(budget.resolve(eager_peak_bytes(whole, estimate(whole)))) if budget.share else budget
-    limits = Limits.after(_CHOOSING_SHARE * options.timeout)
+    limits = Limits.after(CHOOSING_SHARE * options.timeout)
     for level in choose(whole, budget, not options.inexact, options.spill, limits):
         yield confirmed(whole, level, budget.size_bytes) if measures else level.graph
 

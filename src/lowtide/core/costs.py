@@ -106,7 +106,8 @@ ROOFLINES = {"cpu": Roofline(1e11, 2e10, 5e-6), "cuda": Roofline(2e13, 1.5e12, 8
 """Nominal figures for a small CPU and a data-centre GPU in float32."""
 
 
-def estimate(graph: Graph, device: str = "cpu") -> Costs:
-    """Costs with no kernel run: roofline times, and no workspaces."""
+def estimate(graph: Graph, device: str | None = None) -> Costs:
+    """Costs with no kernel run: roofline times, and no workspaces. They are for the graph's own device by default."""
+    device = device or graph.device.partition(":")[0]
     operators = tuple(Cost(ROOFLINES[device].time_s(operator)) for operator in graph.operators)
     return Costs(graph.digest, operators, device=device)

@@ -102,13 +102,15 @@ def _tiles(graph: Graph, tiling: Tiling) -> list[tuple[str, str, str]]:
     modules = {str(operator.name).partition("/")[0]: operator.module for operator in graph.operators}
 
     def place(names: Sequence[str]) -> str:
-        return re.sub(r"\.\d+\b", ".*", modules[names[0].partition("/")[0]]) or "(the step itself)"
+        return re.sub(r"\.\d+\b", ".*", modules.get(names[0].partition("/")[0], "")) or "(the step itself)"
 
     cuts = Counter[tuple[str, int]]()
     for cut in tiling.cuts:
         cuts[place(cut.operators), cut.count] += len(cut.operators)
     rows = [(name, f"{count} tiles", f"{total} operators, from there on") for (name, count), total in cuts.items()]
-    return rows + [(place(each.operators), "", f"a buffer cut to {each.width} columns") for each in tiling.narrowings]
+    rows += [(place(each.operators), "", f"a buffer cut to {each.width} columns") for each in tiling.narrowings]
+    updates = dict.fromkeys((place([each.operator]), each.rows) for each in tiling.updates)
+    return rows + [(name, "", f"updated {count:,} rows at a time") for name, count in updates]
 
 
 def headline(plan: Plan, budget_bytes: int | None, abstract: bool = False) -> list[str]:

@@ -6,7 +6,7 @@ Views are not operators. Operators are listed in eager's order, which is always 
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
@@ -115,6 +115,18 @@ class Narrowing:
 
 
 @dataclass(frozen=True, slots=True)
+class RowUpdate:
+    """An optimizer's update of one parameter that runs this many rows at a time."""
+
+    operator: str
+    rows: int
+
+    def __post_init__(self) -> None:
+        if self.rows < 1:
+            raise InputError("an update needs one row or more at a time")
+
+
+@dataclass(frozen=True, slots=True)
 class Tiling:
     """How a graph's large operators are made smaller."""
 
@@ -126,10 +138,11 @@ class Tiling:
     """That of the graph before it was cut, without workspaces."""
     added_time: float = 0.0
     """The share of that graph's time that copies and launches add, by the roofline."""
+    updates: tuple[RowUpdate, ...] = ()
 
     def recipe(self) -> "Tiling":
         """Without the figures of one batch."""
-        return Tiling(self.cuts, self.narrowings, self.exact)
+        return replace(self, eager_peak_bytes=0, added_time=0.0)
 
 
 @dataclass(frozen=True)

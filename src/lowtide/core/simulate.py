@@ -159,6 +159,15 @@ def with_instructions(graph: Graph, costs: Costs, plan: Plan, instructions: Sequ
     return replace(plan, instructions=tuple(instructions), peak_bytes=peak_bytes, time_s=time_s, arena_peak_bytes=None)
 
 
+def adopted(graph: Graph, costs: Costs, eager: Plan, instructions: Sequence[Instruction]) -> Plan:
+    """The instructions of a graph that differs only in its sizes, as an unplaced plan for this one."""
+    own = [
+        Instruction(action, index, costs.operators[index].workspace_bytes if action is Action.RUN else 0, overlap)
+        for action, index, overlap in ((each.action, each.index, each.overlap) for each in instructions)
+    ]
+    return with_instructions(graph, costs, eager, own)
+
+
 def eager_plan(graph: Graph, costs: Costs) -> Plan:
     """Eager's order with every value freed at its last use: where each solver may start."""
     count = len(graph.operators)

@@ -185,6 +185,8 @@ class UpdateCall(Call):
     separable: bool = True
     """False only in graphs of format version 1, for a third party's optimizer that was called as a whole."""
     switches: Named = ()
+    rows: int = 0
+    """If not zero, its one parameter is updated this many rows at a time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -262,7 +264,9 @@ def cost_key(target: str, call: Call | None, sizes: bool = True) -> str:
         return repr((target, plain(call.args), plain(call.kwargs), call.grad, call.switches))
     if isinstance(call, UpdateCall):
         members = tuple((member.parameter, member.options) for member in call.members)
-        return repr((target, call.optimizer, plain(members), plain(call.tensors), call.separable, call.switches))
+        return repr(
+            (target, call.optimizer, plain(members), plain(call.tensors), call.separable, call.switches, call.rows)
+        )
     return repr((target, plain(tuple(views(call)))))
 
 

@@ -37,7 +37,8 @@ def encode_call(call: Call) -> dict[str, Json]:
                 for parameter, options, gradient, number in call.members
             ]
             given = {"optimizer": call.optimizer, "args": members, "kwargs": {"separable": call.separable}}
-            return given | _present({"tensors": _by_name(call.tensors), "switches": _by_name(call.switches)})
+            rare = {"tensors": _by_name(call.tensors), "switches": _by_name(call.switches), "rows": call.rows}
+            return given | _present(rare)
         case CollectiveCall():
             return {"args": [encode(call.tensor)], "kwargs": {"ranks": call.ranks}, "results": []}
         case PythonCall():
@@ -51,7 +52,8 @@ def decode_call(target: str, data: Json) -> Call:
         if target == UPDATE:
             members = (Member(decode(view), _named(options), *decode(rest)) for view, options, *rest in data["args"])
             tensors = _named(data.get("tensors", {}))
-            return UpdateCall(data["optimizer"], tuple(members), tensors, data["kwargs"]["separable"], switches)
+            rest = data["kwargs"]["separable"], switches, data.get("rows", 0)
+            return UpdateCall(data["optimizer"], tuple(members), tensors, *rest)
         if target.startswith(COLLECTIVE):
             return CollectiveCall(decode(data["args"][0]), data["kwargs"]["ranks"])
         if target in (READ, RELEASE):

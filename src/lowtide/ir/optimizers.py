@@ -16,19 +16,19 @@ from lowtide.core.graph import allocation_bytes
 from lowtide.ir.calls import Layout, Named
 from lowtide.ir.tensors import layout_of
 
-_SEPARABLE = {
-    getattr(torch.optim, name)
-    for name in (
-        *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta"),
-        *("RMSprop", "Rprop", "ASGD", "Adafactor", "Muon"),
-    )
-}
+_ELEMENTWISE = "SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD"
+_SEPARABLE = {getattr(torch.optim, name) for name in (*_ELEMENTWISE, "Adafactor", "Muon")}
 _SCRATCH_ELEMENTS = {"cpu": 2**16, "cuda": 2**20}
 """Enough for an update's time to be more than its launches."""
 
 
 def is_separable(optimizer: Optimizer) -> bool:
     return type(optimizer) in _SEPARABLE and not optimizer.defaults.get("differentiable")
+
+
+def is_elementwise(name: str) -> bool:
+    """Whether the class of this name updates each element on its own."""
+    return name in _ELEMENTWISE
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -109,7 +109,8 @@ def _measure_kernel(
 def measure_update(call: UpdateCall, device: Device, repeats: int) -> Cost:
     """The update of one parameter, once its state exists. A large parameter is scaled up from a few of its rows."""
     ((parameter, options, *_),) = call.members
-    layout = parameter.layout._replace(offset=0)
+    whole = parameter.layout._replace(offset=0)
+    layout = whole._replace(shape=(call.rows, *whole.shape[1:])) if call.rows else whole
     runs: list[tuple[int, float, list[Allocation]]] = []
 
     def sizes(first: Layout) -> list[int]:
@@ -134,7 +135,8 @@ def measure_update(call: UpdateCall, device: Device, repeats: int) -> Cost:
     full = [replace(allocation, size_bytes=size) for allocation, size in zip(allocations, full_sizes, strict=True)]
     requests, workspace_bytes = arrange(full, {}, borrow=False)
     replaced_bytes = sum(allocation.size_bytes for allocation in full if allocation.freed == FOREVER)
-    return Cost(time_s, workspace_bytes + aligned(replaced_bytes), True, requests)
+    pieces = whole.shape[0] / call.rows if call.rows else 1
+    return Cost(time_s * pieces, workspace_bytes + aligned(replaced_bytes), True, requests)
 
 
 def operand_bytes(graph: Graph, operator: Operator) -> int:

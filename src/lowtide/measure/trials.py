@@ -2,6 +2,7 @@
 
 The whole one is what does not fit. So on the CPU a large product is tried on a sample of its rows: the rest of its
 operands are pages that were never touched, and the rest of its result is handed back while the library writes it.
+On a GPU, those tensors of a product that have no room on the card are in the host's memory.
 """
 
 import math
@@ -18,6 +19,7 @@ import torch
 from lowtide import private
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
+from lowtide.device.pinned import PinnedBuffer
 from lowtide.ir import kernels, scratch, switches
 from lowtide.ir.calls import KernelCall, Layout, Part, Trial, cost_key, views
 from lowtide.ir.tensors import arguments, find_operator, tensor_in, tensors_in
@@ -30,6 +32,7 @@ _SMALL_BIAS = 1e-4 / 3
 """It shows whether a bias is added first or last, and is too small to hide the rounding."""
 _WORKSPACE_SHARE = 2
 """Any other kernel is taken to need this many times its tensors."""
+_HOST_SHARE = 0.25
 _known: dict[object, bool] = {}
 
 
@@ -41,9 +44,9 @@ def same_bits(trial: Trial, room_bytes: float) -> bool | None:
     sampled = trial.target in _PRODUCTS and len(trial.parts) > 1
     layouts = [view.layout for view in views(trial.call)]
     needed_bytes = sum(_touched_bytes(layout) if on_cpu else layout.span_bytes for layout in layouts)
-    if not (sampled and on_cpu) and needed_bytes * (1.2 if sampled else _WORKSPACE_SHARE) > max(
-        room_bytes, _SAMPLE_BYTES
-    ):
+    if sampled and not on_cpu and needed_bytes > max(room_bytes, require_device("cpu").memory_bytes() * _HOST_SHARE):
+        return None
+    if not sampled and needed_bytes * _WORKSPACE_SHARE > max(room_bytes, _SAMPLE_BYTES):
         return None
     with working("checking that tiles keep the bits"), undisturbed(None), torch.no_grad():
         device = require_device(str(scratch.device_of(trial.call)))
@@ -88,6 +91,9 @@ class _Run:
         self._written_bytes = max(2 * _SAMPLE_BYTES, room_bytes / 3)
         """How much of a result may be in memory before it is handed back."""
         self._pages: list[mmap.mmap] = []
+        self._pinned: list[PinnedBuffer] = []
+        self._card_bytes = math.inf
+        """A larger tensor of a GPU's trial is in the host's memory."""
         self._layouts = [view.layout for view in views(trial.call)]
         self._operand_count = len(scratch.operands(trial.call))
 
@@ -95,6 +101,9 @@ class _Run:
         """It has the alignment that it has in the step."""
         layout = layout._replace(offset=layout.start_bytes % 256 // layout.item_bytes)
         size_bytes = max(1, layout.start_bytes + layout.span_bytes)
+        if layout.device != "cpu" and size_bytes > self._card_bytes:
+            self._pinned.append(PinnedBuffer(size_bytes, torch.device(layout.device)))
+            return tensor_in(self._pinned[-1].on_device(), layout)
         if layout.device != "cpu":
             return tensor_in(
                 private.storage_of(torch.zeros(size_bytes, dtype=torch.uint8, device=layout.device)), layout
@@ -147,6 +156,7 @@ class _Product(_Run):
 
     def agrees(self) -> bool:
         trial, draw, result = self._trial, random.Random(0), self._layouts[-1]
+        self._card_bytes = self._written_bytes
         parts, row_bytes = _chosen(trial.parts), result.shape[-1] * result.item_bytes
         count = max(4, min(32, _SAMPLE_BYTES // row_bytes // len(parts)))
         samples = [_rows(part.sources[-1], result, count, draw) for part in parts]
@@ -179,6 +189,7 @@ class _Product(_Run):
         del given, out
         for part, sample in zip(parts, samples, strict=True):
             self._pages.clear()
+            self._pinned.clear()
             given = operands(part.call, [(own, number) for number, (_, own) in enumerate(sample)])
             out = self._zeros(list(views(part.call))[-1].layout)
             with self._keeping_only(out, [own for _, own in sample]):

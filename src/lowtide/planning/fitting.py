@@ -1,13 +1,12 @@
 """Fits a family's schedules to one of its graphs, with no solver."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
-from lowtide.core.plan import Action, Instruction, Plan
-from lowtide.core.simulate import eager_plan, with_instructions
+from lowtide.core.plan import Plan
+from lowtide.core.simulate import adopted, eager_plan
 from lowtide.planning.families import Family
 from lowtide.solve import address
 from lowtide.solve.limits import Limits
@@ -37,7 +36,7 @@ class Fitter:
         for factor in _FREE_HEADROOMS:
             if self._graph.resident_bytes + 0.8 * factor * growing_bytes <= limit_bytes:  # some of it may not vary
                 graph, costs = self._family.with_headroom(self._graph, self._costs, factor)
-                plan = _moved(graph, costs, eager_plan(graph, costs), lowest.instructions)
+                plan = adopted(graph, costs, eager_plan(graph, costs), lowest.instructions)
                 if plan.peak_bytes <= limit_bytes and (found := self._placed(graph, costs, plan, limit_bytes)):
                     return found
         if all(plan.peak_bytes > limit_bytes for plan in plain):
@@ -62,12 +61,12 @@ class Fitter:
     def as_solved(self) -> Fitted | None:
         """The latest schedule, whatever its peak."""
         graph, costs = self._family.with_headroom(self._graph, self._costs, _HEADROOM)
-        plan = _moved(graph, costs, eager_plan(graph, costs), self._family.schedules[0])
+        plan = adopted(graph, costs, eager_plan(graph, costs), self._family.schedules[0])
         return graph, costs, address.place(graph, costs, plan, Limits.after(QUICK_S)) if self._placing else plan
 
     def _plans(self, graph: Graph, costs: Costs) -> list[Plan]:
         eager = eager_plan(graph, costs)
-        return [eager, *(_moved(graph, costs, eager, each) for each in self._family.schedules)]
+        return [eager, *(adopted(graph, costs, eager, each) for each in self._family.schedules)]
 
     def _placed(self, graph: Graph, costs: Costs, plan: Plan, limit_bytes: int) -> Fitted | None:
         if self._placing:
@@ -78,12 +77,3 @@ class Fitter:
 
 def _repeats_and_peak(plan: Plan) -> tuple[int, int]:
     return len(plan.instructions), plan.peak_bytes
-
-
-def _moved(graph: Graph, costs: Costs, eager: Plan, instructions: Sequence[Instruction]) -> Plan:
-    """Another graph's instructions, with this one's workspaces."""
-    own = [
-        Instruction(action, index, costs.operators[index].workspace_bytes if action is Action.RUN else 0, overlap)
-        for action, index, overlap in ((each.action, each.index, each.overlap) for each in instructions)
-    ]
-    return with_instructions(graph, costs, eager, own)

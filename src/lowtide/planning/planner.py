@@ -26,7 +26,6 @@ from lowtide.planning.options import Options
 from lowtide.planning.profiler import Profiler, Surroundings, for_all, with_own_requests
 from lowtide.planning.store import Entry, digest, keep_latest
 from lowtide.planning.tiling import (
-    CHOOSING_SHARE,
     Level,
     assume_same_bits,
     choose,
@@ -39,7 +38,7 @@ from lowtide.rewrite import tiles
 from lowtide.rewrite.updates import group_updates
 from lowtide.solve import address
 from lowtide.solve.limits import Limits
-from lowtide.solve.planner import make_plan
+from lowtide.solve.planner import CHOOSING_SHARE, first_that_fits, make_plan
 
 _LOG = logging.getLogger("lowtide")
 _MAX_TILINGS = 3
@@ -130,7 +129,7 @@ class Planner:
                 found.append(self._measured(graph, entry, kinship, part, around))
                 continue
             costs = family and family.costs_for(graph)
-            if family and costs and (planned := self._from_family(family, graph, costs, part, may_solve=False)):
+            if family and costs and (planned := self._from_family(family, graph, costs, may_solve=False)):
                 found.append(planned)
         for planned in sorted(found, key=lambda each: each.plan.time_s):
             tiling, tester = planned.graph.tiling, tester_within(planned.plan.promise_bytes - whole.resident_bytes)
@@ -144,26 +143,29 @@ class Planner:
         if budget.share:  # with the workspaces still unknown
             budget = Budget(budget.resolve(max(self._eager_peak_bytes, eager_peak_bytes(whole, estimate(whole)))))
         exact, limits = self.options.exact, Limits.after(CHOOSING_SHARE * self._timeout_s)
-        chosen, refusals = choose(whole, budget, exact, self._spill, limits, entry.tile_bytes(budget, exact)), []
-        for level in chosen:
+        chosen = choose(whole, budget, exact, self._spill, limits, entry.tile_bytes(budget, exact))
+
+        def plan_for(level: Level) -> Planned:
             try:
                 planned = self._at_level(whole, level, budget, part, around)
             except BudgetError as refusal:
-                refusals.append(refusal.with_traceback(None))
                 entry.save_tile_bytes(Budget(refusal.minimum_bytes), exact, level.tile_bytes)
-            else:
-                entry.save_tile_bytes(budget, exact, level.tile_bytes)
-                return planned
-        lowest = min(refusals, key=lambda refusal: refusal.minimum_bytes)
-        if exact and inexact_would_help(whole, chosen[-1]):
-            lowest.args = f"{lowest}, or set exact=False for tiles that round differently", lowest.minimum_bytes
-        raise lowest
+                raise
+            entry.save_tile_bytes(budget, exact, level.tile_bytes)
+            return planned
+
+        try:
+            return first_that_fits(chosen, plan_for)
+        except BudgetError as lowest:
+            if exact and inexact_would_help(whole, chosen[-1]):
+                lowest.args = f"{lowest}, or set exact=False for tiles that round differently", lowest.minimum_bytes
+            raise
 
     def _at_level(self, whole: Graph, level: Level, budget: Budget, part: Part, around: Surroundings) -> Planned:
         graph = confirmed(whole, level, budget.size_bytes)
         planned, family = None, self._families.get(kinship := self._kinship(graph, entry := self._entry(graph)))
         if family and entry.key not in self.profiler.known and (costs := family.costs_for(graph)):
-            planned = self._from_family(family, graph, costs, part, may_solve=True)
+            planned = self._from_family(family, graph, costs, may_solve=True)
         return planned or self._measured(graph, entry, kinship, part, around)
 
     def _log(self, planned: Planned, solves_before: int, known: bool) -> None:
@@ -190,7 +192,7 @@ class Planner:
             has_outgrown = family.costs_for(graph) is None  # so no schedule with headroom has been sought yet
             family.note_costs(graph, costs)
             is_solved = was_known and self._schedule_key(graph, common, self._wanted) in self._schedules
-            if not is_solved and (planned := self._from_family(family, graph, costs, part, has_outgrown)):
+            if not is_solved and (planned := self._from_family(family, graph, costs, has_outgrown)):
                 return planned
         family = keep_latest(self._families, kinship, family or Family(graph, costs))
         plan = self._as_it_is(graph, common, unsolved) if part is Part.LATER else None
@@ -208,7 +210,7 @@ class Planner:
     def _wanted(self) -> Budget:
         return self.budget if self.budget_bytes is None else Budget(self.budget_bytes)
 
-    def _from_family(self, family: Family, graph: Graph, costs: Costs, part: Part, may_solve: bool) -> Planned | None:
+    def _from_family(self, family: Family, graph: Graph, costs: Costs, may_solve: bool) -> Planned | None:
         """A known schedule, with as few repeats as fit. None if the graph must be measured and solved."""
         eager_bytes = eager_peak_bytes(graph, costs)
         self._eager_peak_bytes = max(self._eager_peak_bytes, eager_bytes)
@@ -233,7 +235,7 @@ class Planner:
         budget_bytes = self.budget.size_bytes
         if self.budget != Budget():
             graph = with_small_operators(graph, budget_bytes, self.options.exact)
-        costs = estimate(graph, graph.device.partition(":")[0])
+        costs = estimate(graph)
         plan = eager_plan(graph, costs)
         trains = any(operator.phase is Phase.BACKWARD for operator in graph.operators)
         if plan.peak_bytes > budget_bytes if budget_bytes else trains and self.budget != Budget():

@@ -61,7 +61,7 @@ class Profiler:
 
     def costs(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:
         if (costs := self.known.get(entry.key) or entry.costs()) is None:
-            guess = estimate(graph, graph.device.partition(":")[0])
+            guess = estimate(graph)
             if self.has_fitted and peak_floor(graph, guess, self._spill).size_bytes > self.max_operator_bytes:
                 return guess  # it will be refused, and measuring it would break the budget
             known = self._measurements.setdefault((require_device(graph.device).hardware(), switches.current()), {})

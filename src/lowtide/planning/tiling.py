@@ -25,8 +25,6 @@ from lowtide.solve.order import reorder
 from lowtide.solve.planner import LOWEST_TIME_RATIO
 from lowtide.solve.remat import Levers, Search
 
-CHOOSING_SHARE = 0.2
-"""Of the solvers' time."""
 _STEP = 4
 """Each tile size is this many times smaller than the one before."""
 _LEAST_TILE_BYTES, _LEAST_SHARE_OF_STATE = 2**16, 1 / 128

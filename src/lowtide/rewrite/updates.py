@@ -76,7 +76,7 @@ def _grouped(
         used = {graph.values[v] for v in ((*operator.reads, *operator.makes) if operator else (instruction.index,))}
         written = {graph.values[old] for old, _ in operator.writes} if operator else set()
         transfer_until = max(transfer_until, moment + instruction.overlap if instruction.overlap else -1)
-        can_wait = operator and isinstance(operator.call, UpdateCall) and not used & spilled and moment > transfer_until
+        can_wait = operator and _can_join(operator) and not used & spilled and moment > transfer_until
         # What waits must fit beside this instruction, and also if it is run right afterwards.
         own_bytes, late_bytes = instruction.workspace_bytes, waiting.late_bytes(moment)
         room_bytes = max(own_bytes, waiting.workspace_bytes + (own_bytes if can_wait else shared_bytes))
@@ -94,6 +94,10 @@ def _grouped(
         waiting.workspace_bytes += own_bytes - shared_bytes
         waiting.keep(b for value in operator.reads for b in copies[value] if b.first <= moment <= b.last)
     return [*order, *waiting.groups.values()]
+
+
+def _can_join(operator: Operator) -> bool:
+    return isinstance(operator.call, UpdateCall) and not operator.call.rows
 
 
 @dataclass

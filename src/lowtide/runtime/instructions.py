@@ -133,6 +133,7 @@ class Update:
     requests: Requests
     workspace: tuple[int, int]
     """Where that starts and ends in the arena."""
+    rows: int
 
 
 @dataclass(frozen=True)

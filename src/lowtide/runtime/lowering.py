@@ -162,7 +162,7 @@ class _Lowerer:
                 start = instruction.workspace_offset or 0
                 operands, tensors = self._lowered((tuple(members), call.tensors), position)
                 workspace = start, start + instruction.workspace_bytes
-                lowered = to.Update(name, position, operands, tensors, requests, workspace)
+                lowered = to.Update(name, position, operands, tensors, requests, workspace, call.rows)
             case CollectiveCall() if operator.target == WAIT:
                 started = self._graph.operators[self._graph.producers[operator.reads[0]]]
                 lowered = to.WaitForCollective(self._links.position(started))

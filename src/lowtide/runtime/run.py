@@ -19,6 +19,7 @@ from lowtide.ir.tensors import tensor_in
 from lowtide.runtime.instructions import END, Handover
 from lowtide.runtime.program import Program
 from lowtide.runtime.state import StateMover
+from lowtide.runtime.updates import by_rows
 
 
 class Run:
@@ -129,17 +130,22 @@ class Run:
     def has_released(self, numbers: Sequence[int]) -> bool:
         return set(numbers).isdisjoint([*self._segment.tracker.alive(), *self._segment.outside])
 
-    def update(self, position: int, members: Sequence[Any], tensors: Named, script: Any, room: tuple[int, int]) -> None:
+    def update(
+        self, position: int, members: Sequence[Any], tensors: Named, script: Any, room: tuple[int, int], rows: int
+    ) -> None:
         update, entries = self._segment.payloads[position], self.program.nodes[position].state
-        if self._arena and all(update.states[at] or not entries[at] for at, _, _ in members):
-            self._arena.arm(script)
-        elif self._arena:  # a first update makes state, in the very same sizes. Its temporaries come from the system
+        if self._arena and any(entries[at] and not update.states[at] for at, _, _ in members):
+            # A first update makes state, in the very same sizes. Its temporaries come from the system.
             self._arena.release(*room)
+            script = None
         self._applied.updates_begun += len(members)
-        apply_update(update, members, dict(tensors))
+        for piece, own in by_rows(update, members[0], rows) if rows else [(update, members)]:
+            if self._arena:
+                self._arena.arm(script)
+            apply_update(piece, own, dict(tensors))
+            if self._arena:
+                self._arena.arm(None)
         self._applied.updates += len(members)
-        if self._arena:
-            self._arena.arm(None)
 
     def fetch(self, value: int, layout: Layout) -> torch.Tensor:
         storage = private.storage_of(torch.empty(self.store.size_bytes(value), dtype=torch.uint8, device=layout.device))

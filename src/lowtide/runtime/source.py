@@ -105,9 +105,9 @@ class _Writer:
                 self._arm(requests)
                 operands = f"{self._text(x)}, {self._text(bias)}, statistics{position}"
                 line = f"{', '.join(variables)} = batch_norm.recompute({operands})  # {name!a}"
-            case to.Update(name, position, members, tensors, requests, workspace):
+            case to.Update(name, position, members, tensors, requests, workspace, rows):
                 operands = f"{self._text(members)}, {self._text(tensors)}"
-                line = f"run.update({position}, {operands}, {self._script(requests)}, {workspace})  # {name!a}"
+                line = f"run.update({position}, {operands}, {self._script(requests)}, {workspace}, {rows})  # {name!a}"
             case to.StartCollective(position, tensor):
                 line = f"run.start_collective({position}, {self._text(tensor)})"
             case to.WaitForCollective(started_at):

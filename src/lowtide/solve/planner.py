@@ -1,6 +1,8 @@
 """From a graph and a budget to a checked plan: reorder, recompute and spill, place, and tighten until it fits."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from lowtide.core.budget import Budget, format_bytes
 from lowtide.core.check import check
@@ -17,6 +19,10 @@ from lowtide.solve.order import reorder
 from lowtide.solve.remat import NEGLIGIBLE_SAVING, Levers, Search
 from lowtide.solve.tradeoff import fastest, lowest, with_ilps
 
+Candidate = TypeVar("Candidate")
+Found = TypeVar("Found")
+CHOOSING_SHARE = 0.2
+"""Of the solvers' time, for comparing tile sizes."""
 LOWEST_TIME_RATIO = 2.0
 """The budget "min" allows a step this many times as long as eager's."""
 _LEAST_S = 1.0
@@ -61,6 +67,17 @@ def make_plan(
         plan = address.place(graph, costs, ordered, limits) if placing else ordered
     check(graph, plan, costs, budget_bytes)
     return plan
+
+
+def first_that_fits(candidates: Iterable[Candidate], plan_for: Callable[[Candidate], Found]) -> Found:
+    """If all are refused, the refusal is the one that names the lowest peak."""
+    refusals = []
+    for candidate in candidates:
+        try:
+            return plan_for(candidate)
+        except BudgetError as refusal:
+            refusals.append(refusal.with_traceback(None))
+    raise min(refusals, key=lambda refusal: refusal.minimum_bytes)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from functools import cached_property
 from lowtide.core.costs import ROOFLINES, Cost, Costs
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph
-from lowtide.core.plan import Action, Instruction, Plan
-from lowtide.core.simulate import blocks, eager_blocks, eager_plan, live_bytes, with_instructions
+from lowtide.core.plan import Instruction, Plan
+from lowtide.core.simulate import adopted, blocks, eager_blocks, eager_plan, live_bytes
 from lowtide.solve.compiled import clock_s
 
 _FIRST_LENGTH = 256
@@ -49,17 +49,7 @@ class Batch:
 
     def plan_of(self, instructions: Sequence[Instruction]) -> Plan:
         """Another batch's instructions as an unplaced plan for this one."""
-        costs = self.costs.operators
-        own = [
-            Instruction(
-                each.action,
-                each.index,
-                costs[each.index].workspace_bytes if each.action is Action.RUN else 0,
-                each.overlap,
-            )
-            for each in instructions
-        ]
-        return with_instructions(self.graph, self.costs, self.eager, own)
+        return adopted(self.graph, self.costs, self.eager, instructions)
 
     def live_bytes(self, instructions: Sequence[Instruction] | None) -> list[int]:
         """At each moment of these instructions; None stands for eager."""

@@ -16,6 +16,7 @@ from lowtide.rewrite.tiles.emit import cut_up
 from lowtide.rewrite.tiles.exactness import Tester, keeps_bits
 from lowtide.rewrite.tiles.members import members_of
 from lowtide.rewrite.tiles.search import Finder
+from lowtide.rewrite.tiles.updates import find_row_updates, split_updates
 
 Links = tuple[tuple[bool, ...], ...]
 """For each operator of a cut, which of its tensors are in tiles."""
@@ -30,7 +31,10 @@ def find_tiling(graph: Graph, tile_bytes: int, tester: Tester | None, least_byte
     taken = {name for each in narrowings for name in each.operators}
     split = losses.split_losses(graph, lambda loss: graph.sizes_bytes[loss.reads[0]] > tile_bytes)
     cuts = tuple(Finder(split, tile_bytes, tester, taken).cuts(max(least_bytes, 2 * tile_bytes)))
-    return Tiling(cuts, narrowings, exact=tester is not None) if cuts or narrowings else None
+    if not cuts and not narrowings:
+        return None
+    exact = tester is not None
+    return Tiling(cuts, narrowings, exact, updates=tuple(find_row_updates(graph, tile_bytes, exact)))
 
 
 def operators_of(graph: Graph, tiling: Tiling) -> list[tuple[Cut | Narrowing, list[Operator]]]:
@@ -69,14 +73,14 @@ def tiled(graph: Graph, tiling: Tiling) -> Graph:
     peak_bytes, graph = eager_peak_bytes(graph, costs), _prepared(graph, tiling)
     by_name = {operator.name: operator for operator in graph.operators}
     cuts = [(cut, members_of(cut, [by_name[name] for name in cut.operators]) or []) for cut in tiling.cuts]
-    graph = allow_overwrites(cut_up(buffers.narrow(graph, tiling.narrowings), cuts))
+    graph = split_updates(allow_overwrites(cut_up(buffers.narrow(graph, tiling.narrowings), cuts)), tiling.updates)
     added_time = max(0.0, tile_costs(graph).total_s / costs.total_s - 1)
     return replace(graph, tiling=replace(tiling, eager_peak_bytes=peak_bytes, added_time=added_time))
 
 
 def tile_costs(graph: Graph) -> Costs:
     """Estimates for comparing tile sizes. A product's traffic adds to its time, as each tile packs the weight."""
-    costs = estimate(graph, graph.device.partition(":")[0])
+    costs = estimate(graph)
     bytes_per_s, pairs = ROOFLINES[costs.device].bytes_per_s, zip(graph.operators, costs.operators, strict=True)
     operators = (Cost(cost.time_s + bool(op.flops) * op.moved_bytes / bytes_per_s) for op, cost in pairs)
     return replace(costs, operators=tuple(operators))

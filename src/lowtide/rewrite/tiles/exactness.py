@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from lowtide.core.graph import Cut
-from lowtide.ir.calls import KernelCall, Layout, Number, Part, Trial, View
+from lowtide.ir.calls import KernelCall, Layout, Named, Number, Part, Trial, View
 from lowtide.ir.dimensions import Kind
 from lowtide.rewrite.tiles.axes import ROWS, Tile, period_bytes
 from lowtide.rewrite.tiles.members import Member
@@ -65,11 +65,16 @@ def _fills_every_lane(member: Member, cut: Cut) -> bool:
 
 
 def _has_full_loops(call: KernelCall, result: Layout, used: Sequence[View]) -> bool:
-    elements, threads = math.prod(result.shape), dict(call.switches).get("threads", torch.get_num_threads())
-    share = -(-elements // max(1, min(threads, -(-elements // _GRAIN))))
     order, innermost = result.addressing().stride, min(zip(result.stride, result.shape, strict=True), key=_by_stride)
     is_flat = all(math.prod(v.layout.shape) == 1 or v.layout.addressing().stride == order for v in used)
-    return not (elements % _LANES or share % _LANES) and (is_flat or not innermost[1] % _LANES)
+    return fills_lanes(math.prod(result.shape), call.switches) and (is_flat or not innermost[1] % _LANES)
+
+
+def fills_lanes(elements: int, switches: Named) -> bool:
+    """Whether each thread's share of a flat loop on the CPU is a whole number of vectors."""
+    threads = dict(switches).get("threads", torch.get_num_threads())
+    share = -(-elements // max(1, min(threads, -(-elements // _GRAIN))))
+    return not (elements % _LANES or share % _LANES)
 
 
 def _by_stride(pair: tuple[int, int]) -> tuple[bool, int]:
