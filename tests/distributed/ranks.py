@@ -64,6 +64,16 @@ class Heads(nn.Module):
 
 
 @scenario
+def a_head_in_tiles_keeps_the_bits_of_plain_ddp():
+    def make():
+        loop = wrapped(lambda: nn.Sequential(nn.Linear(32, 16), nn.Linear(16, 2048)), torch.optim.AdamW)
+        loop.batches = batches(rows=512)
+        return loop
+
+    assert assert_trains_as_eager(make, budget="55%", timeout=4).plan.tiled_operators
+
+
+@scenario
 def trains_with_the_bits_of_plain_ddp_under_a_budget_and_inside_the_arena():
     def make():
         loop = wrapped(lambda: nn.Sequential(mlp(depth=3, dropout=0.1)[:-1], normed()), torch.optim.AdamW)

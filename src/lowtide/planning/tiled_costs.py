@@ -16,7 +16,11 @@ def costs_from_whole(whole: Graph, costs: Costs, tiled: Graph) -> Costs:
         known[operator.name] = operator, cost
     least_bytes, found = min((cost.workspace_bytes for cost in costs.operators), default=0), []
     for operator in tiled.operators:
-        old, cost = known.get(operator.name) or known.get(str(operator.name).rpartition("/")[0]) or (None, Cost(0))
+        old, cost = (
+            known.get(operator.name)
+            or known.get(str(operator.name).rpartition("/")[0].partition("/block")[0])
+            or (None, Cost(0))
+        )
         if old is None or (old.name, old.call) != (operator.name, operator.call):
             share = min(1.0, operator.moved_bytes / max(1, old.moved_bytes)) if old else 0
             cost = Cost(rates.time_s(operator), least_bytes + math.ceil(share * (cost.workspace_bytes - least_bytes)))

@@ -45,7 +45,7 @@ class Editor:
     def new_view(self, view: View, like: int, spare: int | None = None) -> View:
         """This view, of a new storage that is just large enough, and is named as that of the value `like`."""
         size_bytes = allocation_bytes(view.layout.span_bytes, self._graph.device)
-        old = self._graph.storages[self._graph.values[like]]
+        old = self._storages[self._values[like]]
         stays = self._graph.device != "cpu" and (
             view.layout.device == "cpu" or size_bytes == allocation_bytes(1, "cuda")
         )

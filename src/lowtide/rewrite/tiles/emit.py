@@ -1,5 +1,6 @@
 """Replaces each operator of a cut by its tiles, and lists them tile by tile, which is where the solvers start."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,12 +11,13 @@ from lowtide.ir.calls import Constant, KernelCall, View, derived
 from lowtide.rewrite.editor import Editor, kernel_like
 from lowtide.rewrite.factories import factory_call
 from lowtide.rewrite.reads import order_reads
-from lowtide.rewrite.tiles.axes import Tile
+from lowtide.rewrite.tiles.axes import Tile, can_cut
 from lowtide.rewrite.tiles.members import Member, needed_whole, with_own_shape
 
 Place = tuple[int, int]
 """A cut and one of its tiles."""
 _Placed = tuple[int, Operator]
+LARGE_TOTAL_BYTES, _BLOCKS = 128 * 2**20, 4
 
 
 def cut_up(graph: Graph, cuts: Sequence[tuple[Cut, Sequence[Member]]]) -> Graph:
@@ -33,6 +35,12 @@ def cut_up(graph: Graph, cuts: Sequence[tuple[Cut, Sequence[Member]]]) -> Graph:
     editor = Editor(graph)
     editor.reorder(_tile_by_tile(graph, places))
     return editor.finish()
+
+
+def tile_of(operator: Operator) -> int | None:
+    """The index of the tile that it works on, which ends its name."""
+    found = re.search(r"/.*(?:tile|\.)(\d+)$", str(operator.name))
+    return int(found[1]) if found else None
 
 
 class _Cutter:
@@ -80,14 +88,38 @@ class _Cutter:
                     yield index, kernel_like(operator, f"copy{at}.{index}", "aten.copy_.default", call, write)
 
     def sums(self, member: Member) -> Iterator[_Placed]:
-        """Each total is kept in float32 at least."""
+        """Each total is kept in float32 at least.
+
+        A large total is kept in blocks of rows, so that it need not exist beside all of its rounded copy.
+        """
+        whole, *_ = results = member.views[member.operand_count :]
+        is_narrow = member.operator.target == "aten.mm.default" and whole.layout.item_bytes < 4
+        if (
+            not is_narrow
+            or whole.layout.span_bytes < LARGE_TOTAL_BYTES
+            or not can_cut(whole.layout.shape[0], _BLOCKS, False)
+        ):
+            yield from self._sum(member, results)
+            return
+        blocks = []
+        for at in range(_BLOCKS):
+            rows = Tile((0,), at, _BLOCKS, even=False, own_storage=False)
+            blocks.append(self._editor.new_view(derived(whole, replace(rows, own_storage=True)), whole.value))
+            part = replace(
+                member.operator, name=f"{member.operator.name}/block{at}", flops=member.operator.flops // _BLOCKS
+            )
+            yield from self._sum(replace(member, operator=part), blocks[-1:], rows)
+        joining = KernelCall((tuple(blocks),), (), (whole,))
+        yield self._cut.count - 1, kernel_like(member.operator, "join", "aten.cat.default", joining)
+
+    def _sum(self, member: Member, results: Sequence[View], rows: Tile | None = None) -> Iterator[_Placed]:
         editor, operator, last = self._editor, member.operator, self._cut.count - 1
-        results = member.views[member.operand_count :]
         totals = [self._first_total(result) for result in results]
         is_wide = results[0].layout.dtype == totals[0].layout.dtype
         adds_in_place = operator.target == "aten.mm.default" and (is_wide or results[0].layout.device != "cpu")
         for index in range(self._cut.count):
             operands, before = self._views(member, index)[: member.operand_count], list(totals)
+            operands[0] = derived(operands[0], rows) if rows else operands[0]
             for at, (result, total) in enumerate(zip(results, before, strict=True)) if index else ():
                 is_final = index == last and result.layout == total.layout
                 totals[at] = total._replace(value=result.value if is_final else editor.next_value(total.value))
@@ -104,7 +136,7 @@ class _Cutter:
                 yield index, kernel_like(operator, f"add{at}.{index}", target, call, *writes[at : at + 1])
         for at, (result, total) in enumerate(zip(results, totals, strict=True)):
             if result.layout != total.layout:
-                yield last, kernel_like(operator, f"round{at}", *_cast(total, result))
+                yield last, kernel_like(operator, f"round{at}.{last}", *_cast(total, result))
 
     def _first_total(self, result: View) -> View:
         if result.layout.item_bytes >= 4:
