@@ -40,12 +40,12 @@ class Links:
     """For each storage that may be spilled between operators: the place of its parameter, or its slot."""
 
     def position(self, operator: Operator) -> int:
-        return self.positions[origin(operator)]
+        return self.positions[origin(operator.name)]
 
 
-def origin(operator: Operator) -> str:
+def origin(name: str | int) -> str:
     """A rewrite names what it makes of `mm.7` `mm.7/part`."""
-    return str(operator.name).partition("/")[0]
+    return str(name).partition("/")[0]
 
 
 def build_graph(
@@ -153,6 +153,8 @@ class _Builder:
         for at, (number, size_bytes) in enumerate(zip(node.makes, sizes.made_bytes, strict=True), -len(node.makes)):
             self._new(Storage(size_bytes, role, node.module), number, sizes.layouts[at].device, held=False)
         call = self.segment.call_of(node, self._value)
+        if node.position in self.segment.coefficients and isinstance(call, KernelCall):
+            call = replace(call, varies=True)
         if node.position in self.flow.versioned_statistics:
             writes, statistics = tuple(dict.fromkeys(writes + statistics)), ()
         elif statistics and isinstance(call, KernelCall):

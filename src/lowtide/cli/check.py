@@ -28,11 +28,11 @@ def run(options: argparse.Namespace) -> None:
     costs = read_costs(options.profile, graph) if options.profile else None
     if (tiling := read_tiling(options.plan)) and not graph.tiling:
         from lowtide.planning.tiled_costs import costs_from_whole
-        from lowtide.rewrite import tiles
+        from lowtide.rewrite.recipes import applied
 
-        if not tiles.holds(graph, tiling, None):
+        if (rewritten := applied(graph, tiling, None)) is None:
             raise PlanError(f"{options.plan} was made for another graph; plan this one again")
-        whole, graph = graph, tiles.tiled(graph, tiling)
+        whole, graph = graph, rewritten
         costs = costs and costs_from_whole(whole, costs, graph)
     plan = read_plan(options.plan, graph)
     check(graph, plan, costs, budget.resolve(plan.eager_peak_bytes))

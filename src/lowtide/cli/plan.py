@@ -72,8 +72,8 @@ def run(options: argparse.Namespace) -> None:
         write_drawing(options.draw, whole)
     timeout_s, candidates = options.timeout, iter([whole])
     can_tile = all(operator.call for operator in whole.operators) and find_spec("torch")
-    if budget != Budget() and can_tile:
-        candidates = _with_tiles(whole, budget, options, costs_of.measures)
+    if (budget != Budget() or options.inexact) and can_tile:
+        candidates = _rewritten(whole, budget, options, costs_of)
     tried: dict[str, tuple[Graph, Costs, Limits]] = {}
 
     def plan_for(graph: Graph) -> Plan:
@@ -115,16 +115,18 @@ def _inexact_helps(whole: Graph, tried: Graph) -> bool:
     return inexact_would_help(whole, Level(tried))
 
 
-def _with_tiles(whole: Graph, budget: Budget, options: argparse.Namespace, measures: bool) -> Iterator[Graph]:
+def _rewritten(whole: Graph, budget: Budget, options: argparse.Namespace, costs_of: "_Costs") -> Iterator[Graph]:
     """The graph to plan, and then the one to plan if that does not fit."""
-    from lowtide.planning.tiling import choose, confirmed
+    from lowtide.planning.fusion import candidates
+    from lowtide.planning.tiling import choose
     from lowtide.solve.limits import Limits
     from lowtide.solve.planner import CHOOSING_SHARE
 
     budget = Budget(budget.resolve(eager_peak_bytes(whole, estimate(whole)))) if budget.share else budget
     limits = Limits.after(CHOOSING_SHARE * options.timeout)
-    for level in choose(whole, budget, not options.inexact, options.spill, limits):
-        yield confirmed(whole, level, budget.size_bytes) if measures else level.graph
+    levels = choose(whole, budget, not options.inexact, options.spill, limits)
+    for _, graph in candidates(whole, levels, budget, not options.inexact, costs_of.own if costs_of.measures else None):
+        yield graph
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
@@ -172,7 +174,7 @@ class _Costs:
 
     @cached_property
     def whole(self) -> Costs:
-        return self._given or self._own(self._graph)
+        return self._given or self.own(self._graph)
 
     def __call__(self, graph: Graph) -> Costs:
         if graph is self._graph:
@@ -181,9 +183,9 @@ class _Costs:
             from lowtide.planning.tiled_costs import costs_from_whole
 
             return costs_from_whole(self._graph, self.whole, graph)
-        return self._own(graph)
+        return self.own(graph)
 
-    def _own(self, graph: Graph) -> Costs:
+    def own(self, graph: Graph) -> Costs:
         if not self.measures:
             return estimate(graph, self._device)
         from lowtide.measure.profile import ProfileSettings, profile

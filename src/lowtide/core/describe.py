@@ -38,6 +38,7 @@ class Summary:
     recomputed_operators: int
     spilled_bytes: int
     tiled_operators: int
+    fused_operators: int
     exact: bool
     _table: str = field(repr=False)
 
@@ -73,7 +74,7 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     if not abstract:
         lines += ["At the peak", *_rows(_peak(graph, plan))]
     tiling = graph.tiling or Tiling()
-    if graph.tiling:
+    if tiling.cuts or tiling.narrowings:
         bits = "the results keep eager's bits" if tiling.exact else "the results may round differently from eager's"
         assumed = ", if the libraries do; a run tests that first" * (
             tiling.exact and basis == "estimated" and not has_run
@@ -82,6 +83,9 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
             f"Tiled, for an estimated {tiling.added_time:.1%} more time: {bits}{assumed}",
             *_rows(_tiles(graph, tiling)),
         ]
+    fused = sum(len(fusion.operators) for fusion in tiling.fusions)
+    if fused:
+        lines += [f"Fused {fused:,} operators into {len(tiling.fusions):,}: they may round differently from eager's"]
     if reruns:
         depth = _depth(rerun_s)
         counts, times_s = _grouped(reruns, depth), _grouped(rerun_s, depth)
@@ -93,8 +97,8 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     lines += _bounds(plan, abstract)
     promise_bytes = None if abstract else plan.promise_bytes
     sizes_bytes = plan.eager_peak_bytes, plan.peak_bytes, promise_bytes, plan.order_bound_bytes
-    levers = reruns.total(), spilled.total(), sum(len(cut.operators) for cut in tiling.cuts), tiling.exact
-    return Summary(*sizes_bytes, plan.eager_time_s, plan.time_s, basis, *levers, "\n".join(lines))
+    levers = reruns.total(), spilled.total(), sum(len(cut.operators) for cut in tiling.cuts), fused
+    return Summary(*sizes_bytes, plan.eager_time_s, plan.time_s, basis, *levers, tiling.exact, "\n".join(lines))
 
 
 def _tiles(graph: Graph, tiling: Tiling) -> list[tuple[str, str, str]]:

@@ -127,8 +127,17 @@ class RowUpdate:
 
 
 @dataclass(frozen=True, slots=True)
+class Fusion:
+    """Operators that run as one kernel."""
+
+    operators: tuple[str, ...]
+    repeated: tuple[str, ...] = ()
+    """Cheap operators of the forward that it does again first, so that their results need not be kept."""
+
+
+@dataclass(frozen=True, slots=True)
 class Tiling:
-    """How a graph's large operators are made smaller."""
+    """How a graph's large operators are made smaller, and then its small ones fewer."""
 
     cuts: tuple[Cut, ...] = ()
     narrowings: tuple[Narrowing, ...] = ()
@@ -139,6 +148,7 @@ class Tiling:
     added_time: float = 0.0
     """The share of that graph's time that copies and launches add, by the roofline."""
     updates: tuple[RowUpdate, ...] = ()
+    fusions: tuple[Fusion, ...] = ()
 
     def recipe(self) -> "Tiling":
         """Without the figures of one batch."""

@@ -14,6 +14,8 @@ from lowtide.core.graph import Call
 
 UPDATE, READ, RELEASE = "optimizer.step", "python.read", "python.release"
 """The targets of operators that are not kernels. Those of collectives begin with `core.graph.COLLECTIVE`."""
+FUSED = "lowtide.fused.default"
+"""The target of a fused run, whose kernel is in `lowtide.fusion.kernel`."""
 AnyCall = TypeVar("AnyCall", bound=Call)
 Named = tuple[tuple[str, Any], ...]
 
@@ -74,14 +76,31 @@ class Layout(NamedTuple):
 class Derived:
     """A slot for what a rewrite works out from one of the issued kernel's layouts, such as a tile of it."""
 
-    source: "int | Derived"
+    source: "Slot"
     rule: Callable[[Layout], Any]
 
     def of(self, layouts: Sequence[Layout]) -> Any:
         return self.rule(layout_at(self.source, layouts))
 
 
-def layout_at(slot: int | Derived, layouts: Sequence[Layout]) -> Layout:
+@dataclass(frozen=True, slots=True)
+class Elsewhere:
+    """In a fused run, a slot of one of the kernels that it stands for."""
+
+    operator: str
+    slot: "Slot"
+
+
+Slot = int | Derived | Elsewhere
+
+
+def own_slot(operator: str | int, slot: Slot) -> tuple[str | int, int | Derived]:
+    """For a slot in this operator's call: the operator whose kernel has it, and the slot there."""
+    return own_slot(slot.operator, slot.slot) if isinstance(slot, Elsewhere) else (operator, slot)
+
+
+def layout_at(slot: Slot, layouts: Sequence[Layout]) -> Layout:
+    assert not isinstance(slot, Elsewhere)
     return slot.of(layouts) if isinstance(slot, Derived) else layouts[slot]
 
 
@@ -96,7 +115,7 @@ def stride_of(layout: Layout) -> tuple[int, ...]:
 class View(NamedTuple):
     value: int
     layout: Layout
-    slot: int | Derived = -1
+    slot: Slot = -1
     """Where another call finds its own layout, among those of the same kernel. Files leave it out."""
 
 
@@ -109,7 +128,7 @@ class Number:
     """A coefficient, which may be another at each call. `value` is the one that was seen first."""
 
     value: float | complex
-    slot: int
+    slot: int | Elsewhere
     """Its place among the coefficients of the kernel that the step issued."""
 
 
@@ -118,7 +137,7 @@ class Extent:
     """An argument that is a size or a list of sizes, and so may be another for another batch."""
 
     value: Any
-    slot: int | Derived
+    slot: Slot
 
 
 RESULT_SHAPE, RESULT_STRIDE, FIRST_OWN_EXTENT = range(3)
@@ -146,6 +165,8 @@ class KernelCall(Call):
     """The positions of running statistics, which a recomputation must not update again."""
     switches: Named = ()
     """The global switches that the step had changed when it issued this kernel."""
+    varies: bool = False
+    """Its coefficients were seen to differ between calls. Files leave it out."""
 
 
 class Part(NamedTuple):

@@ -76,7 +76,7 @@ def encode(item: Any) -> Json:
     if isinstance(item, Extent):
         return encode(item.value)
     if isinstance(item, Number):
-        return {"number": encode(item.value), "slot": item.slot}
+        return {"number": encode(item.value), "slot": item.slot if isinstance(item.slot, int) else -1}
     if isinstance(item, complex):
         return {"complex": repr(item)}
     return {"float": repr(item)} if isinstance(item, float) and not math.isfinite(item) else item

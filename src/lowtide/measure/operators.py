@@ -18,7 +18,7 @@ from lowtide.core.graph import Graph, Operator, allocation_bytes
 from lowtide.device.arena import SYSTEM, Script
 from lowtide.device.interface import Device
 from lowtide.ir import batch_norm, scratch
-from lowtide.ir.calls import KernelCall, Layout, UpdateCall, views
+from lowtide.ir.calls import FUSED, KernelCall, Layout, UpdateCall, views
 from lowtide.ir.kernels import WRITERS
 from lowtide.ir.optimizers import probe_rows, scratch_step
 from lowtide.ir.tensors import flat, layout_of
@@ -65,7 +65,8 @@ def _measure_kernel(
     generator = torch.Generator(scratch.device_of(call))
     args, kwargs = scratch.scratch_arguments(operator.target, call, weights, integer, generator)
     run = scratch.runner(operator.target, call, args, kwargs, generator)
-    if device.asynchronous:  # a library's first call tries several algorithms, and takes a workspace for good
+    # A fused run compiles first. A GPU library's first call tries several algorithms, and takes a workspace for good.
+    if device.asynchronous or operator.target == FUSED:
         run()
     start_s = time.perf_counter()
     result, allocations = traced(run, device)

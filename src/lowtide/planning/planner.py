@@ -22,6 +22,7 @@ from lowtide.formats.records import from_json, to_json
 from lowtide.ir.calls import UPDATE
 from lowtide.planning.families import Family, structure_of
 from lowtide.planning.fitting import QUICK_S, Fitter
+from lowtide.planning.fusion import candidates
 from lowtide.planning.options import Options
 from lowtide.planning.profiler import Profiler, Surroundings, for_all, with_own_requests
 from lowtide.planning.store import Entry, digest, keep_latest
@@ -29,12 +30,12 @@ from lowtide.planning.tiling import (
     Level,
     assume_same_bits,
     choose,
-    confirmed,
     inexact_would_help,
     tester_within,
     with_small_operators,
 )
 from lowtide.rewrite import tiles
+from lowtide.rewrite.recipes import applied
 from lowtide.rewrite.updates import group_updates
 from lowtide.solve import address
 from lowtide.solve.limits import Limits
@@ -119,9 +120,9 @@ class Planner:
     ) -> Planned | None:
         found = []
         for tiling in tilings:
-            if tiling and not tiles.holds(whole, tiling, assume_same_bits if tiling.exact else None):
+            graph = applied(whole, tiling, assume_same_bits if tiling.exact else None) if tiling else whole
+            if graph is None:
                 continue
-            graph = tiles.tiled(whole, tiling) if tiling else whole
             family = self._families.get(kinship := self._kinship(graph, entry := self._entry(graph)))
             if (own := self.profiler.known.get(entry.key)) and self._schedule_key(
                 graph, own, self._wanted
@@ -145,9 +146,13 @@ class Planner:
         exact, limits = self.options.exact, Limits.after(CHOOSING_SHARE * self._timeout_s)
         chosen = choose(whole, budget, exact, self._spill, limits, entry.tile_bytes(budget, exact))
 
-        def plan_for(level: Level) -> Planned:
+        def costs_of(graph: Graph) -> Costs:
+            return self.profiler.costs(graph, self._entry(graph), around)
+
+        def plan_for(candidate: tuple[Level, Graph]) -> Planned:
+            level, graph = candidate
             try:
-                planned = self._at_level(whole, level, budget, part, around)
+                planned = self._as_rewritten(graph, part, around)
             except BudgetError as refusal:
                 entry.save_tile_bytes(Budget(refusal.minimum_bytes), exact, level.tile_bytes)
                 raise
@@ -155,14 +160,13 @@ class Planner:
             return planned
 
         try:
-            return first_that_fits(chosen, plan_for)
+            return first_that_fits(candidates(whole, chosen, budget, exact, costs_of), plan_for)
         except BudgetError as lowest:
             if exact and inexact_would_help(whole, chosen[-1]):
                 lowest.args = f"{lowest}, or set exact=False for tiles that round differently", lowest.minimum_bytes
             raise
 
-    def _at_level(self, whole: Graph, level: Level, budget: Budget, part: Part, around: Surroundings) -> Planned:
-        graph = confirmed(whole, level, budget.size_bytes)
+    def _as_rewritten(self, graph: Graph, part: Part, around: Surroundings) -> Planned:
         planned, family = None, self._families.get(kinship := self._kinship(graph, entry := self._entry(graph)))
         if family and entry.key not in self.profiler.known and (costs := family.costs_for(graph)):
             planned = self._from_family(family, graph, costs, may_solve=True)

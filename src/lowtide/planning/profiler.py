@@ -15,7 +15,7 @@ from lowtide.core.graph import Graph, Operator
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.ir import switches
-from lowtide.ir.calls import Derived, KernelCall, cost_key, views
+from lowtide.ir.calls import KernelCall, cost_key, views
 from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, ProfileSettings, profile
 from lowtide.planning.store import Entry, keep_latest
@@ -111,7 +111,7 @@ class Profiler:
                 operators[at] = replace(operators[at], measured=False)
                 pairs = zip(call.results, known[key].real_results or (), strict=True)
                 unseen = all(real[0].addressing() == view.layout.addressing() for view, real in pairs if view and real)
-                unseen |= any(isinstance(view.slot, Derived) for view in views(call))  # nor a tile
+                unseen |= any(not isinstance(view.slot, int) for view in views(call))  # nor a tile, nor a fused run
                 if key not in self._surprises and not unseen:  # the step cannot have seen a storage's size
                     shapes.distrust(operator.target, call, switches.changed(switches.current(), call.switches))
                     new.append((key, operator.target))

@@ -164,6 +164,8 @@ class Execution(FollowedCall):
 
     def _admits(self, program: Program) -> bool:
         """No trial is made beside a running program."""
+        if program.fusions and not program.fusions.admits(self.segment.collect_sizes(), self.segment.coefficients):
+            return False
         if not program.tiles:
             return True
         tester = (lambda trial: bool(trials.seen(trial))) if self._run else tester_within(program.trial_bytes)

@@ -19,11 +19,13 @@ from lowtide.distributed.collectives import WAIT
 from lowtide.ir.calls import (
     READ,
     CollectiveCall,
+    Elsewhere,
     Extent,
     KernelCall,
     Named,
     Number,
     PythonCall,
+    Slot,
     UpdateCall,
     View,
     views,
@@ -89,7 +91,7 @@ class _Lowerer:
 
     def _await(self, operator: Operator) -> None:
         position = self._links.position(operator)
-        if origin(operator) in self._links.commits and not self._committed:
+        if origin(operator.name) in self._links.commits and not self._committed:
             self._awaited, self._committed = to.END, True
             self._out += [to.Await(to.END), to.Commit()]
         elif position > self._awaited:
@@ -98,8 +100,13 @@ class _Lowerer:
             self._awaited = min(position - 1 + more, next_read)
             self._out.append(to.Await(self._awaited))
 
+    def _located(self, position: int, slot: Slot) -> tuple[int, Any]:
+        if isinstance(slot, Elsewhere):
+            return self._links.positions[origin(slot.operator)], slot.slot
+        return position, slot
+
     def _operand(self, view: View, position: int = 0) -> to.Operand:
-        storage, sized = self._graph.values[view.value], to.Sized(view.layout, position, view.slot)
+        storage, sized = self._graph.values[view.value], to.Sized(view.layout, *self._located(position, view.slot))
         if not self._is_held(view.value):
             variable, base = self._places[view.value]
             return to.Operand(variable, base.layout, sized, from_outside=False)
@@ -112,9 +119,9 @@ class _Lowerer:
         if isinstance(item, View):
             return self._operand(item, position)
         if isinstance(item, Number):
-            return to.Coefficient(position, item.slot, item.value)
+            return to.Coefficient(*self._located(position, item.slot), item.value)
         if isinstance(item, Extent):
-            return to.Size(position, item.slot, item.value)
+            return to.Size(*self._located(position, item.slot), item.value)
         return tuple([self._lowered(part, position) for part in item]) if isinstance(item, tuple) else item
 
     def _occupy(self, offset: int | None, size_bytes: int) -> int:
@@ -186,7 +193,7 @@ class _Lowerer:
             assert call.results[0] and operator.overwrites is not None
             kwargs += ((last.name, self._operand(call.results[0]._replace(value=operator.overwrites), position)),)
         results = tuple(
-            view and (self._variables[moment, view.value], to.Sized(view.layout, position, view.slot))
+            view and (self._variables[moment, view.value], to.Sized(view.layout, *self._located(position, view.slot)))
             for view in call.results
         )
         self._places.update(
@@ -196,7 +203,7 @@ class _Lowerer:
         if from_statistics and index in self._ran:
             variables = tuple(place[0] for place in results if place)
             return to.RecomputeNorm(name, position, args[0], args[2], variables, requests)
-        harmless = origin(operator) not in self._links.commits
+        harmless = origin(operator.name) not in self._links.commits
         written = {old for old, _ in operator.writes if harmless and self._is_held(old)}
         return to.Launch(
             *(name, position, target, args, kwargs, results, requests, call.grad, operator.random),

@@ -10,11 +10,13 @@ from lowtide.capture.builder import Links
 from lowtide.capture.paths import Node
 from lowtide.core.costs import Costs
 from lowtide.core.describe import Summary, describe
-from lowtide.core.graph import Graph, allocation_bytes
+from lowtide.core.graph import Graph, Tiling, allocation_bytes
 from lowtide.core.simulate import eager_plan, with_instructions
 from lowtide.device.find import require_device
 from lowtide.ir.calls import UpdateCall
 from lowtide.planning.planner import Planned
+from lowtide.rewrite.recipes import before_fusion
+from lowtide.runtime.fusion import FusionGuard
 from lowtide.runtime.lowering import lower
 from lowtide.runtime.scripts import Scripts
 from lowtide.runtime.source import compile_plan
@@ -40,7 +42,9 @@ class Program:
             number = links.numbers[at]
             self._room_bytes[number] = int(sizes_bytes[number]) * max(1, planned_bytes) // max(1, own_bytes)
         self._sizes_bytes = sizes_bytes
-        self.tiles = TileGuard(graph, planned.graph, links) if planned.graph.tiling else None
+        tiling = planned.graph.tiling or Tiling()
+        self.tiles = TileGuard(graph, planned.graph, links) if tiling.cuts or tiling.narrowings else None
+        self.fusions = FusionGuard(before_fusion(graph, tiling), tiling.fusions, links) if tiling.fusions else None
         self.trial_bytes = self.promise_bytes - planned.graph.resident_bytes
         self.device = require_device(graph.device)
         self.arena = self.device.arena() if planned.plan.arena_peak_bytes is not None else None
@@ -76,7 +80,8 @@ class Program:
 
     def covers(self, other: "Program") -> bool:
         """Whether it serves every call of the other's as well."""
-        return not self._repeats and not self.tiles and bool((self._room_bytes >= other._room_bytes).all())
+        is_general = not (self._repeats or self.tiles or self.fusions)
+        return is_general and bool((self._room_bytes >= other._room_bytes).all())
 
     def summary(self, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:
         """For a call of these sizes. Its promise is the whole plan's."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lowtide.capture.builder import Links, origin
 from lowtide.capture.sizes import Sizes
 from lowtide.core.graph import Cut, Graph, Narrowing, Operator
-from lowtide.ir.calls import KernelCall, Layout, View, layout_at, with_views
+from lowtide.ir.calls import KernelCall, Layout, View, layout_at, own_slot, with_views
 from lowtide.rewrite import tiles
 from lowtide.rewrite.tiles.exactness import Tester
 
@@ -21,7 +21,8 @@ class TileGuard:
         for operator in tiled.operators if parts else ():
             for view in operator.call.results if isinstance(operator.call, KernelCall) else ():
                 if view and tiled.storages[tiled.values[view.value]].added:
-                    rooms.setdefault(origin(operator), []).append((view, tiled.sizes_bytes[view.value]))
+                    name, slot = own_slot(operator.name, view.slot)
+                    rooms.setdefault(origin(name), []).append((view._replace(slot=slot), tiled.sizes_bytes[view.value]))
         self._parts = [_Part(part, operators, links, rooms) for part, operators in parts]
         self.exact = bool(tiled.tiling and tiled.tiling.exact)
 
@@ -35,7 +36,7 @@ class _Part:
         self, part: Cut | Narrowing, operators: list[Operator], links: Links, rooms: dict[str, list[tuple[View, int]]]
     ) -> None:
         self._part, self._operators, self._positions = part, operators, list(map(links.position, operators))
-        self._rooms = [rooms.get(origin(operator), []) for operator in operators]
+        self._rooms = [rooms.get(origin(operator.name), []) for operator in operators]
         self._links = tiles.links_of(part, operators, None) or ()
         self._admitted: set[tuple[Sizes, ...]] = set()
 
@@ -43,7 +44,7 @@ class _Part:
         own = tuple([sizes[at] for at in self._positions if at < len(sizes)])
         if not own or own in self._admitted:
             return True
-        operators = [_resized(operator, each) for operator, each in zip(self._operators, own, strict=False)]
+        operators = [resized(operator, each) for operator, each in zip(self._operators, own, strict=False)]
         if tiles.links_of(self._part, operators, None) != self._links[: len(own)]:
             return False
         pairs = ((each, room) for each, rooms in zip(own, self._rooms, strict=False) for room in rooms)
@@ -58,10 +59,10 @@ class _Part:
 
 
 def _layout(view: View, sizes: Sizes) -> Layout:
-    return layout_at(view.slot, sizes.layouts)._replace(dtype=view.layout.dtype)
+    return view.layout if view.slot == -1 else layout_at(view.slot, sizes.layouts)._replace(dtype=view.layout.dtype)
 
 
-def _resized(operator: Operator, sizes: Sizes) -> Operator:
+def resized(operator: Operator, sizes: Sizes) -> Operator:
     assert isinstance(operator.call, KernelCall)
     call = with_views(operator.call, lambda view: view._replace(layout=_layout(view, sizes)), sizes.extents)
     return replace(operator, call=call)

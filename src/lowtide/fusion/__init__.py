@@ -1,0 +1,1 @@
+"""A run of small kernels as one kernel, which Inductor compiles. `rewrite.fusion` chooses the runs."""
