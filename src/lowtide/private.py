@@ -54,6 +54,9 @@ without_torch_function = torch._C.DisableTorchFunction
 negated_view = torch._neg_view
 push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+set_allocator_settings = torch._C._accelerator_setAllocatorSettings
+spin = torch.cuda._sleep
+"""Keeps the GPU's current stream busy for this many clock cycles."""
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 """A getter and a setter."""
 
@@ -146,6 +149,10 @@ def hollow_out(storage: torch.UntypedStorage, size_bytes: int) -> None:
 def storage_at(address: int, device: torch.device, size_bytes: int) -> Any:
     """A storage that does not own its bytes."""
     return torch._C._construct_storage_from_data_pointer(address, device, size_bytes)
+
+
+def end_allocating_to_pool(device_index: int, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(device_index, pool)
 
 
 def forbid_access(storage: torch.UntypedStorage, message: str) -> None:

@@ -1,13 +1,17 @@
 """What must hold on a GPU. It needs no pytest: `python -m tests.device.checks DEVICE [WORD ...]` prints a line a check.
 
+A word picks the checks that have it in their name, and `2/6` picks every sixth.
 The checks take the device's name, so that they can themselves be tried on the CPU.
 """
 
+import gc
+import logging
 import os
 import sys
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import distributed, nn
@@ -15,6 +19,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
+from lowtide.device.cuda_graph import Capture
 from lowtide.device.find import require_device
 from lowtide.measure.allocator import allocator_figures
 from lowtide.measure.profile import ProfileSettings, profile
@@ -223,6 +228,106 @@ def a_static_step_gives_eagers_bits(device):
     assert assert_trains_as_eager(lambda: on(device, mlp(dropout=0.2), batches(5)), static=True).solves == 1
 
 
+@contextmanager
+def logged():
+    lines, log, handler = [], logging.getLogger("lowtide"), logging.Handler()
+    handler.emit, level = lambda record: lines.append(record.getMessage()), log.level
+    log.addHandler(handler), log.setLevel(logging.INFO)
+    try:
+        yield lines
+    finally:
+        log.removeHandler(handler), log.setLevel(level)
+
+
+@check
+def a_cuda_graph_gives_eagers_bits_with_new_inputs_draws_and_learning_rates(device):
+    def make(optimizer):
+        layers = [nn.TransformerEncoderLayer(128, 2, 256, dropout=0.1, batch_first=True) for _ in range(3)]
+        model = nn.Sequential(nn.BatchNorm1d(128), *layers)
+        loop = on(device, model, [(torch.randn(4 * scale(device), 128, 128),) for _ in range(9)], optimizer)
+        loop.step = training(loop.state[1], torch.autocast(device, torch.bfloat16)(lambda x: (model(x) * x).mean()))
+        schedule = torch.optim.lr_scheduler.ExponentialLR(loop.state[1], 0.9)
+        loop.between = lambda _: schedule.step()
+        return loop
+
+    for optimizer, budget in ((torch.optim.AdamW, "70%"), (partial(torch.optim.AdamW, fused=True), "4GiB")):
+        with logged() as lines:
+            assert_trains_as_eager(partial(make, optimizer), static=True, budget=budget, timeout=2)
+        assert device == "cpu" or budget == "70%" or any("Captured" in line for line in lines), lines
+
+
+@check
+def a_capture_that_cuda_refuses_leaves_the_process_usable(device):
+    if device == "cuda":
+        capture = Capture(require_device(device).place)
+        with suppress(RuntimeError), capture.active():
+            torch.rand(4, device=device).sum().item()
+            raise AssertionError("a capture cannot read a value")
+        assert_trains_as_eager(lambda: on(device, mlp(dropout=0.2), batches(5)), static=True)
+
+
+@check
+def fused_runs_are_close_to_eager_at_any_length(device):
+    def make():
+        import transformers
+
+        sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 2, "num_attention_heads": 8}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4096, use_cache=False, **sizes))
+        data = [(torch.randint(4096, (scale(device), length)),) for length in (384, 384, 200, 333)]
+        loop = on(device, model, data, partial(torch.optim.SGD, lr=0.1))
+        loop.step = training(loop.state[1], lambda ids: model(ids, labels=ids).loss)
+        return loop
+
+    expected, _ = run(make, lambda loop: loop.step)
+    found, step = run(make, lambda loop: lowtide.optimize(loop.step, *loop.state, exact=False, timeout=2))
+    assert step.plan.fused_operators
+    torch.testing.assert_close([each for _, each in found[:4]], [each for _, each in expected[:4]], rtol=1e-4, atol=0)
+
+
+@check
+def a_process_capped_at_the_budget_runs_from_the_first_call_with_no_retries(device):
+    if device == "cuda":
+        loop = wide(device)
+        gc.collect(), torch.cuda.empty_cache()
+        budget, others_bytes = 900 * MIB, torch.cuda.memory_reserved() - sum(x.nbytes for x in loop.batches[0])
+        torch.cuda.set_per_process_memory_fraction((others_bytes + 1.03 * budget) / torch.cuda.mem_get_info()[1])
+        try:
+            step = lowtide.optimize(loop.step, *loop.state, budget=budget, timeout=2)
+            step(*loop.batches[0]), step(*loop.batches[1])
+            arena, retries = require_device(device).arena(), torch.cuda.memory_stats()["num_alloc_retries"]
+            missed_bytes = arena.missed_bytes
+            step(*loop.batches[2])
+            assert step.plan.recomputed_operators and arena.missed_bytes - missed_bytes < MIB
+            assert torch.cuda.memory_stats()["num_alloc_retries"] == retries
+            torch.empty(budget // 2, dtype=torch.uint8, device=device)  # between steps, the arena is free for others
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@check
+def an_odd_parameter_in_a_group_keeps_eagers_bits(device):
+    def make():
+        loop = on(device, mlp(), batches())
+        model, _ = loop.state
+        model[0].weight = nn.Parameter(model[0].weight.detach().repeat(1, 2)[:, ::2])
+        return on(device, model, loop.batches)
+
+    assert_trains_as_eager(make)
+
+
+@check
+def convolutions_that_cudnn_tunes_are_measured_again_beside_a_stored_profile(device):
+    def make():
+        model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Conv2d(16, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        return on(device, model, [(torch.randn(64, 16, 64, 64), torch.randint(4, (64,)))])
+
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        for loop in (make(), make()):
+            with mock.patch("lowtide.planning.profiler.profile", wraps=profile) as measuring:
+                lowtide.optimize(loop.step, *loop.state, timeout=1)(*loop.batches[0])
+        assert measuring.called == (device == "cuda")
+
+
 @check
 def a_switch_inside_the_step_is_honoured(device):
     def make():
@@ -344,8 +449,9 @@ def one_rank_runs_its_collectives_on_the_devices_backend(device):
 
 def main(device, *words):
     failures = 0
-    for name, function in CHECKS.items():
-        if words and not any(word in name for word in words):
+    for at, (name, function) in enumerate(CHECKS.items()):
+        shares = {f"{at % count}/{count}" for count in range(1, 17)}
+        if words and not any(word in name or word in shares for word in words):
             continue
         try:
             with deterministic():

@@ -1,6 +1,8 @@
 """The GPU's checks, which skip without one, and all of the CUDA path that can be tried with none."""
 
 import ctypes
+import gc
+import weakref
 from contextlib import contextmanager
 from functools import partial
 
@@ -9,9 +11,10 @@ import torch
 from torch import nn
 
 import lowtide
+from lowtide.core.budget import format_bytes
 from lowtide.core.costs import Transfers
 from lowtide.core.errors import CaptureError, InputError
-from lowtide.device import cuda, find
+from lowtide.device import find, pinned
 from lowtide.device.cpu import Cpu
 from lowtide.ir.scratch import takes_any_data
 from lowtide.measure.allocations import traced
@@ -51,6 +54,7 @@ class LateStream:
 
     def __init__(self):
         self.queue, self.done, self.longest, self.waited = [], 0, 0, False
+        self.pinned = []
 
     def wait_stream(self, _):
         self.waited = True
@@ -63,9 +67,9 @@ class LateStream:
 
     def copy(self, *tensors, non_blocking):
         assert non_blocking and self.waited
-        to, source = (tensor.untyped_storage() for tensor in tensors)
-        ctypes.memset(to.data_ptr(), 255, to.nbytes())
-        self.queue.append((to, source, to.nbytes()))
+        to, source = tensors
+        ctypes.memset(to.data_ptr(), 255, to.nbytes)
+        self.queue.append((to, source, to.nbytes))
         self.longest, self.waited = max(self.longest, len(self.queue)), False
 
     def record_event(self):
@@ -74,7 +78,7 @@ class LateStream:
     def wait_event(self, event):
         while self.done < event:
             to, source, size_bytes = self.queue.pop(0)
-            assert to.nbytes() == source.nbytes() == size_bytes, "freed under a copy"
+            assert all(each.untyped_storage().nbytes() >= size_bytes for each in (to, source)), "freed under a copy"
             assert ctypes.string_at(to.data_ptr(), size_bytes) == b"\xff" * size_bytes, "written under a copy"
             ctypes.memmove(to.data_ptr(), source.data_ptr(), size_bytes)
             self.done += 1
@@ -83,7 +87,7 @@ class LateStream:
 @pytest.fixture
 def stream(monkeypatch):
     """Makes the CPU a device like CUDA's: no arena, and the real pinned store on a stream that runs late."""
-    stream, empty = LateStream(), torch.empty
+    stream = LateStream()
 
     class Queued(Cpu):
         asynchronous = True
@@ -91,13 +95,15 @@ def stream(monkeypatch):
         def arena(self):
             return None
 
-        def spill_store(self):
-            return cuda.PinnedStore(stream)
+        def spill_store(self, size_bytes, kept=None):
+            return pinned.PinnedStore(stream, size_bytes, [] if kept is None else kept)
 
-    def pinned(*size, pin_memory=False, **options):  # outside PyTorch's allocator, as the host is for a GPU
-        return torch.frombuffer(bytearray(*size), dtype=torch.uint8) if pin_memory else empty(*size, **options)
+    class Buffer:  # outside PyTorch's allocator, as the host is for a GPU
+        def __init__(self, size_bytes, _):
+            self.host = torch.frombuffer(bytearray(size_bytes), dtype=torch.uint8)
+            stream.pinned.append((size_bytes, weakref.ref(self)))
 
-    monkeypatch.setattr(torch, "empty", pinned)
+    monkeypatch.setattr(pinned, "PinnedBuffer", Buffer)
     monkeypatch.setattr(torch.cuda, "stream", LateStream.current)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
     monkeypatch.setattr(find, "_device", Queued)
@@ -125,6 +131,20 @@ def test_no_buffer_is_read_written_or_freed_under_a_copy_and_none_is_held_past_i
     _, made = traced(renew_and_step, Cpu(torch.device("cpu")))
     peak_bytes = max(sum(a.size_bytes for a in made if a.born <= block.born < a.freed) for block in made)
     assert 0.5 * step.plan.peak_bytes < peak_bytes <= step.plan.peak_bytes
+
+
+def test_spills_take_one_pinned_buffer_of_the_planned_size_which_goes_with_the_step(stream):
+    loop = spilling()
+    step = lowtide.optimize(loop.step, *loop.state, budget="55%", spill=True, timeout=20)
+    for batch in loop.batches:
+        step(*batch)
+    made = len(stream.pinned)
+    step(*loop.batches[0])
+    (size_bytes,) = (size_bytes for size_bytes, buffer in stream.pinned if buffer())
+    assert len(stream.pinned) == made and f"Spilled, to {format_bytes(size_bytes)}" in str(step.plan)
+    del step
+    gc.collect()
+    assert not any(buffer() for _, buffer in stream.pinned)
 
 
 def test_a_fault_among_running_copies_leaves_the_state_whole(stream):

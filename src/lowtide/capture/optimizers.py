@@ -21,7 +21,7 @@ from lowtide.capture.paths import Node, StateEntry
 from lowtide.core.graph import Phase
 from lowtide.ir import switches
 from lowtide.ir.calls import UPDATE, Member, UpdateCall, View
-from lowtide.ir.optimizers import code_path, deciding_options, is_separable, options_of, probe_update
+from lowtide.ir.optimizers import code_path, deciding_options, is_separable, options_of, probe_update, splits_alike
 from lowtide.ir.tensors import layout_of
 
 _SCALER_TENSORS = ("grad_scale", "found_inf")
@@ -104,6 +104,8 @@ class Updates:
         groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in optimizer.param_groups]
         usual = not torch.is_autocast_enabled("cpu") and not torch.is_autocast_enabled("cuda")
         if not usual or any(p.grad.layout is not torch.strided for _, members in groups for p in members):
+            return (optimizer, lambda: loss), {}
+        if not all(splits_alike(group, members, state_of(optimizer)) for group, members in groups):
             return (optimizer, lambda: loss), {}
         for group, members in groups:
             if members:

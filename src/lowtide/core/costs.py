@@ -27,6 +27,8 @@ class Cost:
     requests: tuple[Request, ...] = ()
     shortcut_s: float | None = None
     """The time of a recomputation, where it can reuse a few numbers from the first run."""
+    launch_s: float = 0.0
+    """What it takes the host to queue it, on a device that works beside the host."""
 
     @property
     def rerun_s(self) -> float:
@@ -65,10 +67,12 @@ class Costs:
     transfers: Transfers = Transfers()
     device: str = "cpu"
     hardware: str = ""
+    python_s: float = 0.0
+    """An estimate of what the step's own Python takes, beside the launches."""
 
     def __post_init__(self) -> None:
         for index, cost in enumerate(self.operators):
-            if not 0 <= cost.rerun_s <= cost.time_s < math.inf or cost.workspace_bytes < 0:
+            if not 0 <= cost.rerun_s <= cost.time_s < math.inf or min(cost.workspace_bytes, cost.launch_s) < 0:
                 raise InputError(f"operator {index} has a negative or infinite cost, or a shortcut that is slower")
         rates = self.transfers.spill_bytes_per_s, self.transfers.fetch_bytes_per_s, self.transfers.refault_bytes_per_s
         if not all(rate > 0 for rate in rates):
@@ -95,15 +99,21 @@ class Roofline:
     launch_s: float
     link_bytes_per_s: float = 1e9
     """What one rank can send to the others."""
+    narrow_speedup: float = 1.0
+    """How much faster arithmetic is on 16 bits."""
+
+    def speedup(self, operator: Operator) -> float:
+        return self.narrow_speedup if operator.flops and operator.call and operator.call.is_narrow else 1.0
 
     def time_s(self, operator: Operator) -> float:
         if operator.target.startswith(COLLECTIVE):
             return self.launch_s + operator.moved_bytes / self.link_bytes_per_s
-        return self.launch_s + max(operator.flops / self.flops_per_s, operator.moved_bytes / self.bytes_per_s)
+        flops_per_s = self.flops_per_s * self.speedup(operator)
+        return self.launch_s + max(operator.flops / flops_per_s, operator.moved_bytes / self.bytes_per_s)
 
 
-ROOFLINES = {"cpu": Roofline(1e11, 2e10, 5e-6), "cuda": Roofline(2e13, 1.5e12, 8e-6, 5e10)}
-"""Nominal figures for a small CPU and a data-centre GPU in float32."""
+ROOFLINES = {"cpu": Roofline(1e11, 2e10, 5e-6), "cuda": Roofline(5e13, 2e12, 4e-6, 5e10, narrow_speedup=12)}
+"""What kernels reach on a small CPU and on an H100."""
 
 
 def estimate(graph: Graph, device: str | None = None) -> Costs:

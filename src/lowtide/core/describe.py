@@ -10,8 +10,10 @@ from lowtide.core.budget import format_bytes
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph, Role, Tiling
 from lowtide.core.plan import Action, Plan
-from lowtide.core.simulate import Block, blocks, live_bytes
+from lowtide.core.simulate import Block, blocks, live_bytes, spill_store_bytes
+from lowtide.core.waiting import with_waiting
 
+_WORTH_SAYING = 0.1
 _MAX_ROWS = 12
 WORKSPACE = "workspace"
 PARTS = {
@@ -67,7 +69,10 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
             ran.add(instruction.index)
 
     basis = "given by the graph" if abstract else costs.basis
+    busy_s, plan = plan.time_s, with_waiting(graph, costs, plan)
     lines = headline(plan, budget_bytes, abstract)
+    if (idle := 1 - busy_s / (plan.time_s or 1)) > _WORTH_SAYING and busy_s:
+        lines += [f"The GPU waits for the host for {idle:.0%} of the step. A larger batch or static=True would help"]
     lines += [f"Simulated for {graph.name or 'the step'}: {len(graph.operators):,} operators, costs {basis}"]
     if not abstract and plan.arena_peak_bytes is None:
         lines += ["The peak counts live bytes only, since there is no arena: the allocator may reserve more"]
@@ -93,7 +98,11 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
         lines += ["Recomputed", *_rows(rows)]
     if spilled:
         sizes = _grouped(spilled, _depth(spilled))
-        lines += ["Spilled", *_rows([(name, format_bytes(size), "") for name, size in sizes.items()])]
+        store = format_bytes(spill_store_bytes(graph, plan.instructions))
+        lines += [
+            f"Spilled, to {store} of {'disk' if graph.device == 'cpu' else 'pinned host memory'}",
+            *_rows([(name, format_bytes(size), "") for name, size in sizes.items()]),
+        ]
     lines += _bounds(plan, abstract)
     promise_bytes = None if abstract else plan.promise_bytes
     sizes_bytes = plan.eager_peak_bytes, plan.peak_bytes, promise_bytes, plan.order_bound_bytes

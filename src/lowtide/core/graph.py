@@ -59,6 +59,11 @@ class Storage:
 class Call:
     """How to run an operator. `lowtide.ir.calls` has the kinds; solvers never look inside."""
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its arithmetic is on numbers of 16 bits or fewer."""
+        return False
+
 
 @dataclass(frozen=True, slots=True)
 class Operator:

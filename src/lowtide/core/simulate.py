@@ -147,6 +147,13 @@ def added_s(graph: Graph, costs: Costs, instructions: Sequence[Instruction]) -> 
     return added
 
 
+def spill_store_bytes(graph: Graph, instructions: Iterable[Instruction]) -> int:
+    """Each spilled value has a place of its own. The versions of one piece of state share theirs."""
+    spilled = {each.index for each in instructions if each.action is Action.SPILL}
+    places = {(graph.values[v], None if graph.values[v] in graph.held_storages else v) for v in spilled}
+    return sum(graph.storages[storage].size_bytes for storage, _ in places)
+
+
 def run_instructions(costs: Costs, order: Iterable[int]) -> tuple[Instruction, ...]:
     """The instructions that run these operators in turn."""
     return tuple(Instruction(Action.RUN, int(index), costs.operators[index].workspace_bytes) for index in order)

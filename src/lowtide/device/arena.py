@@ -1,7 +1,8 @@
-"""The process's one arena, behind PyTorch's CPU allocator. It is compiled on first use, and cached."""
+"""An arena gives a plan's tensors their planned addresses. The CPU's is here. Its C++ is compiled on first use."""
 
 import ctypes
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -18,8 +19,8 @@ SCALAR_BYTES = 64
 """An allocation this small, such as a wrapped number, only ever gets a request of its very size."""
 LAST_ROW = -1, 0, 0
 """Ends a script. Each other row has a size, an offset, and the most bytes of another size that it may serve."""
-_SOURCE = Path(__file__).with_name("allocator.cpp")
-_EVERYTHING = 2**62
+_SOURCE = Path(__file__).with_name("cpu_arena.cpp")
+EVERYTHING = 2**62
 
 
 class Script:
@@ -30,25 +31,24 @@ class Script:
         self.address = ctypes.c_void_p(self._rows.ctypes.data)
 
 
-class Arena:
+class Arena(ABC):
+    has_pages: bool
+    """It takes and gives back memory page by page, and keeps what it has between runs. Otherwise it is one block."""
+
     def __init__(self, library: ctypes.PyDLL) -> None:
         self._library = library
-        library.lowtide_reserve.restype = ctypes.c_size_t
         library.lowtide_missed_bytes.restype = library.lowtide_trace_length.restype = ctypes.c_int64
         library.lowtide_arm.restype = None
         self.arm = library.lowtide_arm
         """Takes a `Script.address` for this thread's next allocations, or None to disarm."""
 
+    @abstractmethod
     def reserve(self, size_bytes: int) -> int:
-        """The arena's address, once it has room for this much. Pages become resident only when they are used."""
-        address = self._library.lowtide_reserve(ctypes.c_size_t(max(1, size_bytes)))
-        if not address:
-            raise MemoryError(f"the system refused an arena of {size_bytes:,} bytes")
-        return address
+        """The arena's address, once it has room for this much."""
 
-    def release(self, start_bytes: int = 0, stop_bytes: int = _EVERYTHING) -> None:
-        """Give these pages back to the system, except those that a tensor holds."""
-        self._library.lowtide_release(ctypes.c_size_t(start_bytes), ctypes.c_size_t(stop_bytes))
+    @abstractmethod
+    def release(self, start_bytes: int = 0, stop_bytes: int = EVERYTHING) -> None:
+        """Give this range back, except what a tensor holds."""
 
     @property
     def missed_bytes(self) -> int:
@@ -69,14 +69,35 @@ class Arena:
             events += zip(numbers[::2], numbers[1::2], strict=True)
 
 
+class PagedArena(Arena):
+    """Pages become resident only when they are used."""
+
+    has_pages = True
+
+    def reserve(self, size_bytes: int) -> int:
+        self._library.lowtide_reserve.restype = ctypes.c_size_t
+        address = self._library.lowtide_reserve(ctypes.c_size_t(max(1, size_bytes)))
+        if not address:
+            raise MemoryError(f"the system refused an arena of {size_bytes:,} bytes")
+        return address
+
+    def release(self, start_bytes: int = 0, stop_bytes: int = EVERYTHING) -> None:
+        self._library.lowtide_release(ctypes.c_size_t(start_bytes), ctypes.c_size_t(stop_bytes))
+
+
 @cache
 def arena() -> Arena | None:
-    """None, after one warning, where it cannot be built."""
+    """The CPU's, of which a process has one."""
+    return PagedArena(library) if (library := loaded(_SOURCE)) else None
+
+
+def loaded(source: Path, *settings: int) -> ctypes.PyDLL | None:
+    """An arena's library, installed. None, after a warning, where it cannot be built."""
     try:
-        library = ctypes.PyDLL(str(compiled(_SOURCE, "allocator", "c10")))
+        library = ctypes.PyDLL(str(compiled(source, "allocator", "c10")))
         library.lowtide_install.restype = ctypes.c_bool
-        if not library.lowtide_install():
-            raise OSError("another library has replaced PyTorch's CPU allocator")
+        if not library.lowtide_install(*settings):
+            raise OSError("another library has replaced PyTorch's allocator")
     except OSError as cause:
         warnings.warn(
             f"lowtide has no arena ({cause}), so it uses PyTorch's allocator and a budget covers live bytes only. "
@@ -84,7 +105,7 @@ def arena() -> Arena | None:
             stacklevel=2,
         )
         return None
-    return Arena(library)
+    return library
 
 
 def trim_heap() -> None:

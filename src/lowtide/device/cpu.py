@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ class Cpu(Device):
     def arena(self) -> arena.Arena | None:
         return arena.arena()
 
-    def spill_store(self) -> SpillStore:
+    def spill_store(self, size_bytes: int, kept: list[Any] | None = None) -> SpillStore:
         return FileStore()
 
     def synchronize(self) -> None:
@@ -51,5 +52,5 @@ class Cpu(Device):
     def memory_bytes(self) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
-    def library_bytes(self) -> int:
+    def overhead_bytes(self) -> int:
         return 0

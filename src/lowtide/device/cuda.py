@@ -1,4 +1,4 @@
-"""One NVIDIA GPU, on PyTorch's caching allocator.
+"""One NVIDIA GPU.
 
 All kernels, allocations and frees are on the caller's stream. Only transfers run on another, and it waits for the
 caller's before each, since the allocator hands out a block while its last kernel may still be queued.
@@ -7,15 +7,24 @@ caller's before each, since the allocator hands out a block while its last kerne
 import gc
 import os
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch
 
+from lowtide import private
+from lowtide.device.arena import Arena
+from lowtide.device.cuda_arena import block_arena
 from lowtide.device.interface import Device, Meter, SpillStore
+from lowtide.device.pinned import PinnedStore
 
 _BLAS_WORKSPACE_BYTES, _BLAS_LT_WORKSPACE_BYTES = 32 * 2**20, 2**20
 """The largest defaults, for a PyTorch that cannot be asked."""
+_PAGES_BYTES = 2 * (20 + 2) * 2**20
+"""The allocator maps 20 MiB at a time, and 2 MiB for small tensors. The state and the plan each end in both kinds."""
+_SPIN_CYCLES = 2_000_000
+"""About a millisecond, in which the host queues the work that is to be timed."""
 
 
 class Cuda(Device):
@@ -25,24 +34,31 @@ class Cuda(Device):
     def _copy_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.place)
 
-    def arena(self) -> None:
-        return None
+    @cached_property
+    def _arena(self) -> Arena | None:
+        return block_arena(self.place)
 
-    def spill_store(self) -> SpillStore:
-        return PinnedStore(self._copy_stream)
+    def arena(self) -> Arena | None:
+        return self._arena
+
+    def spill_store(self, size_bytes: int, kept: list[Any] | None = None) -> SpillStore:
+        return PinnedStore(self._copy_stream, size_bytes, [] if kept is None else kept)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.place)
 
     def time_s(self, run: Callable[[], object]) -> float:
         stream = torch.cuda.current_stream(self.place)
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self.synchronize()
+        first, start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+        with torch.cuda.device(self.place):
+            private.spin(_SPIN_CYCLES)
+        first.record(stream)
         start.record(stream)
         run()
         stop.record(stream)
         stop.synchronize()
-        return start.elapsed_time(stop) / 1000
+        whole_ms, event_ms = start.elapsed_time(stop), first.elapsed_time(start)
+        return max(whole_ms - event_ms, whole_ms / 4) / 1000
 
     def peak_meter(self) -> Meter:
         return _AllocatedMeter(self.place)
@@ -61,7 +77,10 @@ class Cuda(Device):
     def memory_bytes(self) -> int:
         return torch.cuda.get_device_properties(self.place).total_memory
 
-    def library_bytes(self) -> int:
+    def overhead_bytes(self) -> int:
+        return self._library_bytes() + _PAGES_BYTES
+
+    def _library_bytes(self) -> int:
         """cuBLAS and cuBLASLt keep a workspace for each thread and stream, and a plan uses one of each."""
         switches = torch.backends.cuda
         if hasattr(switches, "cublas_workspace_size"):
@@ -73,7 +92,7 @@ class Cuda(Device):
 
 
 class _AllocatedMeter:
-    """Bytes that the allocator has handed out, which are what a plan promises."""
+    """Bytes that the allocator has handed out. The arena counts as a whole."""
 
     def __init__(self, place: torch.device) -> None:
         gc.collect()
@@ -86,47 +105,3 @@ class _AllocatedMeter:
     @property
     def peak_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self._place) - self._start_bytes
-
-
-class PinnedStore:
-    """Spilled bytes in pinned host memory. One stream does all transfers, so a fetch comes after its spill."""
-
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream = stream
-        self._copies: dict[Hashable, torch.Tensor] = {}
-        self._running: dict[Hashable, tuple[torch.cuda.Event, torch.UntypedStorage]] = {}
-
-    def write(self, key: Hashable, storage: torch.UntypedStorage) -> None:
-        self._copies.pop(key, None)  # PyTorch reuses a pinned block only once its transfers have ended
-        copy = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=True)
-        self._transfer(key, storage, copy, _as_bytes(storage))
-        self._copies[key] = copy
-
-    def read(self, key: Hashable, storage: torch.UntypedStorage) -> None:
-        self._transfer(key, storage, _as_bytes(storage), self._copies[key])
-
-    def _transfer(self, key: Hashable, storage: torch.UntypedStorage, to: torch.Tensor, source: torch.Tensor) -> None:
-        self.settle(key)
-        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        try:
-            with torch.cuda.stream(self._stream):
-                to.copy_(source, non_blocking=True)
-        finally:  # after Ctrl-C too, the storage must not be freed under the copy
-            self._running[key] = self._stream.record_event(), storage
-
-    def settle(self, key: Hashable) -> None:
-        if key in self._running:
-            torch.cuda.current_stream(self._stream.device).wait_event(self._running[key][0])
-            del self._running[key]
-
-    def size_bytes(self, key: Hashable) -> int:
-        return len(self._copies[key])
-
-    def close(self) -> None:
-        for key in list(self._running):
-            self.settle(key)
-        self._copies.clear()
-
-
-def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -52,7 +52,8 @@ class Device(ABC):
         """None where plans run on PyTorch's own allocator."""
 
     @abstractmethod
-    def spill_store(self) -> SpillStore: ...
+    def spill_store(self, size_bytes: int, kept: list[Any] | None = None) -> SpillStore:
+        """For keys of this many bytes in all. A store may leave its memory in `kept` for the next one."""
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -60,7 +61,7 @@ class Device(ABC):
 
     @abstractmethod
     def time_s(self, run: Callable[[], object]) -> float:
-        """How long the device takes over the work that this queues."""
+        """How long the device takes over the work that this queues, if it need not wait for the host."""
 
     @abstractmethod
     def peak_meter(self) -> Meter: ...
@@ -81,5 +82,5 @@ class Device(ABC):
     def memory_bytes(self) -> int: ...
 
     @abstractmethod
-    def library_bytes(self) -> int:
-        """What the kernel libraries take from the allocator for good, on first use."""
+    def overhead_bytes(self) -> int:
+        """What the allocator holds beside any step: the libraries' lasting workspaces, and its unfilled pages."""

@@ -3,6 +3,7 @@
 Dynamo is left out: a form has no Python state to guard. Inductor keeps the compiled code on disk.
 """
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,7 @@ def compile_symbolic(
 
 
 def _compile(function: Any, hints: Sequence[int], tensors_for: Any) -> Compiled:
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # on import it says that there is no GPU
     from torch._dynamo.source import ConstantSource
     from torch._guards import TracingContext, tracing
     from torch._inductor import config

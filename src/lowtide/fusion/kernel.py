@@ -40,12 +40,12 @@ class Signature(NamedTuple):
 COMPILED: dict[Signature, list[Compiled]] = defaultdict(list)
 
 
-def _run(
+def run_fused(
     form: str, operands: list[Tensor], _written: list[Tensor], numbers: list[float], sizes: list[int], widths: list[int]
 ) -> list[Tensor]:
     shapes = tuple([(each.shape, each.stride(), each.dtype, each.device) for each in operands])
     function, symbols = _function_for(form, shapes, len(numbers), tuple(sizes), tuple(widths))
-    returned = function(*symbols, *operands, *[_as_tensor(number.hex()) for number in numbers])
+    returned = function(*symbols, *operands, *[_as_tensor(float(number).hex()) for number in numbers])
     orders = FORMS[form].orders
     for flag in returned[len(orders) :]:
         if flag.is_cpu and not flag:
@@ -132,4 +132,4 @@ _LIBRARY = torch.library.Library("lowtide", "FRAGMENT")
 _LIBRARY.define(
     "fused(str form, Tensor[] operands, Tensor(a!)[] written, float[] numbers, int[] sizes, int[] widths) -> Tensor[]"
 )
-_LIBRARY.impl("fused", _run, "CompositeExplicitAutograd")
+_LIBRARY.impl("fused", run_fused, "CompositeExplicitAutograd")

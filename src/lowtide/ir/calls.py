@@ -168,6 +168,12 @@ class KernelCall(Call):
     varies: bool = False
     """Its coefficients were seen to differ between calls. Files leave it out."""
 
+    @property
+    def is_narrow(self) -> bool:
+        return any(
+            isinstance(item, View) and item.layout.is_floating and item.layout.item_bytes < 4 for item in self.args
+        )
+
 
 class Part(NamedTuple):
     """One piece of a kernel's work."""

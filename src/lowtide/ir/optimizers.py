@@ -31,6 +31,28 @@ def is_elementwise(name: str) -> bool:
     return name in _ELEMENTWISE
 
 
+def splits_alike(group: dict[str, Any], parameters: Sequence[Any], state: dict[Any, dict[str, Any]]) -> bool:
+    """Whether any few of these parameters get the kernels that all of them together would.
+
+    On a GPU, one odd tensor takes the whole list off the foreach kernels, and the others round differently.
+    """
+    if group.get("fused") or group.get("foreach") is False or not any(each.is_cuda for each in parameters):
+        return True
+    return all(
+        each.is_cuda and type(each) in (torch.Tensor, torch.nn.Parameter) and _is_regular(each, state.get(each, {}))
+        for each in parameters
+    )
+
+
+def _is_regular(parameter: Any, state: dict[str, Any]) -> bool:
+    others = [parameter.grad, *(item for item in state.values() if torch.is_tensor(item) and item.dim())]
+    if parameter.is_contiguous() and all(each.is_contiguous() for each in others):
+        return True
+    layout = layout_of(parameter)._replace(offset=0)
+    alike = all(layout_of(each).addressing().stride == layout.addressing().stride for each in others)
+    return alike and layout.addressing() == layout.dense_as(layout.shape).addressing()
+
+
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 

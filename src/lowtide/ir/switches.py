@@ -32,6 +32,11 @@ def current() -> Switches:
     return tuple([get() for get in _GETTERS])
 
 
+def setting(name: str, differences: Named = ()) -> Any:
+    """As it is for a call that was issued with these differences from now."""
+    return dict(differences).get(name, _SWITCHES[name][0]())
+
+
 def changes(before: Switches, after: Switches) -> Named:
     if before == after:
         return ()

@@ -9,11 +9,11 @@ import torch
 
 from lowtide import private
 from lowtide.core.costs import Request
+from lowtide.core.graph import ALIGNMENTS_BYTES
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device
 
 T = TypeVar("T")
-ALIGNMENT_BYTES = 64
 FOREVER = 2**62
 
 
@@ -51,12 +51,14 @@ def traced(run: Callable[[], T], device: Device | None = None) -> tuple[T, list[
     return result, allocations
 
 
-def aligned(size_bytes: int) -> int:
-    return -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+def aligned(size_bytes: int, device: str) -> int:
+    """A library may choose its kernel by an address's alignment, so each block has what PyTorch would give it."""
+    unit_bytes = ALIGNMENTS_BYTES[device.partition(":")[0]]
+    return -(-size_bytes // unit_bytes) * unit_bytes
 
 
 def arrange(
-    allocations: Sequence[Allocation], results: Mapping[int, int], borrow: bool
+    allocations: Sequence[Allocation], results: Mapping[int, int], borrow: bool, device: str = "cpu"
 ) -> tuple[tuple[Request, ...], int]:
     """The requests, and the size of the workspace.
 
@@ -86,10 +88,10 @@ def arrange(
             ):
                 if start >= offset + block.size_bytes:
                     break
-                offset = max(offset, aligned(start + size))
+                offset = max(offset, aligned(start + size, device))
             if offset + block.size_bytes <= room_bytes:
                 places[at] = Request(block.size_bytes, room, offset)
                 break
     requests = tuple(places[at] for at in range(len(allocations)))
     ends = [r.offset_bytes + r.size_bytes for r in requests if r.result is None and r.offset_bytes is not None]
-    return requests, aligned(max(ends, default=0))
+    return requests, aligned(max(ends, default=0), device)

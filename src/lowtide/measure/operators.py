@@ -91,19 +91,17 @@ def _measure_kernel(
     kept = batch_norm.keep_statistics(args[1], *tensors[1:]) if batch_norm.applies(operator.target, args) else None
     expected_bits = kept and _bits(tensors[0])
     del result, tensors
-    requests, workspace_bytes = arrange(allocations, slots, borrow=operator.target not in WRITERS)
+    requests, workspace_bytes = arrange(allocations, slots, operator.target not in WRITERS, graph.device)
     unplanned_bytes = sum(request.size_bytes for request in requests if request.offset_bytes is None)
     rooms = [graph.sizes_bytes[value] for value in operator.makes]
-    time_s = _time_s(device, run, requests, [*rooms, workspace_bytes], warm_up - 1, repeats)
-    cost = Cost(time_s, workspace_bytes + aligned(unplanned_bytes), True, requests)
+    time_s, launch_s = _times_s(device, run, requests, [*rooms, workspace_bytes], warm_up - 1, repeats)
+    cost = Cost(time_s, workspace_bytes + aligned(unplanned_bytes, graph.device), True, requests, launch_s=launch_s)
     if kept and agrees:
         recompute = partial(batch_norm.recompute, args[0], args[2], kept)
         with torch.no_grad():
             if _bits(recompute()[0]) == expected_bits:
-                cost = replace(
-                    cost,
-                    shortcut_s=min(time_s, _time_s(device, recompute, requests, [*rooms, workspace_bytes], 0, repeats)),
-                )
+                shortcut_s, _ = _times_s(device, recompute, requests, [*rooms, workspace_bytes], 0, repeats)
+                cost = replace(cost, shortcut_s=min(time_s, shortcut_s))
     return Measurement(cost, None if agrees else real)
 
 
@@ -118,14 +116,9 @@ def measure_update(call: UpdateCall, device: Device, repeats: int) -> Cost:
         _, step = scratch_step(call.optimizer, options, [first])
         step()
         _, allocations = traced(step, device)
-        requests, workspace_bytes = arrange(allocations, {}, borrow=False)
-        runs.append(
-            (
-                math.prod(first.shape),
-                _time_s(device, step, requests, [workspace_bytes], 0, repeats),
-                allocations,
-            )
-        )
+        requests, workspace_bytes = arrange(allocations, {}, False, whole.device)
+        time_s, _ = _times_s(device, step, requests, [workspace_bytes], 0, repeats)
+        runs.append((math.prod(first.shape), time_s, allocations))
         return [allocation.size_bytes for allocation in allocations]
 
     full_sizes = probe_rows(layout, sizes)
@@ -134,10 +127,10 @@ def measure_update(call: UpdateCall, device: Device, repeats: int) -> Cost:
         per_element_s = max(time_s - runs[0][1], time_s / 3) / (elements - runs[0][0])
         time_s += per_element_s * (math.prod(layout.shape) - elements)
     full = [replace(allocation, size_bytes=size) for allocation, size in zip(allocations, full_sizes, strict=True)]
-    requests, workspace_bytes = arrange(full, {}, borrow=False)
+    requests, workspace_bytes = arrange(full, {}, False, whole.device)
     replaced_bytes = sum(allocation.size_bytes for allocation in full if allocation.freed == FOREVER)
     pieces = whole.shape[0] / call.rows if call.rows else 1
-    return Cost(time_s * pieces, workspace_bytes + aligned(replaced_bytes), True, requests)
+    return Cost(time_s * pieces, workspace_bytes + aligned(replaced_bytes, whole.device), True, requests)
 
 
 def operand_bytes(graph: Graph, operator: Operator) -> int:
@@ -150,11 +143,14 @@ def _bits(tensor: torch.Tensor) -> tuple[Layout, int]:
     return layout_of(tensor), zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
-def _time_s(
+def _times_s(
     device: Device, run: Callable[[], Any], requests: tuple[Request, ...], rooms: list[int], warm_up: int, repeats: int
-) -> float:
-    """The median time as a plan will run it: in arena pages that are already resident. The last room is workspace."""
-    starts = [sum(map(aligned, rooms[:at])) for at in range(len(rooms) + 1)]
+) -> tuple[float, float]:
+    """The median time as a plan will run it, and what it takes the host to queue it, where that is another thing.
+
+    On the CPU it runs in arena pages that are already resident. The last room is workspace.
+    """
+    starts = [sum(aligned(room, "cpu") for room in rooms[:at]) for at in range(len(rooms) + 1)]
     script = Script(
         (
             r.size_bytes,
@@ -162,7 +158,14 @@ def _time_s(
         )
         for r in requests
     )
-    native, times_s = device.arena(), list[float]()
+    native, times_s, launches_s = device.arena(), list[float](), list[float]()
+    native = native if native and native.has_pages else None
+
+    def launch() -> None:
+        start_s = time.perf_counter()
+        run()
+        launches_s.append(time.perf_counter() - start_s)
+
     try:
         if native:
             native.reserve(starts[-1])
@@ -172,9 +175,9 @@ def _time_s(
         while len(times_s) < warm_up + repeats and sum(times_s[warm_up:]) < ENOUGH_S:
             if native:
                 native.arm(script.address)
-            times_s.append(device.time_s(run))
+            times_s.append(device.time_s(launch))
     finally:
         if native:
             native.arm(None)
             native.release()
-    return statistics.median_low(times_s[warm_up:])
+    return statistics.median_low(times_s[warm_up:]), min(launches_s) * device.asynchronous

@@ -111,8 +111,8 @@ def profile(
         known[key].cost if key in known else Cost(rates.time_s(operator))
         for key, operator in zip(keys, graph.operators, strict=True)
     )
-    if library_bytes := device.library_bytes():  # they are in use beside every operator
-        costs = (replace(cost, workspace_bytes=cost.workspace_bytes + library_bytes) for cost in costs)
+    if live is None and (overhead_bytes := device.overhead_bytes()):  # a real step's graph has a storage for them
+        costs = (replace(cost, workspace_bytes=cost.workspace_bytes + overhead_bytes) for cost in costs)
     return Costs(graph.digest, tuple(costs), transfers, kind, machine)
 
 

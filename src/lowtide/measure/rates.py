@@ -28,7 +28,7 @@ class Rates:
             return
         insort(self._by_type[operator.target], (self._nominal.time_s(operator), time_s))
         if operator.flops > 10 * operator.moved_bytes:
-            insort(self._arithmetic, operator.flops / time_s)
+            insort(self._arithmetic, operator.flops / self._nominal.speedup(operator) / time_s)
         elif operator.moved_bytes and not operator.flops:
             insort(self._traffic, operator.moved_bytes / time_s)
 

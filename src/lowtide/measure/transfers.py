@@ -26,15 +26,12 @@ def measure_transfers(device: Device, repeats: int = 5) -> Transfers:
         move((storage.nbytes(), turn), storage)
         store.settle((storage.nbytes(), turn))
 
-    # Host memory is pinned once and then reused from step to step, so there the second pass is the one that counts.
-    for _ in range(2 if device.asynchronous else 1):
-        device.synchronize()
-        with closing(device.spill_store()) as store:
-            spill_s = median_s(partial(transfer, store.write, large))
-            fetch_s = median_s(partial(transfer, store.read, large))
-            latency_s = median_s(partial(transfer, store.write, small))
+    with closing(device.spill_store((1 + repeats) * (large.nbytes() + small.nbytes()))) as store:
+        spill_s = median_s(partial(transfer, store.write, large))
+        fetch_s = median_s(partial(transfer, store.read, large))
+        latency_s = median_s(partial(transfer, store.write, small))
     refault_bytes_per_s = Transfers().refault_bytes_per_s
-    if native := device.arena():
+    if (native := device.arena()) and native.has_pages:
         address = native.reserve(SAMPLE_BYTES)
 
         def refault(_: int) -> None:

@@ -7,13 +7,14 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from lowtide.core.costs import ROOFLINES, Cost, Costs, Request
 from lowtide.core.graph import Graph, Operator, allocation_bytes
 from lowtide.core.plan import Instruction
 from lowtide.device.arena import SCALAR_BYTES
 from lowtide.ir.calls import cost_key, views
-from lowtide.measure.allocations import aligned
+from lowtide.measure import allocations
 from lowtide.planning.store import digest
 
 MAX_GROWTH = 3.0
@@ -67,7 +68,7 @@ class Family:
                     return None
                 ratio = roofline.time_s(new) / roofline.time_s(old)
                 cost = replace(cost, time_s=cost.time_s * ratio, shortcut_s=cost.shortcut_s and cost.shortcut_s * ratio)
-                cost = _resized(cost, _made(self._measured, old), _made(graph, new), growth)
+                cost = _resized(cost, _made(self._measured, old), _made(graph, new), growth, graph.device)
             found.append(cost)
         return replace(self._costs, graph_digest=graph.digest, operators=tuple(found))
 
@@ -87,7 +88,7 @@ class Family:
             storages[at] = replace(storages[at], size_bytes=size_bytes)
         roomy = replace(graph, storages=tuple(storages))
         operators = [
-            _resized(cost, _made(graph, op), _made(roomy, op), factor)
+            _resized(cost, _made(graph, op), _made(roomy, op), factor, graph.device)
             if any(graph.values[value] in varying for value in op.reads + op.makes)
             else cost
             for op, cost in zip(graph.operators, costs.operators, strict=True)
@@ -109,9 +110,10 @@ def _growth(old: Operator, new: Operator) -> float:
     return max((math.prod(now.layout.shape) / max(1, math.prod(was.layout.shape)) for was, now in pairs), default=1.0)
 
 
-def _resized(cost: Cost, old_bytes: Sequence[int], new_bytes: Sequence[int], growth: float) -> Cost:
+def _resized(cost: Cost, old_bytes: Sequence[int], new_bytes: Sequence[int], growth: float, device: str) -> Cost:
     """Results get their new sizes, and so does a temporary as large as one. Others grow, and never shrink."""
     growth, results, resized = max(1.0, growth), cost.result_requests, dict(zip(old_bytes, new_bytes, strict=True))
+    aligned = partial(allocations.aligned, device=device)
     placed = [(at, r) for at, r in enumerate(cost.requests) if at not in results and r.offset_bytes is not None]
     starts: dict[int | None, int] = {}
     end_bytes = 0

@@ -10,6 +10,7 @@ from lowtide.capture.optimizers import future_state_bytes
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import Segment
 from lowtide.core.graph import Graph, Role, Storage
+from lowtide.device.find import require_device
 from lowtide.ir.calls import UPDATE
 from lowtide.rewrite import rewrite
 
@@ -27,6 +28,16 @@ def with_future_state(graph: Graph, optimizers: Sequence[Optimizer]) -> Graph:
         size_bytes := future_state_bytes(optimizers)
     ):
         return graph
-    storages = *graph.storages, Storage(size_bytes, Role.OPTIMIZER_STATE, spillable=False)
+    return _with_resident(graph, Storage(size_bytes, Role.OPTIMIZER_STATE, spillable=False))
+
+
+def with_overhead(graph: Graph) -> Graph:
+    """A graph that is to run leaves room for what the device's allocator holds in any case."""
+    size_bytes = require_device(graph.device).overhead_bytes()
+    overhead = Storage(size_bytes, Role.BUFFER, "libraries and allocator", spillable=False)
+    return _with_resident(graph, overhead) if size_bytes else graph
+
+
+def _with_resident(graph: Graph, storage: Storage) -> Graph:
     values, outputs = (*graph.values, len(graph.storages)), (*graph.outputs, len(graph.values))
-    return replace(graph, storages=storages, values=values, outputs=outputs)
+    return replace(graph, storages=(*graph.storages, storage), values=values, outputs=outputs)

@@ -23,6 +23,7 @@ from lowtide.ir.calls import UPDATE
 from lowtide.planning.families import Family, structure_of
 from lowtide.planning.fitting import QUICK_S, Fitter
 from lowtide.planning.fusion import candidates
+from lowtide.planning.graphs import with_overhead
 from lowtide.planning.options import Options
 from lowtide.planning.profiler import Profiler, Surroundings, for_all, with_own_requests
 from lowtide.planning.store import Entry, digest, keep_latest
@@ -95,6 +96,7 @@ class Planner:
         return self.budget.resolve(self._eager_peak_bytes)
 
     def plan(self, graph: Graph, part: Part, around: Surroundings) -> Planned:
+        graph = with_overhead(graph)
         with working("planning"):
             solves, entry = self.solves, self._entry(graph)
             known = self._tilings.get(kinship := self._kinship(graph, entry), [])
@@ -109,11 +111,12 @@ class Planner:
         return planned
 
     def _entry(self, graph: Graph) -> Entry:
-        return Entry(graph, self._spill, _has_arena(graph))
+        return Entry(graph, self._spill, self._has_arena(graph))
 
     def _kinship(self, graph: Graph, entry: Entry) -> str:
         """Spills name values, so there the storages that no operator uses count too."""
-        return digest(structure_of(graph), entry.machine, self._spill and len(graph.values))
+        sizes = entry.tunes_kernels and graph.digest  # another size may get a kernel with quite another workspace
+        return digest(structure_of(graph), entry.machine, self._spill and len(graph.values), sizes)
 
     def _with_known_schedule(
         self, whole: Graph, tilings: Sequence[Tiling | None], part: Part, around: Surroundings
@@ -218,7 +221,7 @@ class Planner:
         """A known schedule, with as few repeats as fit. None if the graph must be measured and solved."""
         eager_bytes = eager_peak_bytes(graph, costs)
         self._eager_peak_bytes = max(self._eager_peak_bytes, eager_bytes)
-        fitter, budget_bytes = Fitter(family, graph, costs, _has_arena(graph)), self.budget_bytes
+        fitter, budget_bytes = Fitter(family, graph, costs, self._has_arena(graph)), self.budget_bytes
         found = fitter.within(budget_bytes or self._highest_promise_bytes)
         if not found and budget_bytes is None and eager_bytes <= _GROWTH_FOR_A_NEW_SOLVE * family.solved_bytes:
             found = fitter.as_solved()
@@ -236,7 +239,7 @@ class Planner:
 
     def plan_for_value(self, graph: Graph, around: Surroundings) -> Planned:
         """For the work behind a value that is read on a new path. It runs once, so as a rule it gets no solver."""
-        budget_bytes = self.budget.size_bytes
+        graph, budget_bytes = with_overhead(graph), self.budget.size_bytes
         if self.budget != Budget():
             graph = with_small_operators(graph, budget_bytes, self.options.exact)
         costs = estimate(graph)
@@ -246,19 +249,21 @@ class Planner:
             costs = self.profiler.costs(graph, self._entry(graph), around)
             budget = self.budget if budget_bytes else Budget(lowest=True)
             limits = Limits.after(min(self._timeout_s, _SHORT_SOLVE_S))
-            plan = make_plan(graph, costs, budget, limits, self._spill, _has_arena(graph))
+            plan = make_plan(graph, costs, budget, limits, self._spill, self._has_arena(graph))
         check(graph, plan, costs)
         return Planned(graph, costs, plan)
 
     def _as_it_is(self, graph: Graph, costs: Costs, plan: Plan) -> Plan | None:
         limit_bytes = self.budget_bytes or self._highest_promise_bytes
-        if plan.peak_bytes <= limit_bytes and _has_arena(graph):
+        if plan.peak_bytes <= limit_bytes and self._has_arena(graph):
             plan = address.place(graph, costs, plan, Limits.after(min(self._timeout_s, _SHORT_SOLVE_S)), limit_bytes)
         return plan if plan.promise_bytes <= limit_bytes else None
 
     def _schedule_key(self, graph: Graph, costs: Costs, budget: Budget) -> str:
         workspaces = [cost.workspace_bytes for cost in costs.operators]
-        return digest(graph.digest, costs.total_s, workspaces, budget, self._timeout_s, self._spill, _has_arena(graph))
+        return digest(
+            graph.digest, costs.total_s, workspaces, budget, self._timeout_s, self._spill, self._has_arena(graph)
+        )
 
     def _schedule(self, graph: Graph, entry: Entry, costs: Costs, budget: Budget, ranks: Agreement) -> Plan:
         key = self._schedule_key(graph, costs, budget)
@@ -273,7 +278,9 @@ class Planner:
         plan = entry.plan(costs, request, budget_bytes)
         if plan is None:
             try:
-                plan = make_plan(graph, costs, budget, Limits.after(self._timeout_s), self._spill, _has_arena(graph))
+                plan = make_plan(
+                    graph, costs, budget, Limits.after(self._timeout_s), self._spill, self._has_arena(graph)
+                )
             except BudgetError as refusal:
                 # The search depends on the clock, so keep the plan behind `minimum_bytes` for whoever asks for that.
                 if (plan := entry.plan(costs, _LOWEST_FOUND, budget_bytes)) is None:
@@ -297,9 +304,7 @@ class Planner:
             room_bytes = plan.peak_bytes + spare_bytes - graph.resident_bytes
             for share in (1.0, 0.9, 0.6):  # the arena's gaps may need some of the room
                 limit_bytes = graph.resident_bytes + int(share * room_bytes)
-                merged, totals, found = group_updates(
-                    graph, costs, plan, limit_bytes, around.step_of, device.library_bytes()
-                )
+                merged, totals, found = group_updates(graph, costs, plan, limit_bytes, around.step_of)
                 if plan.arena_peak_bytes is not None:
                     timeout_s = min(self._timeout_s, _SHORT_SOLVE_S if solved.measured else QUICK_S)
                     found = address.place(merged, totals, found, Limits.after(timeout_s), most_bytes)
@@ -308,6 +313,7 @@ class Planner:
                     return Planned(merged, totals, found, solved.measured, (graph, costs))
         return solved
 
-
-def _has_arena(graph: Graph) -> bool:
-    return require_device(graph.device).arena() is not None
+    def _has_arena(self, graph: Graph) -> bool:
+        """An arena that is one block cannot make room for tensors that come and go outside it."""
+        arena = require_device(graph.device).arena()
+        return arena is not None and (arena.has_pages or (not self._spill and address.fits_one_block(graph)))

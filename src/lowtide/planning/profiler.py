@@ -60,7 +60,8 @@ class Profiler:
         return max(2 * (self._budget_bytes or math.inf), require_device("cpu").memory_bytes() / 8)
 
     def costs(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:
-        if (costs := self.known.get(entry.key) or entry.costs()) is None:
+        stored = self.known.get(entry.key) or entry.costs()
+        if (costs := stored) is None or (entry.tunes_kernels and entry.key not in self.known):
             guess = estimate(graph)
             if self.has_fitted and peak_floor(graph, guess, self._spill).size_bytes > self.max_operator_bytes:
                 return guess  # it will be refused, and measuring it would break the budget
@@ -71,6 +72,8 @@ class Profiler:
             costs = self._after_surprises(graph, costs, known)
             if not complete:
                 return costs
+            if stored and _allocates_alike(stored, costs):  # so that the stored plans serve too
+                costs = stored
             entry.save_costs(costs)
         return keep_latest(self.known, entry.key, costs)
 
@@ -83,11 +86,11 @@ class Profiler:
         settings = ProfileSettings(
             graph.device, repeats=2, max_operator_s=math.inf, max_operator_bytes=limit_bytes, transfers=self._spill
         )
-        staying = {
-            at: each for at, each in around.weights.items() if not (self._spill and graph.storages[at].spillable)
-        }
         # A budget that relies on spills may leave no room for an operator beside the whole state.
-        with around.state_spilled() if self._spill else nullcontext():
+        largest_bytes = max((operand_bytes(graph, operator) for operator in graph.operators), default=0)
+        is_crowded = self._spill and graph.resident_bytes + 2 * largest_bytes > (self._budget_bytes or 0)
+        staying = {at: each for at, each in around.weights.items() if not (is_crowded and graph.storages[at].spillable)}
+        with around.state_spilled() if is_crowded else nullcontext():
             costs = profile(graph, settings, known, live := Live(staying))
         if live.starved:
             warnings.warn(
@@ -124,6 +127,11 @@ class Profiler:
                 "wrong one. lowtide knows the real one now: call the step again."
             )
         return replace(costs, operators=tuple(operators))
+
+
+def _allocates_alike(one: Costs, other: Costs) -> bool:
+    pairs = zip(one.operators, other.operators, strict=True)
+    return all((a.workspace_bytes, a.requests) == (b.workspace_bytes, b.requests) for a, b in pairs)
 
 
 def with_own_requests(common: Costs, own: Costs) -> Costs:

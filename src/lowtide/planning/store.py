@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from lowtide.core.budget import Budget
 from lowtide.core.check import check
@@ -21,7 +21,7 @@ from lowtide.device.find import require_device
 from lowtide.formats import files
 from lowtide.formats.records import from_json
 from lowtide.ir import switches
-from lowtide.ir.calls import cost_key
+from lowtide.ir.calls import KernelCall, cost_key
 
 MAX_FILES, MAX_IN_MEMORY = 300, 32
 Kept = TypeVar("Kept")
@@ -34,6 +34,11 @@ class Entry:
         kernels = [cost_key(operator.target, operator.call) for operator in graph.operators]
         self._graph = graph
         self.machine = require_device(graph.device).hardware(), switches.current()
+        convolutions = (op.call for op in graph.operators if graph.device != "cpu" and "convolution" in op.target)
+        self.tunes_kernels = any(
+            switches.setting("cudnn_benchmark", cast(KernelCall, c).switches) for c in convolutions
+        )
+        """cuDNN picks its kernels by timing them, anew in each process, and their workspaces differ."""
         self.key = digest(graph.digest, kernels, self.machine, _own_code(), settings)
 
     def costs(self) -> Costs | None:

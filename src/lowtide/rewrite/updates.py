@@ -18,13 +18,10 @@ from lowtide.ir.calls import UpdateCall
 
 
 def group_updates(
-    graph: Graph, costs: Costs, plan: Plan, limit_bytes: int, step_of: Callable[[Operator], Hashable], shared_bytes: int
+    graph: Graph, costs: Costs, plan: Plan, limit_bytes: int, step_of: Callable[[Operator], Hashable]
 ) -> tuple[Graph, Costs, Plan]:
-    """The new plan is unplaced.
-
-    Only updates with an equal `step_of` are merged. The libraries' `shared_bytes` of each workspace count once.
-    """
-    order = _grouped(graph, plan.instructions, limit_bytes, step_of, shared_bytes)
+    """The new plan is unplaced. Only updates with an equal `step_of` are merged."""
+    order = _grouped(graph, plan.instructions, limit_bytes, step_of)
     groups = {group[0].index: [each.index for each in group] for group in order if group[0].action is Action.RUN}
     starts: dict[Hashable, int] = {}
     for index, operator in enumerate(graph.operators):
@@ -37,7 +34,7 @@ def group_updates(
         members = [graph.operators[index] for index in groups[first]]
         after = tuple(sorted({places[earlier] for member in members for earlier in member.after}))
         operators.append(replace(_merged(members), after=after))
-        new_costs.append(_total([costs.operators[index] for index in groups[first]], shared_bytes))
+        new_costs.append(_total([costs.operators[index] for index in groups[first]]))
     instructions = [
         Instruction(Action.RUN, places[first.index], new_costs[places[first.index]].workspace_bytes)
         if first.action is Action.RUN
@@ -56,11 +53,7 @@ def group_updates(
 
 
 def _grouped(
-    graph: Graph,
-    instructions: Sequence[Instruction],
-    limit_bytes: int,
-    step_of: Callable[[Operator], Hashable],
-    shared_bytes: int,
+    graph: Graph, instructions: Sequence[Instruction], limit_bytes: int, step_of: Callable[[Operator], Hashable]
 ) -> list[list[Instruction]]:
     """One pass. What waits is run at the last moment at which it fits, or before anything that needs its tensors."""
     found = blocks(graph, instructions)
@@ -79,7 +72,7 @@ def _grouped(
         can_wait = operator and _can_join(operator) and not used & spilled and moment > transfer_until
         # What waits must fit beside this instruction, and also if it is run right afterwards.
         own_bytes, late_bytes = instruction.workspace_bytes, waiting.late_bytes(moment)
-        room_bytes = max(own_bytes, waiting.workspace_bytes + (own_bytes if can_wait else shared_bytes))
+        room_bytes = max(own_bytes, waiting.workspace_bytes + (own_bytes if can_wait else 0))
         too_large = live[moment] - own_bytes + late_bytes + room_bytes > limit_bytes
         needed = used & waiting.written or written & waiting.used if can_wait else used & waiting.used
         if too_large or needed or moment <= transfer_until:
@@ -91,7 +84,7 @@ def _grouped(
         waiting.groups.setdefault(step_of(operator), []).append(instruction)
         waiting.used |= used
         waiting.written |= written
-        waiting.workspace_bytes += own_bytes - shared_bytes
+        waiting.workspace_bytes += own_bytes
         waiting.keep(b for value in operator.reads for b in copies[value] if b.first <= moment <= b.last)
     return [*order, *waiting.groups.values()]
 
@@ -137,7 +130,7 @@ def _merged(members: Sequence[Operator]) -> Operator:
     )
 
 
-def _total(costs: Sequence[Cost], shared_bytes: int) -> Cost:
+def _total(costs: Sequence[Cost]) -> Cost:
     """Each member keeps a workspace of its own, since an optimizer may work on all of them at once."""
     if len(costs) == 1:
         return costs[0]
@@ -145,6 +138,6 @@ def _total(costs: Sequence[Cost], shared_bytes: int) -> Cost:
     for cost in costs:
         moved = [(r, None if r.offset_bytes is None else start_bytes + r.offset_bytes) for r in cost.requests]
         requests += [replace(request, offset_bytes=offset_bytes) for request, offset_bytes in moved]
-        start_bytes += cost.workspace_bytes - shared_bytes
+        start_bytes += cost.workspace_bytes
     time_s, measured = math.fsum(cost.time_s for cost in costs), all(cost.measured for cost in costs)
-    return Cost(time_s, start_bytes + shared_bytes, measured, tuple(requests))
+    return Cost(time_s, start_bytes, measured, tuple(requests))

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from lowtide import private
+from lowtide.fusion.kernel import run_fused
+from lowtide.ir.calls import FUSED
 from lowtide.ir.tensors import real
 from lowtide.runtime.instructions import Coefficient, Operand, Size
 
@@ -30,6 +32,8 @@ class _AnyTensor:
 
 def quickest(kernel: private.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
     """A binding is used only if a dry run shows that it hands this kernel the very arguments that `torch.ops` does."""
+    if str(kernel) == FUSED:
+        return run_fused
     outline = _outline((args, tuple(kwargs.items())))
     return _quickest(kernel, outline, repr(outline))
 

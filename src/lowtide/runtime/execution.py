@@ -38,6 +38,7 @@ from lowtide.planning.planner import Part, Planner
 from lowtide.planning.profiler import LayoutSurprise, Surroundings
 from lowtide.planning.tiling import tester_within
 from lowtide.runtime import history
+from lowtide.runtime.graphed import Graphed
 from lowtide.runtime.instructions import END
 from lowtide.runtime.lowering import LAUNCH_EVERY
 from lowtide.runtime.program import Program
@@ -152,10 +153,13 @@ class Execution(FollowedCall):
             if may_guess and (program := self._programs.likeliest(node, sizes_bytes, self._admits)):
                 self._guesses += 1
                 self._evaluator.forget()
-                self._run = Run(program, self.segment, self.checkpoint.applied)
+                self._run = self._start(program)
             values = self._run.advance(node.position, sizes_bytes, reading) if self._run else None
             self._wake_at(self._run.waits_for if self._run else NEVER)
             return values
+
+    def _start(self, program: Program) -> Run:
+        return Run(program, self.segment, self.checkpoint.applied, spill_memory=self._programs.spill_memory)
 
     def _may_go_on(self, sizes_bytes: np.ndarray) -> bool:
         assert self._run
@@ -248,18 +252,23 @@ class Execution(FollowedCall):
         outside = self.segment.collect_outside()
         weights = {at: outside[links.numbers[at]] for at in links.bases if graph.storages[at].role is Role.PARAMETER}
         movable = [at for at in links.homes if graph.storages[at].spillable]
-        away = partial(spilled, self.segment, links, movable, require_device(graph.device))
+        sizes_bytes = {at: graph.storages[at].size_bytes for at in movable}
+        away = partial(spilled, self.segment, links, sizes_bytes, require_device(graph.device))
         return Surroundings(weights, away, links.position, agreement)
 
-    def replay(self, program: Program, sizes_bytes: np.ndarray) -> dict[int, torch.Tensor]:
+    @property
+    def budget_bytes(self) -> int | None:
+        return self._planner.budget_bytes
+
+    def replay(self, program: Program, sizes_bytes: np.ndarray, graphed: Graphed) -> dict[int, torch.Tensor]:
         """Run a program whose segment has been filled in by hand. Returns the storages that it leaves, by number."""
         if program.collectives:
             self._agreement.agree(program.collectives)
         self.ran.append((program, sizes_bytes))
-        return self._run_to_end(program, sizes_bytes)
+        return graphed(self.segment, self.checkpoint.applied, partial(self._run_to_end, program, sizes_bytes))
 
     def _run_to_end(self, program: Program, sizes_bytes: np.ndarray) -> dict[int, torch.Tensor]:
-        run = self._run = self._run or Run(program, self.segment, self.checkpoint.applied)
+        run = self._run = self._run or self._start(program)
         run.advance(END, sizes_bytes)
         run.close()
         self._run = None

@@ -11,8 +11,11 @@ from lowtide.capture.paths import Node
 from lowtide.core.costs import Costs
 from lowtide.core.describe import Summary, describe
 from lowtide.core.graph import Graph, Tiling, allocation_bytes
-from lowtide.core.simulate import eager_plan, with_instructions
+from lowtide.core.plan import Action, Plan
+from lowtide.core.simulate import eager_plan, spill_store_bytes, with_instructions
+from lowtide.device.arena import Arena
 from lowtide.device.find import require_device
+from lowtide.device.interface import Device
 from lowtide.ir.calls import UpdateCall
 from lowtide.planning.planner import Planned
 from lowtide.rewrite.recipes import before_fusion
@@ -47,9 +50,13 @@ class Program:
         self.fusions = FusionGuard(before_fusion(graph, tiling), tiling.fusions, links) if tiling.fusions else None
         self.trial_bytes = self.promise_bytes - planned.graph.resident_bytes
         self.device = require_device(graph.device)
-        self.arena = self.device.arena() if planned.plan.arena_peak_bytes is not None else None
+        self.arena = _arena_for(planned.plan, self.device)
+        self.output_bytes = (
+            sum(planned.graph.sizes_bytes[v] for v in planned.graph.outputs) - planned.graph.resident_bytes
+        )
         lowering = lower(planned, links, self.device.asynchronous)
         self.arena_bytes, self.carried_bytes = lowering.arena_bytes, lowering.carried_bytes
+        self.spill_bytes = spill_store_bytes(planned.graph, planned.plan.instructions)
         self.scripts = Scripts(self.arena)
         self.function, self.source = compile_plan(lowering, self.scripts)
         self.coefficients = {node.position: node.coefficients for node in nodes if node.coefficients}
@@ -114,6 +121,13 @@ class Program:
         )
         estimated = replace(costs, operators=tuple(replace(cost, measured=False) for cost in costs.operators))
         return describe(graph, estimated, actual, budget_bytes, has_run=True)
+
+
+def _arena_for(plan: Plan, device: Device) -> Arena | None:
+    """One block is of no use to a plan that counts on releasing pages, or that moves state in and out."""
+    arena = device.arena() if plan.arena_peak_bytes is not None else None
+    is_steady = all(each.action is Action.RUN and each.release_to is None for each in plan.instructions)
+    return arena if arena and (arena.has_pages or is_steady) else None
 
 
 def _figures_of(planned: Planned) -> Planned:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ _KEPT_PATHS = 8
 class Programs:
     def __init__(self) -> None:
         self.paths = Paths()
+        self.spill_memory: list[Any] = []
+        """What one run's spill store leaves for the next. It goes back to the system with the step."""
         self._endings: dict[Program, Hashable] = {}  # the latest last
         self._streak: tuple[Hashable, int] = None, 0
         """The latest ending, and how often in a row it has come."""

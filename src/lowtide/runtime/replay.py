@@ -19,6 +19,7 @@ from lowtide.ir.calls import Layout, View, views
 from lowtide.ir.optimizers import code_path, deciding_options, is_separable, options_of
 from lowtide.ir.tensors import layout_of, start_bytes_of, tensor_in
 from lowtide.runtime.execution import Execution
+from lowtide.runtime.graphed import Graphed
 from lowtide.runtime.program import Program
 
 START = 0
@@ -119,6 +120,7 @@ class Replay:
         self._coefficients = dict(segment.coefficients)
         self._sizes: list[Any] = list(segment.collect_sizes())
         self._sizes_bytes = segment.sizes_bytes()
+        self._graphed = Graphed(program, self._sizes_bytes, execution.budget_bytes, set(segment.flow.written))
         self._given = {id(each()): _Given(at) for at, each in enumerate(arguments.weak) if each() is not None}
         self._segment: Segment | None = segment
         self._result = trees.mapped(result, self._template, torch.Tensor)
@@ -173,7 +175,7 @@ class Replay:
                 leaf.grad = None
         given = {at: tensors[at] for at in kept}
         tensors.clear()  # so that a dropped gradient is really freed
-        outputs = execution.replay(self.program, self._sizes_bytes)
+        outputs = execution.replay(self.program, self._sizes_bytes, self._graphed)
         for ddp, syncs in self._forward_syncs:
             ddp.require_forward_param_sync = syncs
 

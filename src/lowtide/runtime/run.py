@@ -24,11 +24,16 @@ from lowtide.runtime.updates import by_rows
 
 class Run:
     def __init__(
-        self, program: Program, segment: Segment, applied: Applied, given: dict[int, torch.Tensor] | None = None
+        self,
+        program: Program,
+        segment: Segment,
+        applied: Applied,
+        given: dict[int, torch.Tensor] | None = None,
+        spill_memory: list[Any] | None = None,
     ) -> None:
         """`given` are values that an earlier run has left, by storage number."""
         self.program, self._segment, self._applied, self._arena = program, segment, applied, program.arena
-        self.store = program.device.spill_store()
+        self.store = program.device.spill_store(program.spill_bytes, spill_memory)
         self.state = StateMover(segment, program.links, self.store, self._arena)
         self.waits_for = 0
         self.outputs: dict[int, torch.Tensor] = {}
@@ -39,8 +44,10 @@ class Run:
         self._generators: dict[torch.device, torch.Generator] = {}
         self._in_flight: dict[int, tuple[Any, torch.Tensor]] = {}
         if self._arena:
-            self._arena.reserve(program.arena_bytes)
-            self._arena.release(program.carried_bytes)  # another plan may have left more
+            with self._on_own_stream():
+                self.arena_address = self._arena.reserve(program.arena_bytes)
+            if self._arena.has_pages:
+                self._arena.release(program.carried_bytes)  # another plan may have left more
 
     def advance(self, issued: int, sizes_bytes: np.ndarray, reading: bool = False) -> Sequence[torch.Tensor] | None:
         """Run all that these nodes allow. With `reading`, stop at the last of them, and return its operands."""
@@ -94,6 +101,9 @@ class Run:
             self._arena.arm(None)
         self._steps.close()
         self._in_flight.clear()
+        if self._arena and not self._arena.has_pages:
+            with self._on_own_stream():
+                self._arena.release()
         self.state.bring_home()
         self.store.close()  # not if that has failed: the store then has the only copy, and the caller tries again
 

@@ -126,7 +126,7 @@ class _Writer:
             case to.MoveState(verb, arguments):
                 line = f"run.state.{verb}({', '.join(map(str, arguments))})"
             case to.ReleasePages(above_bytes):
-                line = f"release_pages({above_bytes})"
+                line = f"release_pages({above_bytes})" if self._arena else "pass"
             case to.Free(variable):
                 line = f"del {variable}"
         return self.lines.append(line)

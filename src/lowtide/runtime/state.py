@@ -88,12 +88,12 @@ class StateMover:
 
 
 @contextmanager
-def spilled(segment: Segment, links: Links, storages: list[int], device: Device) -> Iterator[None]:
-    """Keep this state out of memory for a while."""
-    with closing(device.spill_store()) as store:
+def spilled(segment: Segment, links: Links, sizes_bytes: dict[int, int], device: Device) -> Iterator[None]:
+    """Keep these storages of the state out of memory for a while."""
+    with closing(device.spill_store(sum(sizes_bytes.values()))) as store:
         mover = StateMover(segment, links, store, None)
         try:
-            for storage in storages:
+            for storage in sizes_bytes:
                 mover.spill(storage)
                 mover.evict(storage)
             yield

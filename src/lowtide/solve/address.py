@@ -26,6 +26,7 @@ SMALL_FRAGMENTATION = 0.004
 PATIENCE = 800_000_000
 """Less than the packer's own, since a planner places many plans."""
 ILP_S = 1.0
+_CHANGE_BESIDE_A_BLOCK = 0.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +76,8 @@ def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: 
         ones = np.ones(len(packed), np.int64)
         by_instruction = Problem(spans[0], spans[1], spans[2], ones, -ones, np.zeros(count, np.int64))
         demand = _Demand(by_instruction, graph.alignment_bytes, np.array(outside[1:-1], np.int64))
-        best = _choose(demand, limits, budget_bytes)
+        is_block = fits_one_block(graph) and all(each.action is Action.RUN for each in plan.instructions)
+        best = _choose(demand, limits, budget_bytes, may_release=not is_block)
     else:
         best = _Placement(np.zeros(0, np.int64), {}, outside[0], 0, "greedy")
 
@@ -95,7 +97,14 @@ def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: 
     )
 
 
-def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None) -> _Placement:
+def fits_one_block(graph: Graph) -> bool:
+    """Whether it is for a GPU, where pages cannot be released, and what it keeps outside the arena barely changes."""
+    changing = {graph.values[value] for value in graph.initial} ^ {graph.values[value] for value in graph.outputs}
+    changing_bytes = sum(graph.storages[at].size_bytes for at in changing)
+    return graph.device != "cpu" and changing_bytes <= _CHANGE_BESIDE_A_BLOCK * graph.resident_bytes
+
+
+def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None, may_release: bool) -> _Placement:
     """The layout with no releases if it is good enough, and otherwise the lower of the two."""
     unit, outside = demand.unit_bytes, demand.outside_bytes
     least, most = int(outside.min()), int(outside.max())
@@ -108,9 +117,10 @@ def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None) -> _Place
 
     plain = None
     flat_bound_bytes = most + flat.bound * unit
-    if flat_bound_bytes <= accepted_bytes:
-        steady = most - least <= max(unit, limits.address_gap * bound_bytes)
-        goal_bytes = min(accepted_bytes, max(enough_bytes, flat_bound_bytes + (enough_bytes - bound_bytes) // 2))
+    if flat_bound_bytes <= accepted_bytes or not may_release:
+        steady = not may_release or most - least <= max(unit, limits.address_gap * bound_bytes)
+        goal_bytes = max(enough_bytes, flat_bound_bytes + (enough_bytes - bound_bytes) // 2)
+        goal_bytes = min(accepted_bytes, goal_bytes) if flat_bound_bytes <= accepted_bytes else goal_bytes
         layout = _pack(flat, limits if steady else limits.share(0.5), (goal_bytes - most) // unit)
         plain = _Placement(layout.offsets, {}, most + int(demand.tops_bytes(layout.offsets).max()), 0, layout.method)
         if steady or plain.promise_bytes <= accepted_bytes:

@@ -11,7 +11,8 @@ from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.core.progress import working
-from lowtide.core.simulate import eager_plan
+from lowtide.core.simulate import added_s, eager_plan
+from lowtide.core.waiting import charged
 from lowtide.solve import address
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
@@ -48,7 +49,7 @@ def make_plan(
     Without `place`, or for a graph with no alignment, the plan has no addresses and the budget applies to its live
     bytes. So does a budget that eager meets but no arena can, because of alignment or gaps.
     """
-    started_s = clock_s()
+    started_s, own_costs, costs = clock_s(), costs, charged(graph, costs)
     budget_bytes = budget.resolve(eager_plan(graph, costs).eager_peak_bytes)
     reserve_s = min(_CLOSING_PASSES * (clock_s() - started_s), limits.remaining_s / 2)
     limits = replace(limits, deadline_s=limits.deadline_s - reserve_s)
@@ -66,7 +67,10 @@ def make_plan(
     else:
         plan = address.place(graph, costs, ordered, limits) if placing else ordered
     check(graph, plan, costs, budget_bytes)
-    return plan
+    if costs is own_costs:
+        return plan
+    time_s = own_costs.total_s + sum(added_s(graph, own_costs, plan.instructions))
+    return replace(plan, time_s=time_s, eager_time_s=own_costs.total_s)
 
 
 def first_that_fits(candidates: Iterable[Candidate], plan_for: Callable[[Candidate], Found]) -> Found:

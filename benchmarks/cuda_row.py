@@ -1,0 +1,165 @@
+"""One row of cuda_suite.py, in a process of its own, since the allocator remembers what ran before.
+
+Rows get ready side by side, each with a shared lock on the card. A row is timed once it has the lock to itself.
+"""
+
+import fcntl
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import lowtide
+from lowtide.device.cuda import Cuda
+
+CAP = 1.03
+Step = Callable[..., torch.Tensor]
+
+
+@contextmanager
+def locked(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
+    with path.open("a") as file:
+        fcntl.flock(file, kind)
+        yield
+
+
+def language_model(name: str, tiny: bool, liger: bool) -> tuple[Any, tuple[int, int]]:
+    import transformers
+
+    if name == "gpt2":
+        sizes = {"n_layer": 2, "n_embd": 48} if tiny else {}
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes)), (8, 1024)
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
+    config = transformers.LlamaConfig(
+        vocab_size=512 if tiny else 128_256,
+        hidden_size=64 if tiny else 2048,
+        intermediate_size=128 if tiny else 8192,
+        num_hidden_layers=2 if tiny else 16,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if name.endswith("lora"):
+        import peft
+
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False
+        )
+    return model, (4, 2048)
+
+
+def workload(name: str, method: str, device: str) -> tuple[Step, tuple[Any, ...], tuple[torch.Tensor, ...]]:
+    """The step, its state and its batch. On the CPU they are tiny."""
+    tiny, loss_of = device == "cpu", None
+    torch.manual_seed(0)
+    with torch.device(device):
+        if name in ("resnet50", "vit"):
+            import torchvision
+
+            model = torchvision.models.get_model({"vit": "vit_b_16"}.get(name, name))
+            model.to(memory_format=torch.channels_last)
+            images = torch.randn(2 if tiny else 256 if name == "resnet50" else 64, 3, 224, 224)
+            batch = images.contiguous(memory_format=torch.channels_last), torch.randint(1000, (len(images),))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+            loss_of = lambda x, y: nn.functional.cross_entropy(model(x), y)  # noqa: E731
+        else:
+            model, shape = language_model(name, tiny, method == "liger")
+            batch = (torch.randint(model.config.vocab_size, (2, 64) if tiny else shape),)
+            optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, fused=True)
+    model.train()
+    for block in model.modules() if method in ("checkpoint", "liger") else ():
+        if type(block).__name__ in ("Bottleneck", "EncoderBlock", "GPT2Block", "LlamaDecoderLayer"):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if method == "compile":
+        model.compile()
+
+    def step(*batch: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=not (tiny or name.startswith("llama"))):
+            loss = loss_of(*batch) if loss_of else model(*batch, labels=batch[0]).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step, (model, optimizer), batch
+
+
+def budget_of(row: dict[str, Any], folder: Path) -> Any:
+    """It may be a share of what another row has needed."""
+    if "beside" not in row:
+        return row.get("budget")
+    other, share = row["beside"]
+    while not (path := folder / f"{row['model']} {other}.json").exists():
+        time.sleep(0.2)
+    return int(share * found) if (found := json.loads(path.read_text()).get("allocated_bytes")) else "min"
+
+
+def measure(row: dict[str, Any], folder: Path) -> tuple[Step, tuple[torch.Tensor, ...], dict[str, Any]]:
+    gpu, found = row["device"] == "cuda", dict[str, Any]()
+    synchronize = torch.cuda.synchronize if gpu else lambda: None
+
+    def report(**figures: Any) -> None:
+        found.update(figures)
+        (partial_file := folder / f"{row['name']}.partial").write_text(json.dumps(found))
+        partial_file.replace(folder / f"{row['name']}.json")
+
+    def in_turn(device: Cuda, run: Any, time_s: Any = Cuda.time_s) -> float:
+        with locked(folder / "kernel.lock"):
+            return time_s(device, run)
+
+    Cuda.time_s = in_turn
+    with locked(folder / "card.lock", fcntl.LOCK_SH):
+        step, state, batch = workload(row["model"], row["method"], row["device"])
+        if row["method"] == "lowtide":
+            budget = budget_of(row, folder)
+            if gpu and row.get("capped"):
+                torch.cuda.empty_cache()
+                torch.cuda.set_per_process_memory_fraction(CAP * budget / torch.cuda.mem_get_info()[1])
+            step = lowtide.optimize(step, *state, budget=budget, timeout=10 if gpu else 1, **row.get("options", {}))
+        with locked(folder / ("large.lock" if row["method"] == "eager" else f"{row['name']}.lock")):
+            start_s = time.perf_counter()
+            step(*batch).item()
+            report(first_s=time.perf_counter() - start_s)
+            for _ in range(4 if gpu else 1):
+                step(*batch).item()
+            if gpu:
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats()
+                step(*batch).item()
+                report(allocated_bytes=torch.cuda.max_memory_allocated())
+                torch.cuda.empty_cache()
+    with locked(folder / "card.lock"):
+        times_s, queueing_s = [], []
+        for _ in range(12 if gpu else 3):
+            retries = torch.cuda.memory_stats()["num_alloc_retries"] if gpu else 0
+            start_s = time.perf_counter()
+            loss = step(*batch)
+            queueing_s.append(time.perf_counter() - start_s)
+            synchronize()
+            times_s.append(time.perf_counter() - start_s)
+        report(step_s=statistics.median(times_s[2:]), host_s=statistics.median(queueing_s[2:]), loss=float(loss))
+        if gpu:
+            retries = torch.cuda.memory_stats()["num_alloc_retries"] - retries
+            report(reserved_bytes=torch.cuda.max_memory_reserved(), retries=retries)
+            torch.cuda.empty_cache()
+    if plan := getattr(step, "plan", None):
+        print(plan)
+        report(promised_bytes=plan.arena_peak_bytes, predicted_s=plan.time_s)
+    return step, batch, found
+
+
+if __name__ == "__main__":
+    measure(json.loads(sys.argv[1]), Path(sys.argv[2]))
