@@ -34,6 +34,8 @@ RNN_OWNERS = torch, torch._VF
 UNPACK_SEQUENCES = torch._VF, "_pad_packed_sequence"
 TENSOR_TEXT = torch._tensor_str, "_tensor_str"
 """The function that formats a tensor's elements."""
+TRITON_TRIAL = "_bench"
+"""The method with which Triton's tuner times one configuration."""
 COMPILER_CALLBACK = torch._dynamo.eval_frame, "_callback_from_stance"
 """The function that tells a compiled function, at each call, how to run. None means as plain Python."""
 NEEDS_REAL_KERNEL = (
@@ -233,6 +235,17 @@ def _matmul_precision() -> str:
         return torch.get_float32_matmul_precision()
     except RuntimeError:  # the program sets each backend's precision instead, and has left this one alone
         return "highest"
+
+
+def triton_effects(kernel: Any, arguments: dict[str, Any]) -> tuple[str, set[str]]:
+    """A Triton kernel's intermediate code for these arguments, and the names of those that it may write."""
+    from torch._higher_order_ops import triton_kernel_wrap
+
+    analysis: Any = triton_kernel_wrap
+    code = str(analysis.generate_ttir(kernel, dict(arguments), {})[0])
+    if hasattr(analysis, "identify_mutated_tensors"):  # PyTorch 2.11
+        return code, set(analysis.identify_mutated_tensors(kernel, arguments, {}))
+    return code, {each.name for each in analysis.identify_accessed_tensors(kernel, arguments, {}).read_writes.writes}
 
 
 class AllocationEvent(NamedTuple):

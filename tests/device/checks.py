@@ -11,6 +11,8 @@ import sys
 import traceback
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.util import find_spec
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -380,19 +382,44 @@ def work_on_another_stream_gives_eagers_bits(device):
 
 
 @check
-def a_triton_kernel_gets_real_bytes(device):
+def triton_kernels_are_recomputed_and_tuned_with_eagers_bits(device):
     def make():
-        from tests.device.triton_kernels import Squared
+        from tests.device.triton_kernels import Squared, tuned
 
-        loop = on(device, mlp(), batches())
+        loop = wide(device)
         model, optimizer = loop.state
-        loop.step = training(
-            optimizer, lambda x, y: functional.cross_entropy(model[3:](Squared.apply(model[:3](x))), y)
-        )
+
+        def loss_of(x, y):
+            tuned[lambda given: (-(-given["count"] // given["block"]),)](
+                x, x, out := torch.empty_like(x), x.numel(), 0.5
+            )
+            for at in range(0, 18, 3):
+                out = Squared.apply(model[at : at + 3](out))
+            return functional.cross_entropy(model[-1](out), y)
+
+        loop.step = training(optimizer, loss_of)
         return loop
 
     if device == "cuda":
-        assert_trains_as_eager(make)
+        found, step = run(make, lambda loop: lowtide.optimize(loop.step, *loop.state, budget="60%", timeout=2))
+        assert_same(found, run(make, lambda loop: loop.step)[0])
+        assert step.plan.recomputed_operators
+
+
+@check
+def ligers_layers_give_their_own_bits(device):
+    def make():
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, LigerRMSNorm, LigerSwiGLUMLP
+
+        sizes = SimpleNamespace(hidden_size=256, intermediate_size=1024, hidden_act="silu")
+        layers = [part for _ in range(4) for part in (LigerRMSNorm(256), LigerSwiGLUMLP(sizes))]
+        loop = on(device, nn.Sequential(*layers, nn.Linear(256, 4, bias=False)), batches(3, 16384, 256))
+        model, loss = loop.state[0], LigerFusedLinearCrossEntropyLoss()
+        loop.step = training(loop.state[1], lambda x, y: loss(model[-1].weight, model[:-1](x), y))
+        return loop
+
+    if device == "cuda" and find_spec("liger_kernel"):
+        assert assert_trains_as_eager(make, budget="min", timeout=2).solves <= 4
 
 
 @check

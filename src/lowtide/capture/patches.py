@@ -19,7 +19,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from lowtide import private
-from lowtide.capture import access, assumed_gpu
+from lowtide.capture import access, assumed_gpu, triton
 from lowtide.capture.follower import Follower
 from lowtide.ir.tensors import bytes_of, tensors_in
 
@@ -120,6 +120,24 @@ def _uncompiled(step: Running, real: Real, callback: Any, /) -> Any:
     return None
 
 
+def _triton_launch(
+    step: Running, real: Real, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+) -> Any:
+    with step.follower.own_work():
+        launch = None if warmup else triton.describe(kernel, args, grid, kwargs)
+    if launch is None:
+        return real(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    with private.below_autograd(), private.without_torch_function():
+        triton.OPERATOR(*launch.operands)
+    return launch.compiled
+
+
+def _triton_trial(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    with step.follower.own_work():
+        access.end_segment(step.follower, "Triton times a kernel to tune it")
+    return unfollowed(real, *args, **kwargs)
+
+
 def _for_replicas(method: str) -> Callable[..., Any]:
     return lambda step, real, /, *args, **kwargs: getattr(step.replicas, method)(real, *args, **kwargs)
 
@@ -196,6 +214,8 @@ os.register_at_fork(after_in_child=_leave_step_in_child)
 @contextmanager
 def applied(step: Running) -> Iterator[None]:
     table, outer = TABLE + ASSUMED_GPU_TABLE * step.assumes_gpu, getattr(_thread, "step", None)
+    if found := triton.classes():
+        table += (found[0], "run", _triton_launch), (found[1], private.TRITON_TRIAL, _triton_trial)
     with _lock:
         for owner, name, replacement in table:
             if not _users.get((owner, name)):

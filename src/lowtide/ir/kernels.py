@@ -33,7 +33,7 @@ _QUESTIONS = {
 """They need no tensor's data."""
 _UNTAGGED_POINTWISE = {"_to_copy", "copy_", "fill_", "zero_", "masked_fill", "masked_fill_", "gelu", "gelu_backward"}
 _MAX_LENGTHS = 2**14
-_PURE_LIBRARIES = ("aten", "torchvision", "bitsandbytes")
+_PURE_LIBRARIES = ("aten", "torchvision", "bitsandbytes", "lowtide")
 """Their operators depend on their arguments alone, and change nothing else. Any other may run any code."""
 
 # Kernels that read each element before they write it, and the overload that writes into a given tensor.
@@ -106,7 +106,8 @@ def argument_kinds(operator: OpOverload) -> dict[str, type | None]:
     def kind(argument: Any) -> type | None:
         if "SymInt" in argument.real_type.str() or ("range" in name and str(argument.type) == "number"):
             return Extent
-        return Number if own and str(argument.type) in numbers else None
+        is_launch_number = operator.namespace == "lowtide" and argument.name == "numbers"
+        return Number if is_launch_number or (own and str(argument.type) in numbers) else None
 
     return {argument.name: kind(argument) for argument in schema(operator).arguments}
 

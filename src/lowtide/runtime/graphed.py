@@ -18,7 +18,7 @@ from lowtide import private
 from lowtide.capture.rollback import Applied
 from lowtide.capture.segment import Segment
 from lowtide.device.cuda_graph import Capture, noting_waits
-from lowtide.ir.calls import FUSED, KernelCall, UpdateCall, views
+from lowtide.ir.calls import KernelCall, UpdateCall, views
 from lowtide.ir.scratch import default_generator
 from lowtide.ir.tensors import layout_of, tensor_in
 from lowtide.runtime.instructions import END
@@ -42,7 +42,9 @@ def can_be_graphed(program: Program) -> bool:
             return False
         if isinstance(call, KernelCall):
             on_host = any(view.layout.device == "cpu" for view in views(call)) and "attention" not in node.target
-            unknown = not node.target.startswith(("aten.", FUSED)) or any(word in node.target for word in _NOT_CAPTURED)
+            unknown = not node.target.startswith(("aten.", "lowtide.")) or any(
+                word in node.target for word in _NOT_CAPTURED
+            )
             if on_host or (unknown and "vector_norm" not in node.target):
                 return False
     return True
