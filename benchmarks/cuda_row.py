@@ -32,6 +32,17 @@ def locked(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def alone_on_card(folder: Path, room_bytes: int) -> Iterator[None]:
+    """A large row lets the others go first, until they have left it enough room."""
+    while True:
+        with locked(folder / "card.lock"):
+            if not room_bytes or torch.cuda.mem_get_info()[0] >= room_bytes:
+                yield
+                return
+        time.sleep(0.5)
+
+
 def language_model(name: str, tiny: bool, liger: bool) -> tuple[Any, tuple[int, int]]:
     import transformers
 
@@ -141,7 +152,7 @@ def measure(row: dict[str, Any], folder: Path) -> tuple[Step, tuple[torch.Tensor
                 step(*batch).item()
                 report(allocated_bytes=torch.cuda.max_memory_allocated())
                 torch.cuda.empty_cache()
-    with locked(folder / "card.lock"):
+    with alone_on_card(folder, torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved() if gpu else 0):
         times_s, queueing_s = [], []
         for _ in range(12 if gpu else 3):
             retries = torch.cuda.memory_stats()["num_alloc_retries"] if gpu else 0

@@ -2,17 +2,20 @@
 
 Equal layers have equal forms, and so have batches of other lengths. A form takes three lists: `x`, the tensors that
 the run does not make, each view on its own; `numbers`, its coefficients; and `sizes`, those that no tensor tells.
+A batch norm's running statistics are the last two of `x`. A recomputation is given copies of them.
 """
 
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lowtide.core.graph import Operator
 from lowtide.fusion.edges import SAME, edge_between
 from lowtide.fusion.members import COPIES, is_new, open_number, out_of_place
+from lowtide.ir import batch_norm
 from lowtide.ir.calls import Constant, Derived, Elsewhere, Extent, KernelCall, Layout, Number, View
+from lowtide.ir.kernels import RUNNING_STATISTICS
 from lowtide.ir.tensors import real
 
 
@@ -72,6 +75,7 @@ class _Writer:
         self._numbers: list[Number] = []
         self._sizes: list[Extent | int] = []
         self._held: dict[int, _Held] = {}
+        self._statistics: tuple[View, ...] = ()
         self._name = ""
 
     def add(self, member: Operator) -> None:
@@ -102,6 +106,12 @@ class _Writer:
             assert made
             before = slice(start, None).indices(length := made.layout.shape[dim])[0]
             return f"padded({self._text(gradient)}, {dim!r}, {before}, {length - before - gradient.layout.shape[dim]})"
+        if target == batch_norm.TARGET:
+            x, weight, bias, *statistics, _, momentum, eps = call.args
+            if any(statistics) and (self._statistics or call.first_run_only != RUNNING_STATISTICS):
+                raise _Inexpressible
+            self._statistics = self._statistics or tuple(self._elsewhere(view) for view in statistics if view)
+            return f"batch_norm(*{self._text((x, weight, bias, momentum, eps))}, {'x[-2:]' if any(statistics) else []})"
         options = ", ".join(f"{name!r}: {self._text(item)}" for name, item in call.kwargs)
         return f"kernel({target!r}, {self._text(call.args)}, {{{options}}})"
 
@@ -160,7 +170,8 @@ class _Writer:
         FORMS.setdefault(name := hashlib.sha256(form.source.encode()).hexdigest()[:16], form)
         changed = tuple(self._operands[at] for at in written)
         args = name, tuple(self._operands), changed, tuple(self._numbers), tuple(self._sizes), widths
-        return Run(KernelCall(args, results=tuple(held.view for held in made)), writes)
+        call = KernelCall((*args, *self._statistics), results=tuple(held.view for held in made))
+        return Run(replace(call, first_run_only=tuple(range(len(args), len(call.args)))), writes)
 
 
 def _outermost_first(layout: Layout) -> list[int]:

@@ -41,8 +41,16 @@ COMPILED: dict[Signature, list[Compiled]] = defaultdict(list)
 
 
 def run_fused(
-    form: str, operands: list[Tensor], _written: list[Tensor], numbers: list[float], sizes: list[int], widths: list[int]
+    form: str,
+    operands: Sequence[Tensor],
+    _written: Sequence[Tensor],
+    numbers: Sequence[float],
+    sizes: Sequence[int],
+    widths: Sequence[int],
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
 ) -> list[Tensor]:
+    operands = operands if mean is None or variance is None else [*operands, mean, variance]
     shapes = tuple([(each.shape, each.stride(), each.dtype, each.device) for each in operands])
     function, symbols = _function_for(form, shapes, len(numbers), tuple(sizes), tuple(widths))
     returned = function(*symbols, *operands, *[_as_tensor(float(number).hex()) for number in numbers])
@@ -130,6 +138,7 @@ def _compiled(signature: Signature, hints: Sequence[int]) -> Compiled:
 
 _LIBRARY = torch.library.Library("lowtide", "FRAGMENT")
 _LIBRARY.define(
-    "fused(str form, Tensor[] operands, Tensor(a!)[] written, float[] numbers, int[] sizes, int[] widths) -> Tensor[]"
+    "fused(str form, Tensor[] operands, Tensor(a!)[] written, float[] numbers, int[] sizes, int[] widths, "
+    "Tensor? mean=None, Tensor? variance=None) -> Tensor[]"
 )
 _LIBRARY.impl("fused", run_fused, "CompositeExplicitAutograd")

@@ -1,4 +1,4 @@
-"""Which kernels can be part of a fused run: pointwise ones, and those that reduce along rows."""
+"""Which kernels can be part of a fused run: pointwise ones, those that reduce along rows, and batch norms."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ import torch
 
 from lowtide.core.graph import Operator
 from lowtide.fusion.edges import long_dimensions
-from lowtide.ir import kernels
+from lowtide.ir import batch_norm, kernels
 from lowtide.ir.calls import KernelCall, Layout, Number, View, leaves, views
 from lowtide.ir.tensors import find_operator, real
 
@@ -55,6 +55,8 @@ def _is_small_kernel(target: str, call: KernelCall) -> bool:
         return bool(dims) and len(long) > len(dims) and set(long[-len(dims) :]) == dims
     if target in ("aten.nll_loss_forward.default", "aten.nll_loss_backward.default"):
         return named["weight"] is None and len(named["self"].layout.shape) == 2
+    if target in (batch_norm.TARGET, "aten.native_batch_norm_backward.default"):
+        return bool(named.get("training") or named.get("train"))
     if target == "aten.slice_backward.default":
         return bool(real(named["step"], id) == 1)
     return target in _OTHERS or (kernels.is_pointwise(kernel) and out_of_place(target) is not None)

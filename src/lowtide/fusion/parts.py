@@ -38,7 +38,7 @@ def evaluate(form: Form, x: Sequence[Tensor], numbers: Sequence[Tensor], sizes: 
         return piece_by_piece(function, *args) if is_pointwise(find_operator(target)) else function(*joined(args))
 
     names: dict[str, Any] = {
-        part.__name__: part for part in (Edge, kernel, typed, arithmetic, padded, viewed, packed, joined)
+        part.__name__: part for part in (Edge, kernel, batch_norm, typed, arithmetic, padded, viewed, packed, joined)
     }
     names |= {"constant": lambda *parts: real(Constant(*parts), id), "x": x, "numbers": numbers, "sizes": sizes}
     exec(form.source, names)
@@ -51,6 +51,17 @@ def _loss_backward(
     share = _wide(gradient) / count if reduction == _MEAN else gradient
     chosen = (torch.arange(scores.shape[1], device=scores.device) == targets[:, None]) & (targets != ignored)[:, None]
     return torch.where(chosen, -share.reshape(-1, 1), 0)
+
+
+def batch_norm(x: Any, weight: Any, bias: Any, momentum: float, eps: float, running: Sequence[Tensor]) -> list[Tensor]:
+    """In training."""
+    x, weight, bias = joined([x, weight, bias])
+    variance, mean = torch.var_mean(wide := _wide(x), [0, *range(2, x.dim())], correction=0)
+    count, invstd, by_channel = x.numel() // x.shape[1], (variance + eps).rsqrt(), [-1, *[1] * (x.dim() - 2)]
+    for old, new in zip(running, (mean, variance * count / (count - 1)), strict=False):
+        old.copy_((1 - momentum) * _wide(old) + momentum * new)
+    scaled = (wide - mean.view(by_channel)) * (invstd if weight is None else invstd * weight).view(by_channel)
+    return [scaled if bias is None else scaled + bias.view(by_channel), mean, invstd]
 
 
 def _wide(tensor: Tensor) -> Tensor:

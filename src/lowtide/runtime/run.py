@@ -121,11 +121,13 @@ class Run:
         self._applied.writes.add(position)
         return True
 
-    def running_statistics(self, position: int, *tensors: torch.Tensor) -> Sequence[torch.Tensor | None]:
+    def running_statistics(
+        self, position: int, *tensors: torch.Tensor, needed: bool = False
+    ) -> Sequence[torch.Tensor | None]:
         if self.first_write(position, tensors):
             return tensors
         # A GPU's library may take another kernel if there are none.
-        return [tensor.clone() if self.program.device.asynchronous else None for tensor in tensors]
+        return [tensor.clone() if needed or self.program.device.asynchronous else None for tensor in tensors]
 
     def generator(self, position: int) -> torch.Generator:
         draw = self._segment.payloads[position]

@@ -13,7 +13,7 @@ import torch
 
 from lowtide import private
 from lowtide.ir import batch_norm, kernels
-from lowtide.ir.calls import Constant, Derived, Layout
+from lowtide.ir.calls import FUSED, Constant, Derived, Layout
 from lowtide.ir.tensors import GENERATOR, find_operator, flat, layout_of, real, start_bytes_of, tensor_in
 from lowtide.runtime import instructions as to
 from lowtide.runtime.bindings import quickest
@@ -138,7 +138,8 @@ class _Writer:
             self._arm(())
         if launch.statistics:
             given = ", ".join(parts[at] for at in launch.statistics)
-            self.lines.append(f"mean, variance = run.running_statistics({position}, {given})")
+            norm, needed = args[launch.statistics[0]].view.position, ", needed=True" * (launch.target == FUSED)
+            self.lines.append(f"mean, variance = run.running_statistics({norm}, {given}{needed})")
             parts[launch.statistics[0]], parts[launch.statistics[1]] = "mean", "variance"
         headers = [f"if run.first_write({position}, {self._text(launch.unless_done)}):"] * bool(launch.unless_done)
         if launch.random and (overload := kernels.taking_generator(kernel)):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from lowtide.core.graph import COLLECTIVE, Fusion, Graph, Phase, Role
 from lowtide.fusion.edges import SAME, edge_between
 from lowtide.fusion.members import can_fuse
+from lowtide.ir import batch_norm
 from lowtide.ir.calls import READ, UPDATE, Layout, views
 from lowtide.rewrite.fusion.order import predecessors
 from lowtide.rewrite.fusion.repeats import NEAR, Repeats
@@ -85,6 +86,8 @@ class Grouper:
     def _try_to_merge(self, one: _Group, other: _Group) -> None:
         members = sorted(one.members + other.members)
         if one is other or len(members) > _MOST_MEMBERS or self._bytes(members) > self._most_bytes:
+            return
+        if sum(self._graph.operators[at].target == batch_norm.TARGET for at in members) > 1:
             return
         pairs = (one, other), (other, one)
         if all(self._can_hand_over(*pair) and not self._leads_around(*pair) for pair in pairs):
