@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowtide.core.costs import Roofline
+from lowtide.core.costs import Roofline, estimate
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Operator
 from lowtide.device.cpu import Cpu
@@ -94,3 +94,13 @@ def test_an_estimate_follows_the_rate_of_its_own_type_where_one_was_measured():
     for target, time_s in (("exp", 0.01), ("add", 0.002), ("neg", 0.001)):
         rates.add(operator(target, 10**6), time_s)
     assert [rates.time_s(operator(target, 10**9)) for target in ("exp", "sin")] == pytest.approx([10, 2])
+
+
+def test_a_gpus_estimate_knows_that_16_bit_products_are_quicker():
+    def estimated_s(dtype):
+        square = torch.empty(2048, 2048, dtype=dtype)
+        return estimate(record(torch.mm, (), (square, square), {}), "cuda").total_s
+
+    # An H100's data sheet has 67 TFLOP/s in float32, and 989 in bfloat16.
+    for dtype, most in ((torch.float32, 67e12), (torch.bfloat16, 989e12)):
+        assert most / 2.5 < 2 * 2048**3 / estimated_s(dtype) < most

@@ -204,6 +204,21 @@ def test_sums_over_tiles_are_about_as_near_to_float64_as_eager_is(forced, kind, 
     assert step.plan.peak_bytes < 0.7 * step.plan.eager_peak_bytes
 
 
+def test_a_large_total_is_kept_in_blocks_and_has_the_same_sums(forced, monkeypatch):
+    def summed():
+        torch.manual_seed(0)
+        loop = head(dtype=torch.bfloat16, bias=False)
+        loss_of = lambda model, x, labels: plain(model(x), labels)  # noqa: E731
+        found, step = gradients(loop.state[0], loss_of, loop.batches[0], exact=False, **forced(1 / 8))
+        return found, "/block3" in step._runner._latest.source
+
+    whole, in_blocks = summed()
+    monkeypatch.setattr("lowtide.rewrite.tiles.emit.LARGE_TOTAL_BYTES", 0)
+    found, now_in_blocks = summed()
+    assert (in_blocks, now_in_blocks) == (False, True)
+    torch.testing.assert_close(found, whole, rtol=1e-2, atol=1e-6)
+
+
 LINKS = [
     lambda h, x: h.tanh(),
     lambda h, x: functional.silu(h),

@@ -55,4 +55,4 @@ def charged(graph: Graph, costs: Costs) -> Costs:
         total_s = sum(max(cost.time_s, share * cost.launch_s) for cost in costs.operators)
         low, high = (share, high) if total_s < wanted_s else (low, share)
     operators = (replace(cost, time_s=max(cost.time_s, high * cost.launch_s), launch_s=0.0) for cost in costs.operators)
-    return replace(costs, operators=tuple(operators))
+    return replace(costs, operators=tuple(operators), python_s=0.0)

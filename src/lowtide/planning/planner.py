@@ -83,7 +83,7 @@ class Planner:
         self.options = options
         self.budget, self._spill, self._timeout_s = options.budget, options.spill, options.timeout_s
         self.solves = 0
-        self.profiler = Profiler(options.budget.size_bytes, options.spill)
+        self.profiler = Profiler(options)
         self._schedules: dict[str, Plan] = {}
         self._families: dict[str, Family] = {}
         self._tilings: dict[str, list[Tiling | None]] = {}
@@ -274,7 +274,7 @@ class Planner:
         return self._schedules[key]
 
     def _solved(self, graph: Graph, entry: Entry, costs: Costs, budget: Budget) -> Plan:
-        request, budget_bytes = (budget, self._timeout_s), budget.size_bytes
+        request, budget_bytes = (budget, self._timeout_s, costs.python_s), budget.size_bytes
         plan = entry.plan(costs, request, budget_bytes)
         if plan is None:
             try:

@@ -18,10 +18,13 @@ from lowtide.ir import switches
 from lowtide.ir.calls import KernelCall, cost_key, views
 from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, ProfileSettings, profile
+from lowtide.planning.options import Options
 from lowtide.planning.store import Entry, keep_latest
 from lowtide.solve.remat.floor import peak_floor
 
 MAX_MEASUREMENTS = 5000
+_PYTHON_S = 2e-5
+"""About what a model's Python, autograd and following take for each operator that they issue."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class LayoutSurprise(CaptureError):
 
 
 class Profiler:
-    def __init__(self, budget_bytes: int | None, spill: bool) -> None:
-        self._budget_bytes, self._spill = budget_bytes, spill
+    def __init__(self, options: Options) -> None:
+        self._budget_bytes, self._spill, self._static = options.budget.size_bytes, options.spill, options.static
         self.known: dict[str, Costs] = {}
         """By the key of their entry."""
         self.has_fitted = False
@@ -75,6 +78,8 @@ class Profiler:
             if stored and _allocates_alike(stored, costs):  # so that the stored plans serve too
                 costs = stored
             entry.save_costs(costs)
+        if require_device(graph.device).asynchronous:
+            costs = replace(costs, python_s=0.0 if self._static else _PYTHON_S * issued_count(graph))
         return keep_latest(self.known, entry.key, costs)
 
     def _measure(self, graph: Graph, known: dict[str, Measurement], around: Surroundings) -> tuple[Costs, bool]:
@@ -127,6 +132,12 @@ class Profiler:
                 "wrong one. lowtide knows the real one now: call the step again."
             )
         return replace(costs, operators=tuple(operators))
+
+
+def issued_count(graph: Graph) -> int:
+    """How many operators the step's Python has issued, before any were cut or fused."""
+    fused = (name for fusion in (graph.tiling.fusions if graph.tiling else ()) for name in fusion.operators)
+    return len({str(name).partition("/")[0] for name in (*fused, *(op.name for op in graph.operators))})
 
 
 def _allocates_alike(one: Costs, other: Costs) -> bool:

@@ -33,9 +33,10 @@ def optimize(
             eager's time, or None for the lowest peak that costs no extra work.
         spill: also allow moving tensors to disk, or from a GPU to the host, within a step.
         timeout: seconds for the solvers.
-        exact: False also allows tiles that round differently, such as a weight's gradient as a sum over tiles.
+        exact: False allows what rounds differently from eager: sums over tiles, and fused kernels from Inductor.
         static: you vouch that `fn` does the same work whenever its tensors' layouts and its plain arguments are the
-            same. Its Python then runs only until a plan exists, and it may not read a tensor's value.
+            same. Its Python then runs only until a plan exists, and it may not read a tensor's value. On a GPU the
+            plan is replayed as CUDA graphs where it can be.
 
     After `BudgetError` or `CaptureError` the state is as it was before the call, or the message says what had been
     applied. With a DistributedDataParallel model among the state, every rank raises.
