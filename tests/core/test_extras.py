@@ -2,6 +2,7 @@ import shlex
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def test_a_package_that_breaks_on_import_is_told_from_a_missing_one(tmp_path, mo
 
 @pytest.mark.parametrize(("program", "start"), [("uv", "uv pip install --python"), ("", "ensurepip &&")])
 def test_an_environment_without_pip_gets_a_command_that_works_there(monkeypatch, program, start):
-    monkeypatch.setattr(extras, "find_spec", lambda _: None)
+    monkeypatch.setattr(extras, "PathFinder", SimpleNamespace(find_spec=lambda _: None))
     monkeypatch.setattr(extras.shutil, "which", lambda name: name == program)
     assert start in extras.install_command("pandas")
 

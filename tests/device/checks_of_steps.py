@@ -71,6 +71,7 @@ def a_head_in_tiles_gives_eagers_bits_and_sums_over_tiles_are_close(device):
         return loop
 
     assert assert_trains_as_eager(make, budget="45%", timeout=2).plan.tiled_operators
+    assert_trains_as_eager(make, budget="min", timeout=2)  # by columns too, if the libraries keep the bits
     expected, _ = run(make, lambda loop: loop.step)
     found, step = run(make, lambda loop: lowtide.optimize(loop.step, *loop.state, budget="min", exact=False, timeout=2))
     assert not step.plan.exact

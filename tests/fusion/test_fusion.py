@@ -107,13 +107,16 @@ def test_a_label_out_of_range_raises_as_in_eager_and_changes_no_weight(forced, u
     assert all(map(torch.equal, before, loop.state[0].parameters()))
 
 
-def test_a_run_that_fails_to_compile_stays_unfused(uncompiled, monkeypatch):
+def test_a_run_that_fails_to_compile_stays_unfused_although_an_earlier_process_compiled_it(uncompiled, monkeypatch):
     def fail(*_):
         tries.append(1)
         raise OSError("no compiler")
 
     tries = []
     monkeypatch.setattr("lowtide.rewrite.fusion._WORTH_COMPILING_S", -math.inf)
+    assert_close_to_eager(llama, exact=False, timeout=0.05)
+    kernel.COMPILED.clear()
+    kernel._function_for.cache_clear()
     monkeypatch.setattr(kernel, "compile_symbolic", fail)
     step = assert_close_to_eager(llama, 0, exact=False, timeout=0.05)
     assert tries and not step.plan.fused_operators and step.plan.exact

@@ -14,6 +14,7 @@ from torch.nn import functional
 import lowtide
 from lowtide.core.graph import Tiling
 from lowtide.formats import files
+from lowtide.ir import loss_gradient
 from lowtide.ir.calls import KernelCall, Part, Trial, View
 from lowtide.ir.tensors import layout_of
 from lowtide.measure import trials
@@ -113,6 +114,41 @@ def test_a_large_parameter_is_updated_by_rows_with_eagers_bits_and_state(forced,
 def test_an_optimizer_that_looks_at_a_whole_matrix_gets_it_whole(forced):
     step = assert_trains_as_eager(lambda: head(lengths=[16] * 2, optimizer=torch.optim.Adafactor), **forced(1 / 16))
     assert step.plan.tiled_operators and "rows at a time" not in str(step.plan)
+
+
+@pytest.mark.parametrize("options", [{}, {"autocast": True}, {"loss": LOSSES["soft-capping"]}])
+def test_a_head_that_trains_never_holds_the_whole_gradient_of_its_logits(forced, monkeypatch, options):
+    monkeypatch.setattr(tiles, "_TILES_FOR_COLUMNS", 4)
+    step = assert_trains_as_eager(lambda: head(lengths=(128, 117, 128), bias=False, **options), **forced(1 / 16))
+    narrowest_bytes = 2 * 4 * 128 * CLASSES
+    assert step.plan.exact and step.plan.peak_bytes < narrowest_bytes
+
+
+@pytest.mark.parametrize("name", ["label smoothing", "z-loss", "read before backward", "class zero ignored", "by row"])
+def test_columns_are_redone_only_where_that_keeps_the_bits(forced, monkeypatch, name):
+    monkeypatch.setattr(tiles, "_TILES_FOR_COLUMNS", 1)
+    step = assert_trains_as_eager(lambda: head(LOSSES[name], bias=False), **forced())
+    assert ("loss_gradient" in step._runner._latest.source) == (name not in ("label smoothing", "z-loss"))
+
+
+def test_a_head_whose_columns_fail_their_trial_is_not_worked_out_twice(forced, monkeypatch):
+    monkeypatch.setattr(tiles, "_TILES_FOR_COLUMNS", 1)
+    monkeypatch.setattr(trials, "_known", {})
+    monkeypatch.setattr(loss_gradient, "agrees", lambda *_: False)
+    step = assert_trains_as_eager(lambda: head(bias=False), **forced())
+    assert step.plan.tiled_operators and "/again" not in step._runner._latest.source
+
+
+@given(st.integers(1, 9), st.integers(2, 300), st.integers(0, 99))
+def test_any_columns_of_the_gradient_have_autograds_bits(rows, width, seed):
+    generator = torch.Generator().manual_seed(seed)
+    logits = (5 * torch.randn(rows, width, generator=generator)).requires_grad_()
+    targets, weights = torch.randint(width, (rows,), generator=generator), torch.randn(rows, generator=generator)
+    functional.cross_entropy(logits, targets, reduction="none").backward(weights)
+    for classes in torch.arange(width).split(1 + seed):
+        scores = logits.detach().log_softmax(1)[:, classes]
+        found = loss_gradient.loss_gradient(scores, -weights[:, None], targets[:, None], classes)
+        assert torch.equal(found, logits.grad[:, classes])
 
 
 def test_a_static_step_replays_its_tiles(forced):
@@ -295,6 +331,26 @@ def test_a_trial_sees_a_library_that_sums_small_tiles_in_another_order(monkeypat
         monkeypatch.setattr(trials, "find_operator", lambda _, library=library: library)
         monkeypatch.setattr(trials, "_known", {})
         assert trials.same_bits(trial, room_bytes=0) is expected
+
+
+@pytest.mark.parametrize(("small_start", "expected"), [(200, True), (300, False)])
+def test_a_trial_sees_the_same_in_tiles_of_columns(monkeypatch, small_start, expected):
+    shapes = (16, 600), (600, 9000), (16, 9000)
+    layouts = [layout_of(torch.empty(shape, device="meta"))._replace(device="cpu") for shape in shapes]
+
+    def call(index, own):
+        cut = [Tile((1,), index, 2, False, own)(each) if at and index >= 0 else each for at, each in enumerate(layouts)]
+        return KernelCall((View(0, cut[0]), View(1, cut[1])), results=(View(2, cut[2]),)), cut
+
+    def library(a, b, out):
+        middle = 200 if b.shape[1] == 9000 else small_start
+        halves = [a[:, part].double() @ b[part].double() for part in (slice(middle), slice(middle, None))]
+        return out.copy_(halves[0].float() + (halves[1] / 3).float() * 3)
+
+    monkeypatch.setattr(trials, "find_operator", lambda _: library)
+    monkeypatch.setattr(trials, "_known", {})
+    parts = tuple(Part(call(at, True)[0], call(at, False)[1]) for at in range(2))
+    assert trials.same_bits(Trial("aten.mm.default", call(-1, False)[0], parts), room_bytes=0) is expected
 
 
 def test_a_scratch_buffer_loses_the_columns_that_nothing_uses():

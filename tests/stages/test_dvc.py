@@ -35,7 +35,7 @@ def test_a_stage_depends_on_the_packages_that_it_runs_and_on_no_other(stage, use
 
 
 def test_files_that_are_not_python_count_as_code():
-    assert ROOT / "src/lowtide/device/allocator.cpp" in code_of("profile")
+    assert ROOT / "src/lowtide/device/cpu_arena.cpp" in code_of("profile")
     assert ROOT / "src/lowtide/report/page.css" in code_of("report") - code_of("remat_spill") - code_of("verify")
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 
 def add_inexact_flag(parser: Any) -> None:
-    parser.add_argument("--inexact", action="store_true", help="also allow tiles that round differently from eager")
+    parser.add_argument(
+        "--inexact", action="store_true", help="also allow fused kernels and tiles that round differently"
+    )
 
 
 def seconds(text: str) -> float:

@@ -9,7 +9,7 @@ import shutil
 import sys
 from contextlib import suppress
 from importlib import metadata
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from types import ModuleType
 
 from lowtide.core.errors import InputError
@@ -57,7 +57,7 @@ def install_command(*packages: str, repair: bool = False) -> str:
         with suppress(metadata.PackageNotFoundError):
             wanted.append(f"torch=={metadata.version('torch').partition('+')[0]}")
     python, arguments = shlex.quote(sys.executable), shlex.join(["--upgrade"] * repair + wanted)
-    if find_spec("pip"):
+    if PathFinder.find_spec("pip"):  # setuptools watches the other finders for pip, and then cannot be imported
         return f"{python} -m pip install {arguments}"
     if shutil.which("uv"):
         return f"uv pip install --python {python} {arguments}"

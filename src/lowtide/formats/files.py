@@ -16,7 +16,7 @@ from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.formats.records import from_json, to_json
 from lowtide.ir.encoding import decode_call, encode_call
 
-VERSIONS = {"graph": 2, "plan": 2}
+VERSIONS = {"graph": 2, "profile": 2, "plan": 2}
 """The version that is written, where it is not 1. Each is a superset of those before it, so all can be read."""
 MAX_FILE_BYTES = 2**30
 
@@ -137,7 +137,8 @@ def graph_from(body: dict[str, Any]) -> Graph:
 
 
 def write_costs(path: Path, costs: Costs) -> None:
-    write_document(path, "profile", to_json(costs))
+    has_host_times = costs.python_s or any(cost.launch_s for cost in costs.operators)
+    write_document(path, "profile", to_json(costs), None if has_host_times else 1)
 
 
 def read_costs(path: Path, graph: Graph) -> Costs:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from lowtide.ir import kernels
+from lowtide.ir import kernels, loss_gradient
 from lowtide.ir.calls import KernelCall, views
 from lowtide.ir.tensors import find_operator
 
@@ -67,6 +67,8 @@ NO_REDUCTION = 0
 
 def dimensions_of(target: str, call: KernelCall) -> Dimensions | None:
     """None for a kernel that lowtide does not know how to cut."""
+    if target == loss_gradient.TARGET:
+        return Dimensions(((None, 1), (None, None), (None, None), (1,), (None, 1)), Kind.LIBRARY)
     if not target.startswith("aten.") or call.first_run_only:
         return None
     kernel, layouts = find_operator(target), [view.layout for view in views(call)]

@@ -18,7 +18,7 @@ UNTOUCHED_BYTES = 64 * 2**20
 _TAKES_ZEROS = re.compile(
     r"embedding(_dense_backward|_bag.*)?|nll_loss.*|.*max_pool.*|.*attention.*|.*batch_norm.*|native_dropout_backward"
     r"|index(_select|_add|_put)?|gather|scatter(_add)?|to_copy|copy|fill|zero|cat|sum|cumsum|any|all|tri[lu]"
-    r"|constant_pad_nd|fused|clone|sort|topk|max|min|.*_like|new_.*|random|bernoulli"
+    r"|constant_pad_nd|fused|loss_gradient|clone|sort|topk|max|min|.*_like|new_.*|random|bernoulli"
 )
 
 Weights = Mapping[int, torch.Tensor] | None

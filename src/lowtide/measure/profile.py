@@ -16,7 +16,7 @@ from lowtide.core.graph import ASSUMED_GPU, Graph, allocation_bytes
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device
-from lowtide.ir import switches
+from lowtide.ir import loss_gradient, switches
 from lowtide.ir.calls import FUSED, UPDATE, KernelCall, PythonCall, UpdateCall, cost_key
 from lowtide.ir.scratch import takes_any_data
 from lowtide.measure.operators import Measurement, Weights, measure_kernel, measure_update, operand_bytes
@@ -157,7 +157,7 @@ def _measure(graph: Graph, index: int, device: Device, settings: ProfileSettings
     if isinstance(call, UpdateCall) and call.separable and hasattr(torch.optim, call.optimizer):
         with switches.switched(switches.current(), call.switches):
             return Measurement(measure_update(call, device, settings.repeats))
-    foreign = not operator.target.startswith(("aten.", FUSED))  # its side effects are unknown
+    foreign = not operator.target.startswith(("aten.", FUSED, loss_gradient.TARGET))  # its side effects are unknown
     if not isinstance(call, KernelCall) or foreign or operator.target == "aten.from_file.default":
         return None
     if operand_bytes(graph, operator) > settings.max_operator_bytes or (

@@ -20,7 +20,7 @@ from lowtide import private
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
 from lowtide.device.pinned import PinnedBuffer
-from lowtide.ir import kernels, scratch, switches
+from lowtide.ir import kernels, loss_gradient, scratch, switches
 from lowtide.ir.calls import KernelCall, Layout, Part, Trial, cost_key, views
 from lowtide.ir.tensors import arguments, find_operator, tensor_in, tensors_in
 from lowtide.measure.profile import undisturbed
@@ -28,6 +28,7 @@ from lowtide.measure.profile import undisturbed
 _PRODUCTS = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
 _MAX_KNOWN = 20_000
 _SAMPLE_BYTES, _RUNS, _RUN = 2**23, 6, 256
+_FEWEST_ROWS, _MOST_ROWS = 2, 32
 _SMALL_BIAS = 1e-4 / 3
 """It shows whether a bias is added first or last, and is too small to hide the rounding."""
 _WORKSPACE_SHARE = 2
@@ -40,24 +41,40 @@ def same_bits(trial: Trial, room_bytes: float) -> bool | None:
     """None if the trial would need more memory than this."""
     if (found := seen(trial)) is not None:
         return found
-    on_cpu = scratch.device_of(trial.call).type == "cpu"
     sampled = trial.target in _PRODUCTS and len(trial.parts) > 1
-    layouts = [view.layout for view in views(trial.call)]
-    needed_bytes = sum(_touched_bytes(layout) if on_cpu else layout.span_bytes for layout in layouts)
-    if sampled and not on_cpu and needed_bytes > max(room_bytes, require_device("cpu").memory_bytes() * _HOST_SHARE):
-        return None
-    if not sampled and needed_bytes * _WORKSPACE_SHARE > max(room_bytes, _SAMPLE_BYTES):
+    if trial.target != loss_gradient.TARGET and not _has_room(trial, sampled, room_bytes):
         return None
     with working("checking that tiles keep the bits"), undisturbed(None), torch.no_grad():
         device = require_device(str(scratch.device_of(trial.call)))
         if arena := device.arena():
             arena.release()
         with switches.switched(switches.current(), trial.call.switches):
-            found = (_Product if sampled else _Run)(trial, room_bytes).agrees()
+            if trial.target == loss_gradient.TARGET:
+                found = loss_gradient.agrees(trial.call.args[0].layout, [p.sources[0] for p in _chosen(trial.parts)])
+            else:
+                found = (_Product if sampled else _Run)(trial, room_bytes).agrees()
         device.trim()
     if len(_known) > _MAX_KNOWN:
         _known.clear()
     return _known.setdefault(_key(trial), found)
+
+
+def _has_room(trial: Trial, sampled: bool, room_bytes: float) -> bool:
+    layouts = [view.layout for view in views(trial.call)]
+    on_cpu = scratch.device_of(trial.call).type == "cpu"
+    needed_bytes = sum(_touched_bytes(layout) if on_cpu else layout.span_bytes for layout in layouts)
+    if not sampled:
+        return needed_bytes * _WORKSPACE_SHARE <= max(room_bytes, _SAMPLE_BYTES)
+    if on_cpu:
+        scattered_bytes = _FEWEST_ROWS * len(_chosen(trial.parts)) * _scattered_bytes(layouts[-3])
+        return min(scattered_bytes, layouts[-3].span_bytes) <= max(room_bytes, _SAMPLE_BYTES)
+    return needed_bytes <= max(room_bytes, require_device("cpu").memory_bytes() * _HOST_SHARE)
+
+
+def _scattered_bytes(left: Layout) -> int:
+    """The pages that one sampled row of a product's left operand touches, if that operand is transposed."""
+    terms, step_bytes = min(left.shape[-1], (_RUNS + 2) * _RUN), left.stride[-1] * left.item_bytes
+    return 0 if left.stride[-1] == 1 else terms * min(step_bytes, mmap.PAGESIZE)
 
 
 def seen(trial: Trial) -> bool | None:
@@ -158,43 +175,56 @@ class _Product(_Run):
         trial, draw, result = self._trial, random.Random(0), self._layouts[-1]
         self._card_bytes = self._written_bytes
         parts, row_bytes = _chosen(trial.parts), result.shape[-1] * result.item_bytes
-        count = max(4, min(32, _SAMPLE_BYTES // row_bytes // len(parts)))
-        samples = [_rows(part.sources[-1], result, count, draw) for part in parts]
-        inner, columns = _runs(self._layouts[-2].shape[-2], draw), _runs(result.shape[-1], draw)
+        most = _SAMPLE_BYTES // max(row_bytes, _scattered_bytes(self._layouts[-3])) // len(parts)
+        count = max(_FEWEST_ROWS, min(_MOST_ROWS, most))
+        # Parts that are cut by columns get the same rows, and those that are cut by rows the same columns.
+        samples = [_rows(part.sources[-1], result, count, random.Random(0)) for part in parts]
+        inner = _runs(self._layouts[-2].shape[-2], draw)
+        own_columns = [_runs(part.sources[-1].shape[-1], random.Random(0)) for part in parts]
+        columns = [own + _first_column(p.sources[-1], result) for own, p in zip(own_columns, parts, strict=True)]
+        every_column = torch.cat(columns).unique()
         half = len(inner) // 2
         pairs = torch.randperm(len(inner), generator=self._generator)
-        right = torch.randn(len(inner), len(columns), generator=self._generator)
+        right = torch.randn(len(inner), len(every_column), generator=self._generator)
         right[pairs[half : 2 * half]] = right[pairs[:half]]
         rows = torch.randn(count, len(inner), generator=self._generator)
         rows *= torch.logspace(-2, 2, len(inner))[pairs]  # so that 16-bit terms need rounding too
         rows[:, pairs[half : 2 * half]] = -rows[:, pairs[:half]]
         rows[:, pairs[2 * half :]] = 0
 
-        def operands(call: KernelCall, places: Sequence[tuple[tuple[int, ...], int]]) -> list[torch.Tensor]:
+        def operands(
+            call: KernelCall, places: Sequence[tuple[tuple[int, ...], int]], own: torch.Tensor, whole: torch.Tensor
+        ) -> list[torch.Tensor]:
+            """With the whole operand's columns `whole`, as its columns `own`."""
             *others, a, b = [self._zeros(view.layout) for view in scratch.operands(call)]
             for bias in others if call.args[0].layout.span_bytes <= row_bytes else ():
                 _distinct(bias).fill_(_SMALL_BIAS)
             for matrix in {place[:-1] for place, _ in places}:
-                b[matrix][inner[:, None].to(b.device), columns.to(b.device)] = right.to(b)
+                values = right[:, torch.searchsorted(every_column, whole)]
+                b[matrix][inner[:, None].to(b.device), own.to(b.device)] = values.to(b)
             for place, number in places:
                 a[place][inner.to(a.device)] = rows[number].to(a)
             return [*others, a, b]
 
         everywhere = [(whole, number) for sample in samples for number, (whole, _) in enumerate(sample)]
-        given = operands(trial.call, everywhere)
+        given = operands(trial.call, everywhere, every_column, every_column)
         out = self._zeros(result)
         with self._keeping_only(out, [place for place, _ in everywhere]):
             self._launch(trial.call, given, out)
-        expected = {place: out[place][columns.to(out.device)] for place, _ in everywhere}
+        expected = [
+            torch.stack([out[place][whole.to(out.device)] for place, _ in sample])
+            for sample, whole in zip(samples, columns, strict=True)
+        ]
         del given, out
-        for part, sample in zip(parts, samples, strict=True):
+        for part, sample, own, whole, wanted in zip(parts, samples, own_columns, columns, expected, strict=True):
             self._pages.clear()
             self._pinned.clear()
-            given = operands(part.call, [(own, number) for number, (_, own) in enumerate(sample)])
+            places = [place for _, place in sample]
+            given = operands(part.call, [(place, number) for number, place in enumerate(places)], own, whole)
             out = self._zeros(list(views(part.call))[-1].layout)
-            with self._keeping_only(out, [own for _, own in sample]):
+            with self._keeping_only(out, places):
                 self._launch(part.call, given, out)
-            if not all(torch.equal(out[own][columns.to(out.device)], expected[whole]) for whole, own in sample):
+            if not torch.equal(torch.stack([out[place][own.to(out.device)] for place in places]), wanted):
                 return False
             del given, out
         return True
@@ -243,6 +273,10 @@ def _runs(size: int, draw: random.Random) -> torch.Tensor:
     last = max(0, size - _RUN)
     starts = [0, last, *(draw.randint(at * last // _RUNS, (at + 1) * last // _RUNS) for at in range(_RUNS))]
     return torch.tensor(sorted({at for start in starts for at in range(start, min(size, start + _RUN))}))
+
+
+def _first_column(part: Layout, whole: Layout) -> int:
+    return part.offset // whole.stride[-1] % whole.shape[-1] if part.shape[-1] < whole.shape[-1] else 0
 
 
 def _rows(

@@ -15,7 +15,7 @@ from lowtide.core.graph import Graph, Operator
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.ir import switches
-from lowtide.ir.calls import KernelCall, cost_key, views
+from lowtide.ir.calls import FUSED, KernelCall, cost_key, views
 from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, ProfileSettings, profile
 from lowtide.planning.options import Options
@@ -64,13 +64,17 @@ class Profiler:
 
     def costs(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:
         stored = self.known.get(entry.key) or entry.costs()
-        if (costs := stored) is None or (entry.tunes_kernels and entry.key not in self.known):
+        is_stale = entry.key not in self.known and any(_is_per_process(each, entry) for each in graph.operators)
+        if (costs := stored) is None or is_stale:
             guess = estimate(graph)
             if self.has_fitted and peak_floor(graph, guess, self._spill).size_bytes > self.max_operator_bytes:
                 return guess  # it will be refused, and measuring it would break the budget
             known = self._measurements.setdefault((require_device(graph.device).hardware(), switches.current()), {})
             if len(known) > MAX_MEASUREMENTS:
                 known.clear()
+            for operator, cost in zip(graph.operators, stored.operators, strict=True) if stored else ():
+                if cost.measured and not _is_per_process(operator, entry):
+                    known.setdefault(cost_key(operator.target, operator.call), Measurement(cost))
             costs, complete = self._measure(graph, known, around)
             costs = self._after_surprises(graph, costs, known)
             if not complete:
@@ -134,6 +138,11 @@ class Profiler:
         return replace(costs, operators=tuple(operators))
 
 
+def _is_per_process(operator: Operator, entry: Entry) -> bool:
+    """Whether a stored cost may not hold here: a fused run must compile again, and cuDNN may pick another kernel."""
+    return operator.target == FUSED or (entry.tunes_kernels and "convolution" in operator.target)
+
+
 def issued_count(graph: Graph) -> int:
     """How many operators the step's Python has issued, before any were cut or fused."""
     fused = (name for fusion in (graph.tiling.fusions if graph.tiling else ()) for name in fusion.operators)
@@ -142,7 +151,9 @@ def issued_count(graph: Graph) -> int:
 
 def _allocates_alike(one: Costs, other: Costs) -> bool:
     pairs = zip(one.operators, other.operators, strict=True)
-    return all((a.workspace_bytes, a.requests) == (b.workspace_bytes, b.requests) for a, b in pairs)
+    return all(
+        (a.workspace_bytes, a.requests, a.measured) == (b.workspace_bytes, b.requests, b.measured) for a, b in pairs
+    )
 
 
 def with_own_requests(common: Costs, own: Costs) -> Costs:

@@ -11,13 +11,15 @@ from lowtide.core.costs import ROOFLINES, Cost, Costs, estimate
 from lowtide.core.graph import Cut, Graph, Narrowing, Operator, Tiling
 from lowtide.core.simulate import eager_peak_bytes
 from lowtide.rewrite.overwrites import allow_overwrites
-from lowtide.rewrite.tiles import buffers, losses
+from lowtide.rewrite.tiles import buffers, columns, losses
 from lowtide.rewrite.tiles.emit import cut_up
 from lowtide.rewrite.tiles.exactness import Tester, keeps_bits
 from lowtide.rewrite.tiles.members import members_of
 from lowtide.rewrite.tiles.search import Finder
 from lowtide.rewrite.tiles.updates import find_row_updates, split_updates
 
+_TILES_FOR_COLUMNS = 24
+"""Tiles this much smaller than the gradient of the logits gain nothing while that is whole."""
 Links = tuple[tuple[bool, ...], ...]
 """For each operator of a cut, which of its tensors are in tiles."""
 
@@ -30,7 +32,15 @@ def find_tiling(graph: Graph, tile_bytes: int, tester: Tester | None, least_byte
     narrowings = tuple(buffers.find_narrowings(graph, 2 * tile_bytes, tester))
     taken = {name for each in narrowings for name in each.operators}
     split = losses.split_losses(graph, lambda loss: graph.sizes_bytes[loss.reads[0]] > tile_bytes)
-    cuts = tuple(Finder(split, tile_bytes, tester, taken).cuts(max(least_bytes, 2 * tile_bytes)))
+
+    def is_large(product: Operator) -> bool:
+        return max(split.sizes_bytes[value] for value in product.reads) >= _TILES_FOR_COLUMNS * tile_bytes
+
+    for each in (columns.redo_by_columns(split, is_large) if tester else split, split):
+        cuts = tuple(Finder(each, tile_bytes, tester, taken).cuts(max(least_bytes, 2 * tile_bytes)))
+        again = {str(operator.name) for operator in each.operators if str(operator.name).endswith(columns.AGAIN)}
+        if again <= {name for cut in cuts for name in cut.operators}:
+            break
     if not cuts and not narrowings:
         return None
     exact = tester is not None
@@ -88,4 +98,5 @@ def tile_costs(graph: Graph) -> Costs:
 
 def _prepared(graph: Graph, tiling: Tiling) -> Graph:
     names = {name for cut in tiling.cuts for name in cut.operators}
-    return losses.split_losses(graph, lambda loss: f"{loss.name}{losses.ROWS}" in names)
+    split = losses.split_losses(graph, lambda loss: f"{loss.name}{losses.ROWS}" in names)
+    return columns.redo_by_columns(split, lambda product: f"{product.name}{columns.AGAIN}" in names)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lowtide.core.graph import Cut, Graph, Operator
 from lowtide.ir.calls import Layout, View, views
 from lowtide.rewrite.tiles.axes import ROWS, Axis, can_cut, length_of, period_bytes
+from lowtide.rewrite.tiles.columns import AGAIN
 from lowtide.rewrite.tiles.exactness import Tester, keeps_bits
 from lowtide.rewrite.tiles.members import Member, cuttable, linked, member_of, needed_whole
 
@@ -51,7 +52,9 @@ class Finder:
                 break
             if seed.value in seen or graph.operators[graph.producers[seed.value]].name in self._taken:
                 continue
-            hopeful = [(self._settled(seed, way, _passes, 1), way) for way in _ways(seed.layout)]
+            by_columns = str(graph.operators[graph.producers[seed.value]].name).endswith(AGAIN)
+            ways = [_by_columns(seed.layout)] if by_columns else _ways(seed.layout)
+            hopeful = [(self._settled(seed, way, _passes, 1), way) for way in ways]
             ranked = sorted(((found, way) for found, way in hopeful if found), key=lambda pair: -pair[0].saved_bytes)
             best = self._tried(seed, *ranked[0]) if ranked else None
             seen.update(value for found, _ in ranked[:1] for each in found.members for value in each.operator.makes)
@@ -145,6 +148,10 @@ def _ways(layout: Layout) -> list[_Way]:
     axes = [axis for axis in dict.fromkeys([dims[:-1], dims[-2:-1]]) if axis and length_of(layout, axis) >= 2 * ROWS]
     ways = [_Way(period_bytes(layout, axis), length_of(layout, axis)) for axis in axes]
     return [*ways, _Way(layout.span_bytes, None)]
+
+
+def _by_columns(layout: Layout) -> _Way:
+    return _Way(layout.shape[-1] * layout.item_bytes, layout.shape[-1])
 
 
 def _outermost_first(layout: Layout) -> Axis:
