@@ -17,7 +17,7 @@ def test_a_present_module_is_returned():
 
 def test_a_missing_package_gets_a_command_for_this_interpreter_that_keeps_its_torch(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchaudio", None)
-    monkeypatch.setattr(extras, "find_spec", lambda _: True)
+    monkeypatch.setattr(extras, "PathFinder", SimpleNamespace(find_spec=lambda _: True))
     with pytest.raises(InputError, match="torchaudio, which is not installed") as refusal:
         extras.require("torchaudio")
     pinned = f"torch=={torch.__version__.partition('+')[0]}"
