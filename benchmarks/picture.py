@@ -33,22 +33,24 @@ def box(x: float, y: float, width: float, height: float, paint: str) -> str:
     return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="{height:.0f}" rx="2" {paint}/>'
 
 
-def recomputing(data: dict[str, Any], case: Case) -> dict[str, Any] | None:
-    return next((each for each in case["pictures"] if each["title"] == data["levers"]["remat"]), None)
+def recomputing(case: Case) -> dict[str, Any] | None:
+    """The figures and the picture of the plan that stands for recomputation."""
+    plan = next((each for each in case["plans"] if each["way"] == "remat" and each.get("headline")), None)
+    return plan and plan | case["details"]["pictures"][plan["picture"]]
 
 
 def over_the_step(data: dict[str, Any], case: Case) -> Iterator[str]:
-    eager, planned = case["pictures"][0], recomputing(data, case)
+    eager, planned = case["details"]["pictures"][0] | {"size_bytes": case["eager_bytes"]}, recomputing(case)
     yield text(20, 30, f"Memory over one training step of {case['row']['model']}", "strong")
     for left, name, picture in ((20, "eager", eager), (240, "lowtide", planned)):
         step = 200 * picture["time_s"] / planned["time_s"] / data["columns"]
-        unit = (BOTTOM - TOP) * picture["peak_bytes"] / eager["peak_bytes"] / data["scale"]
+        unit = (BOTTOM - TOP) * picture["live_bytes"] / eager["live_bytes"] / data["scale"]
         layers = [layer * (data["columns"] // len(layer)) for layer in picture["layers"]]
         for kind in (kind for kind in reversed(range(len(layers))) if any(layers[kind])):
             tops = (sum(column) for column in zip(*layers[: kind + 1], strict=True))
             path = "".join(f"V{BOTTOM - top * unit:.1f}h{step:.3f}" for top in tops)
             yield f'<path d="M{left} {BOTTOM}{path}V{BOTTOM}z" fill="{COLOURS[kind]}"/>'
-        size = format_bytes(picture.get("promise_bytes", picture["peak_bytes"]))
+        size = format_bytes(picture["size_bytes"])
         cost = f", +{picture['overhead']:.0%} time" if picture is planned else ""
         yield text(left, BOTTOM - data["scale"] * unit - 10, f"{name}: {size}{cost}", "strong")
     left = 20.0
@@ -58,13 +60,13 @@ def over_the_step(data: dict[str, Any], case: Case) -> Iterator[str]:
             left += 28 + 6.8 * len(name)
 
 
-def by_model(data: dict[str, Any], cases: list[Case]) -> Iterator[str]:
+def by_model(cases: list[Case]) -> Iterator[str]:
     yield text(480, 30, "Peak memory, as a share of eager's", "strong")
     yield text(780, 56, "memory", "end") + text(WIDTH - 20, 56, "time", "end")
     pitch = min(32, (BOTTOM + 28 - 64) / len(cases))
     for rank, case in enumerate(cases):
-        planned, top = recomputing(data, case), 64 + rank * pitch
-        share = planned["promise_bytes"] / case["pictures"][0]["peak_bytes"]
+        planned, top = recomputing(case), 64 + rank * pitch
+        share = planned["size_bytes"] / case["eager_bytes"]
         yield text(480, top + 14, case["row"]["model"])
         yield box(575, top + 2, 160, 15, 'class="eager"') + box(575, top + 2, 160 * share, 15, f'fill="{COLOURS[3]}"')
         yield text(780, top + 14, f"{share:.0%}", "strong end")
@@ -76,7 +78,7 @@ def picture(data: dict[str, Any], models: list[str], batch_size: int) -> str:
     found = {
         case["row"]["model"]: case
         for case in data["cases"]
-        if (case["row"]["mode"], case["row"]["batch_size"]) == ("train", batch_size) and recomputing(data, case)
+        if (case["row"]["mode"], case["row"]["batch_size"]) == ("train", batch_size) and recomputing(case)
     }
     cases = [found[name] for name in models if name in found] or list(found.values())[:10]
     if not cases:
@@ -89,7 +91,7 @@ def picture(data: dict[str, Any], models: list[str], batch_size: int) -> str:
         f"<title>{escape(caption)}</title><style>{STYLE}</style>",
         f'<rect x="0.5" y="0.5" width="{WIDTH - 1}" height="{HEIGHT - 1}" rx="8" class="card"/>',
         *over_the_step(data, cases[0]),
-        *by_model(data, cases),
+        *by_model(cases),
         text(20, HEIGHT - 11, caption),
     ]
     return "\n".join([*parts, "</svg>", ""])

@@ -24,14 +24,10 @@ def test_the_page_and_the_trace_show_the_plan_that_is_printed(folder, capsys, mo
     assert main(["plan", "chain.json", *flags.split()]) == 0
     printed = json.loads(capsys.readouterr().out)
     (case,) = data_of((folder / "out/page.html").read_text("utf-8"))["cases"]
-    assert [each["title"] for each in case["pictures"][1:]] == [
-        "Your plan",
-        "Reordering",
-        "Recomputing",
-        "Spilling",
-        "Both",
-    ]
-    assert case["pictures"][1]["promise_bytes"] == printed["arena_peak_bytes"] < case["pictures"][2]["promise_bytes"]
+    asked, ordered, *others = case["plans"]
+    assert (asked["way"], ordered["way"]) == ("asked", "order")
+    assert {each["way"] for each in others} == {"remat", "spill", "joint"}
+    assert asked["size_bytes"] == printed["arena_peak_bytes"] < ordered["size_bytes"]
     events = json.loads((folder / "trace.json").read_text())["traceEvents"]
     assert sum(event.get("cat") == "recomputed" for event in events) == printed["recomputed_operators"] > 0
     assert (folder / "graph.gv").read_text().startswith("digraph")

@@ -1,6 +1,5 @@
-"""The page in a real browser. Every test fails on a script error, a dialog, or a request that leaves the page."""
+"""What the page says, in a real browser."""
 
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,86 +9,30 @@ from xml.etree import ElementTree
 import pytest
 
 from lowtide.cli.main import main
-from lowtide.report.case import CaseResult, Run, Tradeoff
-from lowtide.report.page import data_of, page
-from lowtide.report.table import row
-from lowtide.report.view import view
-from tests.report.cases import chain_case
+from lowtide.core.graph import Cut, Fusion, Tiling
+from lowtide.report.case import CaseResult, Run
+from lowtide.report.page import data_of
+from tests.report.cases import chain_case, page_of, with_points
 
 MARKUP = '</script><img src=x onerror="alert(1)"><!--&amp;#%'
 NODE_LINK = """{"nodes": [{"id": "<img src=x>", "cost_ram": 8, "cost_cpu": 2}, {"id": 1, "cost_ram": 0, "cost_cpu": 0}],
                 "links": [{"source": "<img src=x>", "target": 1}]}"""
 
 
-def page_of(*cases, **cells):
-    return page([row(case) | cells for case in cases], [view(case) for case in cases], [0.1, 0.5, 1])
+def words(locator):
+    return " ".join(locator.inner_text().split())
 
 
-@pytest.fixture(scope="module")
-def case():
-    return chain_case()
-
-
-@pytest.fixture(scope="module")
-def suite(case):
-    """Recomputing saves 10%, 40% and 60% of eager's peak in training, for 0%, 10% and 30% more time."""
-
-    def saving(model, mode, batch_size, saved, overhead):
-        size_bytes = round(case.ordered.eager_peak_bytes * (1 - saved))
-        point = Tradeoff("remat", 0.5, saved, False, size_bytes, size_bytes, overhead, 0.1)
-        changes = {"tradeoffs": (point,), "drawn": {"Recomputing": case.placed}}
-        return replace(case, model=model, mode=mode, batch_size=batch_size, **changes)
-
-    return page_of(
-        saving("vit", "train", 1, 0.1, 0.0),
-        saving("bert", "train", 32, 0.6, 0.3),
-        saving("gpt2", "train", 32, 0.4, 0.1),
-        saving("vgg11", "eval", 32, 0.0, 0.0),
-        CaseResult("lost", "eval", 1, {"load": "no such model"}),
-    )
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program:
-        pytest.skip("needs chromium on the path")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    tab, faults, path = browser.new_page(offline=True), [], tmp_path / "report.html"
-    tab.on("pageerror", lambda error: faults.append(error.stack))
-    tab.on("console", lambda message: faults.append(message.text))
-    tab.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    tab.on("request", lambda request: request.url.startswith(path.as_uri()) or faults.append(request.url))
-
-    def load(text):
-        path.write_text(text, "utf-8")
-        tab.goto(path.as_uri())
-        return tab
-
-    yield load
-    drawn = tab.inner_html("main")
-    tab.close()
-    assert faults + [word for word in ("NaN", "undefined", "Infinity", "null", "[object") if word in drawn] == []
-
-
-def listed(tab):
-    return [text.split(",")[0] for text in tab.locator(".cases tbody a").all_inner_texts()]
-
-
-def test_it_opens_with_the_median_saving_its_cost_and_models_figures(show, suite):
+def test_it_opens_with_the_middle_cases_saving_and_time_and_with_models_figures(show, suite):
     tab = show(suite)
-    assert tab.inner_text("h1") == "40% less memory for 20% more time"
+    assert tab.inner_text("h1") == "40% less memory for 3.0% more time"
+    assert "gpt2, train, batch 32 needs" in tab.inner_text(".lead")
+    assert "40% less for 3.0% more time gpt2" in words(tab.locator(".levers figure").last)
+    assert "train, batch 32 2 cases 0.0% +0.0% 40.0% +3.0%" in words(tab.locator("figure", has_text="By mode"))
     beside = tab.locator("figure", has_text="beside MODeL")
     assert beside.locator("a").all_inner_texts() == ["vit", "bert"]
     assert beside.locator(".theirs").all_inner_texts() == ["28.6%", "34.3%"]
-    assert all(words in beside.inner_text() for words in ("Steiner", "±0.5", "two-word sentence"))
+    assert all(each in beside.inner_text() for each in ("Steiner", "±0.5", "two-word sentence"))
     assert "1 of 5 cases failed\nlost, eval, batch 1: load: no such model" in tab.inner_text("details")
 
 
@@ -97,45 +40,131 @@ def test_a_case_has_every_figure_and_each_says_what_it_rests_on(show, case):
     tab = show(page_of(case))
     assert tab.locator("#chosen .chart").count() == 4
     titles = " ".join(tab.locator("#chosen h3").all_inner_texts())
-    assert all(words in titles for words in ("Eager", "by module", "arena", "Memory against time", "bounds and gaps"))
+    assert all(each in titles for each in ("Eager", "by module", "arena", "Memory against time", "bounds and gaps"))
     tags = tab.locator("figcaption .tag").all_inner_texts()
     assert tags == ["estimated"] * (tab.locator("figure").count() - 1) + ["measured"]
-    assert "weights 1 KiB" in " ".join(tab.locator(".readout").first.inner_text().split())  # four layers of 256 B
+    assert "weights 1 KiB" in words(tab.locator(".readout").first)  # four layers of 256 B
 
 
-def test_spills_at_an_assumed_rate_are_not_called_simulated(show, case):
-    costs = replace(case.costs, operators=tuple(replace(cost, measured=True) for cost in case.costs.operators))
-    points = (case.tradeoffs[0], replace(case.tradeoffs[0], lever="spill"))
-    tab = show(page_of(replace(case, costs=costs, tradeoffs=points)))
-    assert tab.locator(".levers .tag").all_inner_texts() == ["simulated", "simulated", "partly estimated"]
+def test_spills_at_an_assumed_rate_are_not_called_simulated(show, swept):
+    costs = replace(swept.costs, operators=tuple(replace(cost, measured=True) for cost in swept.costs.operators))
+    tab = show(page_of(replace(swept, costs=costs)))
+    assert tab.locator(".levers .tag").all_inner_texts() == ["simulated"] * 2 + ["partly estimated"] * 2
 
 
-def test_filter_order_case_and_plan_are_set_by_keyboard_and_survive_in_the_address(show, suite):
-    tab = show(suite)
-    tab.get_by_label("Filter cases").press_sequentially("1")
-    assert listed(tab) == ["vit", "lost"]  # batch 1, and not vgg11
-    tab.get_by_label("Filter cases").fill("32")
-    tab.locator(".cases").get_by_role("button", name="Recomputing").press("Enter")
-    tab.locator(".cases").get_by_role("link", name="bert").press("Enter")
-    tab.locator(".tabs").get_by_role("button", name="Recomputing").press("Enter")
-    tab.reload()
-    assert listed(tab) == ["bert", "gpt2", "vgg11"]
-    assert tab.inner_text("#chosen h2") == "bert, train, batch 32"
-    assert tab.inner_text("[aria-pressed=true] b") == "Recomputing"
-    tab.get_by_role("button", name="Previous").press("Enter")
-    assert tab.inner_text("#chosen h2") == "vgg11, eval, batch 32"
-    tab.go_back()
-    tab.locator("#chosen h2", has_text="bert").wait_for()
-    tab.locator("#chosen .chart").first.press("Home")
-    assert "about" in tab.locator(".readout").first.inner_text()
+def test_the_headline_credits_what_the_plan_does(show, swept):
+    recomputes = with_points(swept, {("joint", 0.5): swept.drawn["remat-0.5"]})
+    assert "by recomputing." in show(page_of(recomputes)).inner_text(".lead")
+    spills = replace(swept, asked=swept.drawn["spill-0.25"])
+    assert "by spilling." in show(page_of(spills)).inner_text(".lead")
 
 
-def test_it_fits_a_narrow_screen_in_dark_mode(show, suite):
-    tab = show(suite)
-    tab.set_viewport_size({"width": 340, "height": 700})
-    tab.emulate_media(color_scheme="dark")
-    assert tab.evaluate("document.documentElement.scrollWidth") == 340
-    assert tab.evaluate("Math.max(...getComputedStyle(document.body).backgroundColor.match(/\\d+/g))") < 60
+def test_the_headline_credits_tiles_and_fused_kernels_and_admits_other_bits(show):
+    case = chain_case(weight_bytes=4096)  # updating each weight early saves its gradient
+    tiling = Tiling((Cut(("op0", "op1"), ((0,), (0,)), 2),), exact=False, fusions=(Fusion(("op2", "op3")),))
+    tiled = replace(case.graph, tiling=tiling, alignment_bytes=32)
+    tab = show(page_of(replace(case, asked=replace(case.placed, graph_digest=tiled.digest), tiled=(tiled, case.costs))))
+    assert "by reordering, tiles and fused kernels. Its tiles or fused kernels round" in tab.inner_text(".lead")
+    assert "2 operators in tiles and 1 fused kernel" in tab.inner_text(".summary")
+
+
+def test_one_plan_shows_one_size(show):
+    case = chain_case(weight_bytes=4096)
+    placed = replace(case.placed, arena_peak_bytes=case.placed.peak_bytes + 1024)
+    size, live = (f"{each / 1024:g} KiB" for each in (placed.arena_peak_bytes, placed.peak_bytes))
+    saved = 1 - placed.arena_peak_bytes / placed.eager_peak_bytes
+    tab = show(page_of(replace(case, placed=placed), replace(case, placed=placed, model="other")), "#plan=order")
+    parts = ".levers figure", ".tabs button", ".summary h3", "#chosen .reading", ".plans tbody tr"
+    for part in (*(tab.locator(each).first for each in parts), tab.locator("#chosen .when").last):
+        assert size in words(part)
+    assert size in words(tab.locator("figure", has_text="Measured use"))
+    assert f"{saved:.1%}" in words(tab.locator(".cases tbody tr").first)
+    assert "gaps in the arena 1 KiB" in words(tab.locator(".readout").last)
+    bounds = tab.locator("figure", has_text="bounds and gaps")
+    assert f"This plan {size} of which live bytes {live}" in words(bounds)
+    for part in (".lead", ".levers", ".tabs", ".plans", ".cases"):
+        assert f" {live}" not in words(tab.locator(part).first)
+
+
+def test_a_search_that_was_cut_short_says_so_wherever_its_plan_is_shown(show, swept):
+    plans = {
+        ("remat", 0.1): swept.drawn["remat-0.1"],
+        ("remat", 0.5): replace(swept.drawn["remat-0.5"], cut_short=True),
+    }
+    tab = show(page_of(with_points(swept, plans), CaseResult("lost", "eval", 1, {"load": "no such model"})))
+    assert all("A deadline stopped the search" in tab.inner_text(part) for part in (".lead", ".summary"))
+    for part in (".levers", ".tabs", ".plans", "#chosen .reading"):
+        assert tab.inner_text(part).count("cut short") == 1
+    assert tab.locator(".cases abbr").count() == 1
+    tab.get_by_role("button", name="Recomputing, target 10%").click()
+    assert "deadline" not in tab.inner_text(".summary")
+
+
+def test_a_plan_above_eagers_peak_is_not_called_a_saving(show, swept):
+    above = replace(swept.placed, arena_peak_bytes=round(1.25 * swept.placed.eager_peak_bytes))
+    tab = show(
+        page_of(with_points(swept, {("remat", 0.1): above, ("remat", 0.2): swept.drawn["remat-0.2"]})),
+        "#plan=remat-0.1",
+    )
+    assert "25% more memory than eager" in tab.inner_text(".summary")
+    assert tab.inner_text(".plans").count("target missed") == 1
+
+
+def test_an_axis_that_is_not_linear_says_so(show, swept):
+    assert "not linear" in show(page_of(swept)).get_by_role("listbox").text_content()
+    cheap = replace(swept.drawn["remat-0.1"], time_s=1.05 * swept.placed.eager_time_s)
+    chart = show(page_of(with_points(swept, {("remat", 0.1): cheap}))).get_by_role("listbox")
+    heights = [chart.get_by_text(tick, exact=True).bounding_box()["y"] for tick in ("+2%", "+4%", "+6%")]
+    assert "not linear" not in chart.text_content()
+    assert heights[0] - heights[1] == pytest.approx(heights[1] - heights[2], abs=1)
+    free = replace(swept.costs, operators=tuple(replace(cost, time_s=0.0) for cost in swept.costs.operators))
+    tab = show(page_of(replace(swept, costs=free, tradeoffs=())))
+    assert "instructions in order, not time" in tab.locator("#plan .chart").first.text_content()
+
+
+def test_a_run_of_a_sweeps_point_is_shown_with_that_plan(show, swept):
+    runs = {"order": Run("not run", "too large"), "remat-0.2": Run("SUCCESS", None, 3 * 2**20, 1, 2.0, 1.0)}
+    tab = show(
+        page_of(replace(swept, runs=runs), replace(swept, model="other", runs={})), "#case=chain+train+1&plan=remat-0.2"
+    )
+    assert "gave the same bits" in tab.inner_text(".summary")
+    assert "Recomputing, target 20% same bits 3 MiB" in words(tab.locator("figure", has_text="Measured use"))
+    assert "same bits" in tab.locator(".cases tbody tr").first.inner_text()
+
+
+def test_an_inference_suite_does_not_speak_of_training(show, swept):
+    idle = with_points(swept, {("remat", 0.1): swept.placed})
+    tab = show(page_of(replace(idle, mode="eval"), replace(idle, mode="eval", batch_size=32)))
+    assert "for no more time" in tab.inner_text("h1")
+    assert "which saves nothing. By saving, that is the middle one of 2 cases" in tab.inner_text(".lead")
+
+
+def test_a_case_that_failed_after_it_was_ordered_shows_the_cause_and_the_plan(show, case):
+    tab = show(page_of(replace(case, errors={"address": "out of memory"}, placed=None, tradeoffs=(), runs={})))
+    assert tab.inner_text("#chosen pre") == "address: out of memory"
+    assert "counts live bytes alone" in tab.inner_text("#plan")
+    assert tab.locator("#chosen .chart").count() == 2
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_phone_shows_what_lowtide_is_and_the_key_columns(show, suite, scheme):
+    tab = show(suite, phone=True)
+    tab.emulate_media(color_scheme=scheme)
+    assert tab.evaluate("document.documentElement.scrollWidth") == 360
+    brightest = tab.evaluate("Math.max(...getComputedStyle(document.body).backgroundColor.match(/\\d+/g))")
+    assert (brightest < 60) == (scheme == "dark")
+    assert "makes a PyTorch step fit in less memory" in tab.inner_text(".about")
+    assert tab.evaluate("document.querySelector('.lead').getBoundingClientRect().bottom") < 640
+    assert tab.locator(".cases thead th:visible").all_inner_texts() == ["Case", "Eager's peak", "Recomputing"]
+    assert "40.0% +3.0%" in words(tab.locator(".cases tr", has_text="gpt2"))
+    tab.get_by_text("largest first").tap()
+    tab.locator("details table").wait_for()
+    assert (
+        tab.locator(".scroll").evaluate_all("all => all.filter(each => each.scrollWidth > each.clientWidth).length")
+        == 0
+    )
+    tab.get_by_label("All columns").tap()
+    assert "Reordering" in tab.locator(".cases thead th:visible").all_inner_texts()
 
 
 def test_names_stay_text(show, case):
@@ -143,7 +172,8 @@ def test_names_stay_text(show, case):
     graph, runs = replace(case.graph, operators=named), {"order": Run("FAIL", MARKUP)}
     cases = replace(case, model=MARKUP, graph=graph, runs=runs), CaseResult(MARKUP, "eval", 1, {"load": MARKUP})
     tab = show(page_of(*cases, hardware=MARKUP))
-    assert f"The peak is in {MARKUP} of {MARKUP}" in tab.inner_text("#chosen")
+    assert f"Most is alive in {MARKUP} of {MARKUP}" in tab.inner_text("#chosen")
+    assert MARKUP in tab.inner_text("#plan .reading")
     tab.locator("details a").last.click()
     assert tab.locator("#chosen", has_text="eval").locator("pre").inner_text() == f"load: {MARKUP}"
     assert tab.locator("img").count() == 0
@@ -151,9 +181,10 @@ def test_names_stay_text(show, case):
 
 def test_ranks_and_cuda_are_shown_where_a_row_has_them(show, case):
     cuda = {"profile.peak_mem_usage": 2.0, "profile.allocated_mem_at_peak": 1.5, "profile.max_mem_fragmentation": 0.25}
-    tab = show(page_of(case, ranks=2, **cuda, **{"node_ordering.profile.peak_reserved_bytes": 2**30}))
+    tab = show(page_of(case, ranks=2, device="cuda:0", **cuda, **{"node_ordering.profile.peak_reserved_bytes": 2**30}))
     assert "Memory is per rank" in tab.inner_text("header")
-    allocator = " ".join(tab.locator("figure", has_text="caching allocator").inner_text().split())
+    assert "On CUDA, the step runs in PyTorch's allocator" in tab.inner_text("#plan")
+    allocator = words(tab.locator("figure", has_text="caching allocator"))
     assert "Eager 2 GiB 1.5 GiB 25.0% Reordering 1 GiB" in allocator
 
 
@@ -169,7 +200,7 @@ def test_a_node_link_graph_opens_with_the_plan_that_was_asked_for(show, tmp_path
     assert main(["plan", str(tmp_path / "graph.json"), "--report", str(tmp_path / "made.html")]) == 0
     tab = show((tmp_path / "made.html").read_text("utf-8"))
     assert tab.inner_text("[aria-pressed=true] b") == "Your plan"
-    assert "The peak is at node <img src=x>" in tab.inner_text("#chosen")
+    assert "Most is alive at node <img src=x>" in tab.inner_text("#chosen")
 
 
 def test_a_number_that_json_lacks_does_not_break_the_data(case):

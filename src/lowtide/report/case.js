@@ -1,8 +1,4 @@
-// One case in full. Only the chosen case is ever drawn, so a large suite stays quick.
-
-const PROBLEMS = { order: "Order", address: "Addresses", ...DATA.levers };
-const basisOfPicture = (item, picture) => basisOf([item], picture.spills > 0);
-const targetOf = (point) => `${DATA.levers[point.lever]}, ${point.clipped ? `${percent(point.reached, 0)} (lowest found)` : `${percent(point.saving, 0)} less`}`;
+// One case: its curves, the choice of a plan, and its real runs. Only the chosen case is ever unpacked and drawn.
 
 function aboutCase(item) {
   const { row } = item;
@@ -15,108 +11,82 @@ function aboutCase(item) {
   ]).join(" "));
 }
 
-function memoryCards(item, picture) {
-  const [eager, time] = [item.pictures[0], timeOf(item)];
-  const x = linearAxis(Math.max(eager.time_s, picture.time_s), time);
-  const y = byteAxis(1.1 * Math.max(eager.peak_bytes, picture.peak_bytes));
-  const work = kept([
-    picture.tiled > 0 && `${counted(picture.tiled, "operator")} in tiles`,
-    picture.recomputed > 0 && counted(picture.recomputed, "recomputation"),
-    picture.spills > 0 && `${counted(picture.spills, "spill")} of ${bytes(picture.spilled_bytes)} in all`,
-  ]);
-  const strip = ({ activities }) => !item.abstract && legend(html("span", {}, "Under the axis:"), Object.entries(ACTIVITIES)
-    .map(([letter, name]) => activities.some(([each]) => each === letter) && swatch(`var(--${name})`, name)));
-  const drawn = (each, cost) => card(`${each.title}: ${bytes(each.peak_bytes)}`, basisOfPicture(item, each),
-    note(`A step takes ${time(each.time_s)}${cost}.`), memoryChart(each, x, y, time, eager.peak_bytes), strip(each));
-  return [drawn(eager, ""), drawn(picture, work.length ? `, with ${work.join(" and ")}` : ": the same work, reordered")];
+const remarksOn = (item, plan) => [
+  plan.missed && html("span", { class: "tag", title: "This is the lowest peak that the search found." }, "target missed"),
+  cutShort(plan),
+  item.runs[plan.key]?.status === "SUCCESS" && html("span", { class: "tag measured" }, "was run"),
+  item.runs[plan.key]?.status === "FAIL" && html("span", { class: "tag bad" }, "run failed"),
+];
+
+// Each of the three ways to pick a plan has a `node`, and a `mark` that shows which plan is picked.
+function curvesPicker(item, pick) {
+  const points = new Map(item.plans.map((plan) => [plan, {
+    plan, way: plan.way, value: plan.size_bytes, overhead: plan.overhead, caption: plan.asked && "your plan",
+    label: `${nameOf(plan)}: ${sizeAndTime(plan)}`,
+    about: [html("b", {}, nameOf(plan)), `: ${sizeAndTime(plan)}`, remarksOn(item, plan)],
+  }]));
+  const pointsOf = (way) => plansOf(item, way).map((plan) => points.get(plan));
+  const levers = LEVERS.filter((lever) => pointsOf(lever).length);
+  if (!levers.length) return null;
+  const curves = Object.fromEntries(levers.map((lever) => [lever, [...pointsOf("order"), ...pointsOf(lever)]]));
+  if (pointsOf("asked").length) curves.asked = pointsOf("asked");
+  const x = { ...byteAxis(1.05 * Math.max(item.eager_bytes, ...item.plans.map((plan) => plan.size_bytes))), caption: "peak memory" };
+  const asked = askedOf(item);
+  const crowded = asked && Math.abs(x.at(item.eager_bytes - asked.size_bytes)) < 0.2 && asked.overhead < 0.005;
+  const eager = { value: item.eager_bytes, overhead: 0, caption: !crowded && "eager" };
+  const { nodes, mark } = curvesChart("Added time against peak memory", x, curves, [eager], (point) => pick(point.plan));
+  const withSpills = item.plans.some(spills);
+  const node = card("Memory against time", basisOf([item], withSpills),
+    note("Each point is a plan. Click or tap one, or use the arrow keys. Where points overlap, click again for the next."),
+    nodes, withSpills && note(transfersOf(item)));
+  return { node, mark: (plan) => mark(points.get(plan)) };
 }
 
-function ownersCards(item, picture) {
-  const pictures = [item.pictures[0], picture];
-  const most = Math.max(1, ...pictures.flatMap(({ owners }) => owners.map(([, sizes]) => sum(sizes))));
-  const line = ([name, sizes]) => [
-    html("span", { title: name }, name.split(/(?<=\.)/).map((part) => [part, html("wbr", {})])),
-    bar(...sizes.map((size, kind) => [size / most, kindColour(kind), `${DATA.kinds[kind]}: ${bytes(size)}`])),
-    bytes(sum(sizes)),
-  ];
-  return pictures.map((each) => card(`${each.title}: alive at the peak, by ${item.abstract ? "node" : "module"}`,
-    basisOfPicture(item, each), note(`The peak is ${each.peak_in}.`), bars(each.owners.map(line)),
-    legend(DATA.kinds.map((name, kind) => each.at_peak[kind] > 0 && swatch(kindColour(kind), name)))));
+function tablePicker(item, pick) {
+  if (item.plans.length < 2) return null;
+  const line = (plan) => [[html("button", {}, nameOf(plan)), remarksOn(item, plan)],
+    bytes(plan.size_bytes), percent(savedBy(item, plan)), added(plan.overhead)];
+  const listed = table(["Plan", "Peak", "Saved", "Time"], item.plans.map(line));
+  const rows = [...listed.querySelectorAll("tbody tr")];
+  rows.forEach((row, at) => row.addEventListener("click", () => pick(item.plans[at])));
+  const node = card("Every plan", basisOf([item], item.plans.some(spills)),
+    note("A target is the share to take off the reordered peak. What is saved is a share of eager's peak."), listed);
+  node.classList.add("plans");
+  function mark(plan) {
+    rows.forEach((row, at) => row.setAttribute("aria-current", item.plans[at] === plan));
+    const [row, box] = [rows[item.plans.indexOf(plan)], listed].map((each) => each.getBoundingClientRect());
+    if (row.top < box.top + 28 || row.bottom > box.bottom) listed.scrollTop += row.top - box.top - box.height / 2;
+  }
+  return { node, mark };
 }
 
-function arenaCard(item, picture) {
-  const { arena } = picture;
-  if (!arena) return null;
-  const kinds = DATA.kinds.map((name, kind) => arena.rectangles.some((box) => box[4] === kind) && swatch(kindColour(kind), name));
-  return card(`${picture.title}: the arena, ${bytes(arena.size_bytes)}`, basisOfPicture(item, picture),
-    note(`The address and lifetime of ${counted(arena.blocks, "block")}`,
-      arena.rectangles.some((box) => box[5] == null) && "; the smaller ones are sampled",
-      `. With all that lives outside it, the plan promises ${bytes(picture.promise_bytes)}.`),
-    arenaChart(picture, timeOf(item)), legend(kinds));
-}
-
-function curvesCard(item) {
-  if (!item.tradeoffs.length) return null;
-  const start = [orderedOf(item).promise_bytes, 0, `Reordering: ${bytes(orderedOf(item).promise_bytes)}`];
-  const place = (point) =>
-    [point.arena_peak_bytes, point.overhead, `${targetOf(point)}: ${bytes(point.arena_peak_bytes)}, ${added(point.overhead)}`];
-  const levers = LEVERS.filter((lever) => pointsOf(item, lever).length);
-  const curves = Object.fromEntries(levers.map((lever) => [lever, [start, ...pointsOf(item, lever).map(place)]]));
-  const marks = [[eagerBytes(item), 0, "eager"]];
-  if (item.asked) marks.push([item.pictures[1].promise_bytes, item.pictures[1].overhead, "your plan"]);
-  const x = byteAxis(1.04 * Math.max(...[...Object.values(curves).flat(), ...marks].map(([size]) => size)));
-  if (marks[1] && x.at(marks[0][0] - marks[1][0]) < 0.15 && marks[1][1] < 0.005) marks.shift();
-  return card("Memory against time", basisOf([item], levers.some(spillsIn)),
-    note("Time added for each peak. Every point is a whole plan that the checker passed. ", levers.some(spillsIn) && transfersOf(item)),
-    overheadChart("Added time against peak memory", x, "promised peak", curves, marks));
-}
-
-function boundsCard(item, picture) {
-  const { row } = item;
-  const ordered = orderedOf(item);
-  const levels = kept([
-    { name: "Eager", size: eagerBytes(item), colour: "theirs" },
-    { name: "Reordered", size: ordered.peak_bytes, colour: "order" },
-    { name: "No order goes below", size: row["node_ordering.bound"] * GIB, colour: "bound" },
-    picture !== ordered && { name: `${picture.title}: live bytes`, size: picture.peak_bytes, colour: "order" },
-    picture.arena && { name: `${picture.title}: with gaps`, size: picture.promise_bytes, colour: "order" },
-    { name: "State and inputs", size: row.resident_mem_usage * GIB, colour: "bound" },
-  ]).filter(({ size }) => size > 0);
-  const most = Math.max(...levels.map(({ size }) => size));
-  const line = (solve) => {
-    const amount = solve.problem in DATA.levers ? timeOf(item) : bytes;
-    return [PROBLEMS[solve.problem], amount(solve.objective), amount(solve.bound), gapOf(solve), solve.method];
-  };
-  return card(`${picture.title}: bounds and gaps`, basisOfPicture(item, picture),
-    bars(levels.map(({ name, size, colour }) => [name, bar([size / most, `var(--${colour})`]), bytes(size)])),
-    picture.solves.length > 0 && [
-      table(["Solved", "Found", "Bound", "Gap", "By"], picture.solves.map(line)),
-      note("A gap is the share of the peak, or of the added time, that is not proven necessary. The bounds hold for: ",
-        `${picture.solves.map((solve) => solve.bound_for).join("; ")}.`),
-    ]);
-}
-
-function pointsCard(item) {
-  const line = (point) => [targetOf(point), bytes(point.arena_peak_bytes), percent(savedOf(item, point.arena_peak_bytes)),
-    added(point.overhead), html("span", { title: point.solve && `Among ${point.solve.bound_for}` }, gapOf(point.solve))];
-  return item.tradeoffs.length > 0 && card("Every point of the curves", basisOf([item], item.tradeoffs.some(({ lever }) => spillsIn(lever))),
-    note("Targets are shares of the reordered peak; savings are shares of eager's."),
-    table(["Target", "Promise", "Saved", "Time", "Gap"], item.tradeoffs.map(line)));
+// A tab for each way. It shows the picked plan if that is its own, and otherwise the plan that stands for the way.
+function tabsPicker(item, pick) {
+  const shown = item.plans.filter((plan) => plan.headline);
+  const tabs = shown.map((_, at) => html("button", { onclick: () => pick(shown[at]) }));
+  const mark = (picked) => tabs.forEach((tab, at) => {
+    const plan = (shown[at] = shown[at].way === picked.way ? picked : headlineOf(item, shown[at].way));
+    tab.setAttribute("aria-pressed", plan === picked);
+    refill(tab, html("b", {}, wayOf(plan)), cutShort(plan), html("small", {}, sizeAndTime(plan)));
+  });
+  return { node: html("div", { class: "tabs", role: "group", "aria-label": "Plan" }, tabs), mark };
 }
 
 function runsCard(item) {
   const runs = Object.entries(item.runs);
-  const nameOf = (name) => name.replace(/^(\w+)-([\d.e-]+)$/, (_, lever, saving) => `${DATA.levers[lever]}, ${percent(+saving, 0)} less`);
   const verdict = ({ status }) => ({ SUCCESS: "same bits", FAIL: html("b", { class: "bad" }, "FAIL") })[status] ?? "not run";
-  const line = ([name, run]) => [name === "order" ? WAYS.order : nameOf(name), verdict(run), bytes(run.measured_peak_bytes),
-    bytes(run.promised_peak_bytes), seconds(run.measured_time_s), seconds(run.predicted_time_s)];
+  const line = ([key, run]) => {
+    const plan = item.plans.find((each) => each.key === key);
+    return [plan ? nameOf(plan) : key, verdict(run), bytes(run.measured_peak_bytes), bytes(plan?.size_bytes),
+      seconds(run.measured_time_s), seconds(run.predicted_time_s)];
+  };
   const reasons = distinct(runs.map(([, run]) => run.reason)).join("; ");
   if (!runs.some(([, run]) => ["SUCCESS", "FAIL"].includes(run.status))) {
     return wide(note("No plan of this case was run beside eager", reasons ? `: ${reasons}` : "."));
   }
   return wide(card("Run beside eager", "measured", note(reasons),
-    note("A measured peak also holds Python's objects and the libraries' buffers: some MiB, which no plan counts."),
-    table(["Plan", "Result", "Measured peak", "Promised (simulated)", "Measured time", "Predicted (simulated)"], runs.map(line))));
+    note("What a process uses also holds Python's objects and the libraries' buffers: some MiB, which no plan counts."),
+    table(["Plan", "Result", "Measured use", "Plan's peak (simulated)", "Measured time", "Plan's time (simulated)"], runs.map(line))));
 }
 
 function allocatorCard({ row }) {
@@ -133,24 +103,33 @@ function allocatorCard({ row }) {
     row["node_ordering.profile"] === "FAIL" && html("p", { class: "bad" }, "The reordered step could not be profiled.")));
 }
 
-// Unless one was asked for, the page opens with the first plan that is clearly below the reordered one.
-function mainPicture(item) {
-  const [, first, ...others] = item.pictures;
-  return (!item.asked && others.find((each) => each.promise_bytes < 0.9 * first.promise_bytes)) || first;
+// The plan that a link names, by its key or by its lever. Failing that, the nearest plan of that lever, or the usual one.
+function planFor(item, wanted) {
+  const usual = askedOf(item) ?? headlineOf(item, LEADING_WAY) ?? headlineOf(item, "order");
+  const exact = wanted ? item.plans.find((plan) => plan.key === wanted) ?? headlineOf(item, wanted) : usual;
+  if (exact) return { plan: exact, exact: true };
+  const [, way, target] = wanted.match(/^(\w+)-(.+)$/) ?? [];
+  return { plan: leastBy(plansOf(item, way), (plan) => Math.abs(plan.target - target)) ?? usual, exact: false };
 }
 
-function caseBody(item, title, onchoose) {
+// Fills `body`, and so needs it to be on the page. `details` are the case's, unpacked.
+function drawCaseInto(body, item, details) {
   const failure = item.failure && html("pre", { class: "failure" }, item.failure);
-  if (!item.pictures.length) return [aboutCase(item), failure];
-  const plans = item.pictures.slice(1);
-  const cards = grid();
-  const tabs = plans.map((each) => html("button", { onclick: () => (show(each), onchoose(each.title)) },
-    html("b", {}, each.title), html("small", {}, `${bytes(each.promise_bytes)}, ${added(each.overhead)} time`)));
-  function show(picture) {
-    tabs.forEach((tab, at) => tab.setAttribute("aria-pressed", plans[at] === picture));
-    refill(cards, memoryCards(item, picture), ownersCards(item, picture), arenaCard(item, picture), curvesCard(item),
-      boundsCard(item, picture), pointsCard(item), runsCard(item), allocatorCard(item));
+  if (!item.plans.length) return refill(body, aboutCase(item), failure);
+  const { plan, exact } = planFor(item, state.get("plan"));
+  const missing = !exact && notice(`This case has no plan “${state.get("plan")}”. Shown instead: ${nameOf(plan)}.`);
+  const cards = html("div", { id: "plan" });
+  function pick(picked) {
+    body.querySelectorAll(".notice").forEach((each) => each.remove());
+    remember({ case: !SINGLE && idOf(item), plan: picked.key });
+    show(picked);
   }
-  show(plans.find((each) => each.title === title) ?? mainPicture(item));
-  return [aboutCase(item), failure, html("div", { class: "tabs", role: "group", "aria-label": "Plan" }, tabs), cards];
+  const [tabs, ...others] = kept([tabsPicker, curvesPicker, tablePicker].map((picker) => picker(item, pick)));
+  function show(picked) {
+    refill(cards, planCards(item, picked, details));
+    for (const picker of [tabs, ...others]) picker.mark(picked);
+  }
+  refill(body, aboutCase(item), failure, missing, tabs.node, grid(others.map(({ node }) => node)), cards,
+    grid(runsCard(item), allocatorCard(item)));
+  show(plan);
 }

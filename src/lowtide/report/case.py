@@ -26,6 +26,7 @@ class Tradeoff:
     overhead: float
     elapsed_s: float
     solve: Solve | None = None
+    cut_short: bool = False
 
     @property
     def name(self) -> str:
@@ -59,7 +60,7 @@ class CaseResult:
     placed: Plan | None = None
     tradeoffs: tuple[Tradeoff, ...] = ()
     drawn: Mapping[str, Plan] = field(default_factory=dict)
-    """Further plans for the page to draw, by title."""
+    """The plan of each tradeoff, by its name. The page needs them all, and the tables none."""
     runs: Mapping[str, Run] = field(default_factory=dict)
     """By the name of a tradeoff, or `order`."""
     asked: Plan | None = None

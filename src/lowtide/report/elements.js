@@ -38,9 +38,21 @@ const seconds = orDash((time) => {
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const distinct = (values) => [...new Set(values.filter(Boolean))];
-function median(values) {
-  const sorted = [...values].sort((a, b) => a - b);
-  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
+const listing = (words) => (words.length > 1 ? `${words.slice(0, -1).join(", ")} and ${words.at(-1)}` : words[0]);
+const leastBy = (items, cost) => items.reduce((best, item) => (cost(item) < cost(best) ? item : best), items[0]);
+const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
+
+// A key handler from {key: action}. Keys with a modifier stay the browser's.
+const onKeys = (actions) => (event) => {
+  if (!Object.hasOwn(actions, event.key) || event.altKey || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  actions[event.key]();
+};
+
+// The reverse of `pack` in encoding.py.
+function unpack(text) {
+  const deflated = new Blob([Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0))]);
+  return new Response(deflated.stream().pipeThrough(new DecompressionStream("deflate"))).json();
 }
 
 const BASES = {
@@ -60,12 +72,16 @@ const swatch = (colour, ...text) => html("span", {}, html("i", { style: `backgro
 const legend = (...swatches) => html("div", { class: "legend" }, swatches);
 const scroller = (label, content) =>
   html("div", { class: "scroll", tabindex: 0, role: "group", "aria-label": label }, content);
-const tableRow = ([head, ...values]) =>
-  html("tr", {}, html("th", { scope: "row" }, head), values.map((value) => html("td", {}, value)));
+const notice = (...text) => html("p", { class: "notice", role: "alert" }, text);
+const tableRow = ([first, ...values], heads = []) => html("tr", {}, html("th", { scope: "row" }, first),
+  values.map((value, at) => html("td", { "data-head": heads[at + 1] }, value)));
+
+// On a phone, a table of over four columns is stacked: each row becomes a block, and each cell shows its heading.
 const table = (heads, rows) =>
-  scroller(heads.join(", "), html("table", {},
+  scroller(heads.join(", "), html("table", { class: heads.length > 4 ? "stacked" : null },
     html("thead", {}, html("tr", {}, heads.map((head) => html("th", { scope: "col" }, head)))),
-    html("tbody", {}, rows.map(tableRow))));
+    html("tbody", {}, rows.map((row) => tableRow(row, heads)))));
+const moduleName = (name) => name.split(/(?<=\.)/).map((part) => [part, html("wbr", {})]);
 
 // Each part is (share of the full width, colour, tooltip).
 const bar = (...parts) => html("span", { class: "bar" }, parts.map(([share, colour, title]) =>

@@ -1,53 +1,70 @@
-// What the page says about a case, and about many: the arithmetic that its sections share.
+// What the page says about a plan, a case and many cases: the arithmetic and the words that its sections share.
+// A plan has one size, `size_bytes`, and every saving is worked out from it.
 
 const CASES = DATA.cases;
-const PLANNED = CASES.filter((item) => item.pictures.length);
-const LEVERS = Object.keys(DATA.levers).filter((lever) => CASES.some((item) => pointsOf(item, lever).length));
+const SINGLE = CASES.length === 1;
+const PLANNED = CASES.filter((item) => item.plans.length);
+const plansOf = (item, way) => item.plans.filter((plan) => plan.way === way);
+const LEVERS = Object.keys(DATA.levers).filter((lever) => CASES.some((item) => plansOf(item, lever).length));
 const WAYS = { order: "Reordering", ...Object.fromEntries(LEVERS.map((lever) => [lever, DATA.levers[lever]])) };
 
-function pointsOf(item, lever) {
-  return item.tradeoffs.filter((point) => point.lever === lever);
-}
 const ranksOf = ({ row }) => (row.ranks > 1 ? `${row.ranks} ranks` : null);
 const titleOf = (item) =>
   kept([item.row.model, item.row.mode, item.row.batch_size > 0 && `batch ${item.row.batch_size}`, ranksOf(item)]).join(", ");
 const idOf = (item) => kept([item.row.model, item.row.mode, item.row.batch_size || null, ranksOf(item)]).join(" ");
-const eagerBytes = (item) => item.pictures[0]?.peak_bytes;
-const orderedOf = (item) => item.pictures.find(({ title }) => title === WAYS.order) ?? item.pictures[1];
-const savedOf = (item, size) => (eagerBytes(item) ? 1 - size / eagerBytes(item) : 0);
+const headlineOf = (item, way) => plansOf(item, way).find((plan) => plan.headline);
+const askedOf = (item) => item.plans.find((plan) => plan.asked);
+const savedBy = (item, plan) => (item.eager_bytes ? 1 - plan.size_bytes / item.eager_bytes : 0);
 const timeOf = (item) => (item.abstract ? orDash((time) => digits(time)) : seconds);
 
-// What one way gives a case. Reordering counts live bytes, as MODeL does; the others count the arena's gaps too.
-function outcome(item, way) {
-  if (!item.pictures.length) return null;
-  const point = way === "order" ? { arena_peak_bytes: orderedOf(item).peak_bytes, overhead: 0 }
-    : pointsOf(item, way).find((each) => each.headline);
-  return point && { size: point.arena_peak_bytes, saved: savedOf(item, point.arena_peak_bytes), overhead: point.overhead };
+const wayOf = (plan) => (plan.asked ? "Your plan" : WAYS[plan.way]);
+const nameOf = (plan) => (plan.target == null ? wayOf(plan) : `${wayOf(plan)}, target ${digits(100 * plan.target)}%`);
+const sizeAndTime = (plan) => `${bytes(plan.size_bytes)}, ${added(plan.overhead)} time`;
+const rounded = (share) => percent(share, share < 0.0995 ? 1 : 0);
+const change = (saved) => `${rounded(Math.abs(saved))} ${saved < -0.0005 ? "more" : "less"}`;
+const price = (overhead) => `${overhead < 1e-9 ? "no" : overhead < 0.001 ? "under 0.1%" : rounded(overhead)} more time`;
+
+// What a plan does, which can be less than its lever allows. A new order is credited only where it saves memory.
+const CREDITS = { reordered: "reordering", tiled: "tiles", fused: "fused kernels", recomputed: "recomputing", spills: "spilling" };
+function creditOf(item, plan) {
+  const saves = (each) => savedBy(item, each) > 0.0005;
+  const used = Object.keys(CREDITS).filter((name) => plan.uses[name] && (name !== "reordered" || saves(headlineOf(item, "order"))));
+  if (!saves(plan)) return "which saves nothing";
+  return `by ${listing(used.map((name) => CREDITS[name])) ?? "freeing each tensor at its last use"}`;
+}
+const CUT_SHORT = "A deadline stopped the search, so more time may give a better plan.";
+const cutShort = (plan) => plan.cut_short && html("span", { class: "tag short", title: CUT_SHORT }, "cut short");
+const INEXACT = "Its tiles or fused kernels round differently, so its results are not eager's bit for bit.";
+
+// One real case stands for many, so that a saving is always shown with the time that it costs: the middle one by saving,
+// or the lesser of two.
+function typical(items, way) {
+  const found = items.filter((item) => headlineOf(item, way)).map((item) => {
+    const plan = headlineOf(item, way);
+    return { item, plan, saved: savedBy(item, plan) };
+  }).sort((a, b) => a.saved - b.saved || b.plan.overhead - a.plan.overhead);
+  return found.length ? { ...found[(found.length - 1) >> 1], all: found } : null;
 }
 
-// The median saving, and the median time added by the cases that save that much: those that save little add little.
-function typical(items, way) {
-  const found = kept(items.map((item) => outcome(item, way)));
-  const saved = found.map((each) => each.saved);
-  const middle = median(saved);
-  const overhead = median(found.filter((each) => each.saved >= middle).map((each) => each.overhead));
-  const dearest = Math.max(...found.map((each) => each.overhead));
-  return found.length ? { saved: middle, overhead, dearest, least: Math.min(...saved), most: Math.max(...saved) } : null;
-}
+const TRAINING = PLANNED.filter((item) => item.row.mode === "train");
+const LEADING = TRAINING.length ? TRAINING : PLANNED;
+const LEADING_WAY = ["remat", "tiles", "joint", "spill"]
+  .find((way) => typical(LEADING, way)?.saved > typical(LEADING, "order")?.saved + 0.005) ?? "order";
+
+// The case and the plan that the headline speaks of. The page opens with them.
+const FEATURED = SINGLE && askedOf(CASES[0]) ? { item: CASES[0], plan: askedOf(CASES[0]) } : typical(LEADING, LEADING_WAY);
 
 // The weakest basis among these cases. A figure that involves spills also rests on the transfer rates.
-function basisOf(items, spills = false) {
+function basisOf(items, withSpills = false) {
   const bases = distinct(items.map(({ row, abstract, transfers }) => {
     const costs = abstract ? "measured" : row.basis?.replace(/^simulated from | costs$/g, "");
-    return costs !== "measured" ? costs : spills && !transfers.measured ? "partly estimated" : "simulated";
+    return costs !== "measured" ? costs : withSpills && !transfers.measured ? "partly estimated" : "simulated";
   }));
   return bases.length > 1 ? "partly estimated" : (bases[0] ?? "estimated");
 }
-const spillsIn = (way) => way === "spill" || way === "joint";
+const spills = (plan) => plan.uses.spills > 0;
 const transfersOf = ({ transfers, abstract }) =>
   `Spills move at ${transfers.measured ? "a measured" : "an assumed"} ${digits(transfers.spill_bytes_per_s / 1e9)} GB/s` +
   (abstract ? ", with the file's times taken as seconds: in any other unit, their cost here means nothing."
     : `, ${transfers.overlap ? "beside the operators" : "while the operators wait"}.`);
 const gapOf = (solve) => (solve?.gap === 1 ? "no bound" : percent(solve?.gap, solve?.gap < 0.1 ? 2 : 0));
-
-const linkTo = (item, ...text) => html("a", { href: `#${new URLSearchParams({ case: idOf(item) })}` }, text);

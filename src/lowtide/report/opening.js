@@ -1,26 +1,25 @@
-// The top of the page: what was saved, by which lever, at what cost in time, and what MODeL saved.
+// The top of the page: what lowtide is, what was saved, by which levers, at what cost in time, and what MODeL saved.
 
-const TRAINING = PLANNED.filter((item) => item.row.mode === "train");
-const LEADING = TRAINING.length ? TRAINING : PLANNED;
-const LEADING_WAY = ["remat", "joint", "spill"].find((way) => typical(LEADING, way)?.saved > typical(LEADING, "order")?.saved) ?? "order";
-const SINGLE = CASES.length === 1;
-const change = (saved) => `${rounded(Math.abs(saved))} ${saved < -0.0005 ? "more" : "less"}`;
-const rounded = (share) => percent(share, share < 0.0995 ? 1 : 0);
-const price = (overhead) => `${overhead < 1e-9 ? "no" : overhead < 0.001 ? "under 0.1%" : rounded(overhead)} more time`;
+const ABOUT = "lowtide makes a PyTorch step fit in less memory. It plans the order of the operators, and which tensors to " +
+  "recompute or move off the device. This page sets its plans beside eager, which is PyTorch as it usually runs.";
+const MEANINGS = {
+  order: "Reordering runs the same operators in a better order.",
+  remat: "Recomputing drops activations and makes them again.",
+  spill: "Spilling moves tensors off the device and back.",
+  joint: "Both may recompute and spill.",
+  tiles: "Tiles run a large operator a part at a time, and may recompute too.",
+};
 
 function finding() {
-  if (!PLANNED.length) return ["No case was planned", "Each is listed below with its cause."];
-  const [first] = LEADING;
-  if (SINGLE && first.asked) {
-    const { promise_bytes, overhead } = first.pictures[1];
-    const budget = first.row.budget ? `for the budget ${first.row.budget}` : "with no budget";
-    return [`${change(savedOf(first, promise_bytes))} memory for ${price(overhead)}`,
-      `Your plan ${budget} needs ${bytes(promise_bytes)} where ${first.abstract ? "the graph's own order" : "eager"} needs ${bytes(eagerBytes(first))}.`];
-  }
-  const { saved, overhead } = typical(LEADING, LEADING_WAY);
-  const among = LEADING.length > 1 ? `The median of ${counted(LEADING.length, TRAINING.length ? "training case" : "case")}` : titleOf(first);
-  return [`${change(saved)} memory for ${price(overhead)}`,
-    `${among}, by ${LEADING_WAY === "joint" ? "recomputing and spilling" : WAYS[LEADING_WAY].toLowerCase()}, against eager PyTorch's peak.`];
+  if (!FEATURED) return ["No case was planned", "Each is listed below with its cause."];
+  const { item, plan, all } = FEATURED;
+  const subject = plan.asked ? `Your plan ${item.row.budget ? `for the budget ${item.row.budget}` : "with no budget"}`
+    : ["The plan for ", linkToPlan(FEATURED, titleOf(item))];
+  const among = all?.length > 1 && ` By saving, that is the middle one of ${counted(all.length, TRAINING.length ? "training case" : "case")}.`;
+  return [`${change(savedBy(item, plan))} memory for ${price(plan.overhead)}`, [
+    subject, ` needs ${bytes(plan.size_bytes)} where ${item.abstract ? "the graph's own order" : "eager"} needs `,
+    `${bytes(item.eager_bytes)}, ${creditOf(item, plan)}.`, among, plan.uses.inexact > 0 && ` ${INEXACT}`, plan.cut_short && ` ${CUT_SHORT}`,
+  ]];
 }
 
 function header() {
@@ -28,12 +27,12 @@ function header() {
   const models = distinct(CASES.map(({ row }) => row.model));
   const subject = SINGLE ? titleOf(CASES[0]) : `${counted(models.length, "model")}, ${counted(CASES.length, "case")}`;
   const verified = CASES.flatMap((item) => Object.values(item.runs)).filter((run) => run.status === "SUCCESS").length;
-  const spills = PLANNED[0]?.asked ? PLANNED[0].pictures[1].spills > 0 : spillsIn(LEADING_WAY);
   document.title = `lowtide: ${subject}`;
   return html("header", {},
     html("p", { class: "eyebrow" }, html("b", {}, "lowtide"), subject),
+    html("p", { class: "about" }, ABOUT),
     html("h1", {}, title),
-    html("p", { class: "lead" }, sentence, " ", PLANNED.length > 0 && tag(basisOf(LEADING, spills))),
+    html("p", { class: "lead" }, sentence, " ", FEATURED && tag(basisOf([FEATURED.item], spills(FEATURED.plan)))),
     note(kept([
       distinct(PLANNED.map((item) => !item.abstract && (item.row.hardware || item.row.device))).map((name) => `Device: ${name}.`),
       CASES.some(ranksOf) && "Memory is per rank.",
@@ -48,26 +47,28 @@ function failures() {
     html("summary", {}, `${failed.length} of ${counted(CASES.length, "case")} failed`), html("ul", {}, failed.map(line)));
 }
 
-function leverCards() {
-  const cards = Object.entries(WAYS).map(([way, name]) => {
-    const found = typical(LEADING, way);
-    return found && card(name, basisOf(LEADING, spillsIn(way)),
-      html("p", { class: "figure" }, change(found.saved)),
-      bar([Math.min(1, 1 - found.saved), `var(--${way})`, "The peak, as a share of eager's"]),
-      html("p", { class: "price" }, `for ${price(found.overhead)}`),
-      note(LEADING.length > 1 ? `Cases save ${percent(found.least, 0)} to ${percent(found.most, 0)}` +
-        (found.dearest > 0 ? `, for at most ${price(found.dearest)}.` : ".")
-        : `The peak is ${bytes(outcome(LEADING[0], way).size)}.`));
-  });
-  return [
-    html("div", { class: "levers" }, cards),
-    LEVERS.length > 0 && note("Reordering runs the same operators in a better order. Recomputing drops activations and makes ",
-      "them again; spilling moves tensors off the device and back. These aim to take up to another ",
-      `${percent(DATA.aim, 0)} off the reordered peak, and stop at the lowest peak that they find.`,
-      LEADING.length > 1 ? " Each saving is a median, and its time is the median of the cases that save that much or more."
-        : LEVERS.some(spillsIn) && ` ${transfersOf(LEADING[0])}`),
-  ];
+function leverCard([way, name]) {
+  const found = typical(LEADING, way);
+  if (!found) return null;
+  const { item, plan, saved, all } = found;
+  const dearest = Math.max(...all.map((each) => each.plan.overhead));
+  return card(name, basisOf([item], spills(plan)),
+    html("p", { class: "figure" }, change(saved)),
+    bar([Math.min(1, 1 - saved), `var(--${way})`, "The peak, as a share of eager's"]),
+    html("p", { class: "price" }, `for ${price(plan.overhead)}`, cutShort(plan)),
+    note(linkToPlan(found, !SINGLE && `${titleOf(item)}: `, bytes(plan.size_bytes)), `, ${creditOf(item, plan)}.`),
+    all.length > 1 && note(`Cases save ${percent(all[0].saved, 0)} to ${percent(all.at(-1).saved, 0)}`,
+      dearest > 0 ? `, for at most ${price(dearest)}.` : "."));
 }
+
+const leverCards = () => [
+  html("div", { class: "levers" }, Object.entries(WAYS).map(leverCard)),
+  note(kept([
+    Object.keys(WAYS).map((way) => MEANINGS[way]),
+    LEVERS.length > 0 && `Beyond reordering, each card's plan aims to take up to ${percent(DATA.aim, 0)} off the reordered peak.`,
+    LEADING.length > 1 && "Each card shows its middle case by saving, with that case's own time.",
+  ]).join(" ")),
+];
 
 function publishedCard() {
   const items = PLANNED.filter((item) => item.published);
@@ -75,12 +76,12 @@ function publishedCard() {
     return !SINGLE && note("MODeL's figures are not shown, as no case here has its models and settings: training at batch 1 or 32, ",
       "in float32 with plain SGD.");
   }
-  const ours = (item) => outcome(item, "order").saved;
+  const ours = (item) => savedBy(item, headlineOf(item, "order"));
   const most = Math.max(0.01, ...items.flatMap((item) => [ours(item), item.published.saving]));
   const doubts = distinct(items.map((item) => item.published.doubt)).sort();
   const sign = (doubt) => (doubt ? "†‡"[doubts.indexOf(doubt)] : "");
   const line = (item) => [
-    [linkTo(item, item.row.model), sign(item.published.doubt)],
+    [linkToPlan({ item, plan: headlineOf(item, "order") }, item.row.model), sign(item.published.doubt), cutShort(headlineOf(item, "order"))],
     html("span", { class: "pair" }, bar([ours(item) / most, "var(--order)"]), bar([item.published.saving / most, "var(--theirs)"])),
     [html("b", {}, percent(ours(item))), html("span", { class: "theirs" }, item.published.at_least && "≥", percent(item.published.saving))],
   ];
@@ -89,8 +90,9 @@ function publishedCard() {
     legend(swatch("var(--order)", "lowtide"), swatch("var(--theirs)", "MODeL, as published")),
     html("div", { class: "columns" }, batches.map((batch) => html("div", {}, html("h4", {}, `Training, batch ${batch}`),
       bars(items.filter(({ row }) => row.batch_size === batch).map(line))))),
-    note("MODeL: Steiner et al., ICML 2023, read off its Figure 8 to ±0.5 points. Each saving is a share of the peak in PyTorch's ",
-      "own order; the graphs and PyTorch versions differ. ", doubts.map((doubt) => `${sign(doubt)} May not be comparable: ${doubt}. `)));
+    note("MODeL is an earlier planner (Steiner et al., ICML 2023); its figures are read off its Figure 8 to ±0.5 points. Each ",
+      "saving is a share of the peak in PyTorch's own order, and the arena's gaps count against lowtide's. The graphs and ",
+      "PyTorch versions differ. ", doubts.map((doubt) => `${sign(doubt)} May not be comparable: ${doubt}. `)));
 }
 
 function settingsCard() {
@@ -99,33 +101,39 @@ function settingsCard() {
     const items = PLANNED.filter((item) => setting(item) === name);
     const cell = (way) => {
       const found = typical(items, way);
-      return found ? [html("b", {}, percent(found.saved)), html("small", {}, way === "order" ? "same work" : added(found.overhead))] : "–";
+      return found ? [linkToPlan(found, html("b", {}, percent(found.saved))),
+        html("small", {}, added(found.plan.overhead)), cutShort(found.plan)] : "–";
     };
     return [[name, html("small", {}, counted(items.length, "case"))], ...Object.keys(WAYS).map(cell)];
   };
-  return card("By mode and batch size", basisOf(PLANNED, LEVERS.some(spillsIn)),
-    note("The median share of eager's peak saved, and under it the time added."),
+  return card("By mode and batch size", basisOf(PLANNED, PLANNED.some((item) => item.plans.some(spills))),
+    note("The middle case by saving: the share of eager's peak that it saves, and under that the time that it adds."),
     table(["Setting", ...Object.values(WAYS)], distinct([...TRAINING, ...PLANNED].map(setting)).map(line)));
 }
 
-// A target's median is shown only where most cases reach it, so that the easy ones do not speak for all.
+// The time for which most cases reach a target. Those that miss it count too, so that the easy ones do not speak for all.
+function priceOfTarget(lever, target) {
+  const swept = LEADING.filter((item) => plansOf(item, lever).length);
+  const meets = (plan) => plan.reached >= target || (plan.target >= target && !plan.missed);
+  const met = swept.map((item) => ({ item, plan: leastBy(plansOf(item, lever).filter(meets), (plan) => plan.overhead) }))
+    .filter(({ plan }) => plan).sort((a, b) => a.plan.overhead - b.plan.overhead);
+  const middle = met[swept.length >> 1];
+  if (!middle) return null;
+  const { overhead } = middle.plan;
+  const count = met.filter(({ plan }) => plan.overhead <= overhead).length;
+  const label = `${WAYS[lever]}: ${count} of ${counted(swept.length, "case")} save ${digits(100 * target)}% for at most ${added(overhead)} time`;
+  const slowest = html("small", {}, "The slowest of them is ", linkToPlan(middle, titleOf(middle.item)), cutShort(middle.plan));
+  return { value: target, overhead, label, about: [label, slowest] };
+}
+
 function pricesCard() {
-  const curve = (lever) => {
-    const swept = LEADING.filter((item) => pointsOf(item, lever).length);
-    return kept(DATA.savings.map((saving) => {
-      const cost = (item) => pointsOf(item, lever).find((point) => point.saving === saving && !point.clipped)?.overhead ?? Infinity;
-      const overhead = median(swept.map(cost));
-      const met = swept.filter((item) => cost(item) < Infinity).length;
-      return Number.isFinite(overhead) && { saving, overhead, met, of: swept.length };
-    })).map(({ saving, overhead, met, of }) =>
-      [saving, overhead, `${DATA.levers[lever]}: ${percent(saving, 0)} for ${added(overhead)}; ${met} of ${of} cases reach it`]);
-  };
-  const curves = Object.fromEntries(LEVERS.map((lever) => [lever, [[0, 0, "Reordering"], ...curve(lever)]]));
-  const most = Math.max(0, ...Object.values(curves).flat().map(([saving]) => saving));
-  return most > 0 && card("What each saving costs", basisOf(LEADING, LEVERS.some(spillsIn)),
-    note(`Time added in the median ${TRAINING.length ? "training " : ""}case. A curve ends where most cases can go no lower.`),
-    overheadChart("Added time against memory saved", linearAxis(1.05 * most, (share) => percent(share, 0)),
-      "share of the reordered peak saved", curves));
+  const start = { value: 0, overhead: 0, way: "order", label: "Reordering alone", about: "Reordering alone" };
+  const curves = Object.fromEntries(LEVERS.map((lever) => [lever, kept([start, DATA.savings.map((target) => priceOfTarget(lever, target))])]));
+  const most = Math.max(0, ...Object.values(curves).flat().map(({ value }) => value));
+  const x = { ...linearAxis(1.05 * most, (share) => percent(share, 0)), caption: "share of the reordered peak saved" };
+  return most > 0 && card("What each saving costs", basisOf(LEADING, LEADING.some((item) => item.plans.some(spills))),
+    note(`The added time for which most ${TRAINING.length ? "training " : ""}cases reach each target. A curve ends where most can go no lower.`),
+    curvesChart("Added time against memory saved", x, curves, []).nodes);
 }
 
 function opening() {

@@ -29,28 +29,27 @@ def owner(graph: Graph, timeline: Timeline, piece: Piece) -> str:
     return operator.module or (str(operator.name) if graph.alignment_bytes is None else _NO_MODULE)
 
 
-def alive_at_peaks(timelines: Sequence[tuple[Graph, Timeline]]) -> list[Table]:
-    """For each timeline, at most `ROWS` rows, largest first, that add up to its peak.
-
-    All cut their paths at one depth, with or without folding `layers.0`, `layers.1`... into `layers.*`: whichever
-    spreads the bytes most evenly over the rows, and leaves little to the row of others.
-    """
-    alive = [_alive(graph, timeline) for graph, timeline in timelines]
-    cuts: list[Callable[[str], str]] = [str]
-    if timelines[0][0].alignment_bytes is not None:
-        deepest = min(_DEEPEST, max((name.count(".") + 1 for table in alive for name, _ in table), default=1))
-        cuts = [_cut(depth, fold) for fold in (False, True) for depth in range(1, deepest + 1)]
-    totals = [{name: sum(sizes) for name, sizes in table} for table in alive]
-    best = min(cuts, key=lambda cut: sum(_lumpiness(each, cut) for each in totals))
-    return [_shortened(_summed(table, best)) for table in alive]
-
-
-def _alive(graph: Graph, timeline: Timeline) -> Table:
+def alive_at_peak(graph: Graph, timeline: Timeline) -> Table:
     moment, owned = timeline.peak_moment, dict[str, list[int]]()
     for piece in timeline.pieces:
         if piece.first <= moment <= piece.last:
             owned.setdefault(owner(graph, timeline, piece), [0] * len(KINDS))[piece.kind] += piece.block.size_bytes
     return list(owned.items())
+
+
+def short_tables(graph: Graph, alive: Sequence[Table]) -> list[Table]:
+    """Each table in at most `ROWS` rows, largest first, with the same total.
+
+    All cut their paths at one depth, with or without folding `layers.0`, `layers.1`... into `layers.*`: whichever
+    spreads the bytes most evenly over the rows, and leaves little to the row of others.
+    """
+    cuts: list[Callable[[str], str]] = [str]
+    if graph.alignment_bytes is not None:
+        deepest = min(_DEEPEST, max((name.count(".") + 1 for table in alive for name, _ in table), default=1))
+        cuts = [_cut(depth, fold) for fold in (False, True) for depth in range(1, deepest + 1)]
+    totals = [{name: sum(sizes) for name, sizes in table} for table in alive]
+    best = min(cuts, key=lambda cut: sum(_lumpiness(each, cut) for each in totals))
+    return [_shortened(_summed(table, best)) for table in alive]
 
 
 def _cut(depth: int, fold: bool) -> Callable[[str], str]:

@@ -3,18 +3,22 @@
 import base64
 import hashlib
 import json
-import math
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
 from lowtide.report.case import HEADLINE_SAVING, TITLES
+from lowtide.report.encoding import json_text, unpack
+from lowtide.report.pictures import COLUMNS, SCALE
 from lowtide.report.published import published
 from lowtide.report.table import Row, failure
 from lowtide.report.timeline import KINDS
-from lowtide.report.view import COLUMNS, SCALE
 
-_SCRIPTS = ("elements.js", "charts.js", "figures.js", "opening.js", "case.js", "page.js")
+_SCRIPTS = (
+    *("elements.js", "figures.js", "links.js"),
+    *("charts.js", "memory.js", "arena.js", "curves.js"),
+    *("opening.js", "plan.js", "case.js", "cases.js", "page.js"),
+)
 _DATA = '<script id="data" type="application/json">'
 
 
@@ -32,7 +36,7 @@ def page(rows: Sequence[Row], views: Sequence[dict[str, Any]], savings: Sequence
     constants = {"kinds": KINDS, "levers": TITLES, "aim": HEADLINE_SAVING, "columns": COLUMNS, "scale": SCALE}
     data = constants | {"savings": sorted(set(savings)), "cases": cases}
     # With no `<` left, no name can close the script element.
-    text = json.dumps(_finite(data), separators=(",", ":")).replace("<", "\\u003c")
+    text = json_text(data).replace("<", "\\u003c")
     script = "".join(map(_asset, _SCRIPTS))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return f"""<!doctype html>
@@ -53,20 +57,10 @@ def page(rows: Sequence[Row], views: Sequence[dict[str, Any]], savings: Sequence
 
 
 def data_of(text: str) -> dict[str, Any]:
-    """What a page was drawn from."""
-    return dict(json.loads(text.partition(_DATA)[2].partition("</script>")[0]))
+    """What a page was drawn from, with each case's `details` unpacked."""
+    data = dict(json.loads(text.partition(_DATA)[2].partition("</script>")[0]))
+    return data | {"cases": [case | {"details": unpack(case["details"])} for case in data["cases"]]}
 
 
 def _asset(name: str) -> str:
     return files("lowtide.report").joinpath(name).read_text("utf-8")
-
-
-def _finite(data: Any) -> Any:
-    """Floats to seven digits, which is more than the page shows, and without the NaN that a browser cannot parse."""
-    if isinstance(data, dict):
-        return {key: _finite(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return [each if type(each) is int else _finite(each) for each in data]
-    if isinstance(data, float):
-        return float(f"{data:.7g}") if math.isfinite(data) else None
-    return data

@@ -7,4 +7,4 @@ from lowtide.solve.sweep import Point
 def tradeoff(lever: str, point: Point) -> Tradeoff:
     plan = point.plan
     figures = plan.peak_bytes, plan.promise_bytes, plan.overhead, point.elapsed_s, last_solve(plan, *LEVERS)
-    return Tradeoff(lever, point.saving, point.reached, point.clipped, *figures)
+    return Tradeoff(lever, point.saving, point.reached, point.clipped, *figures, plan.cut_short)

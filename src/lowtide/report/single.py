@@ -7,7 +7,7 @@ from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.core.progress import working
 from lowtide.core.simulate import eager_plan
-from lowtide.report.case import LEVERS, TITLES, CaseResult, headline_points, last_solve
+from lowtide.report.case import LEVERS, CaseResult, last_solve
 from lowtide.report.page import page
 from lowtide.report.points import tradeoff
 from lowtide.report.table import Row, row
@@ -54,6 +54,6 @@ def single_page(
         tiled=tiled,
         placed=None if placed.arena_peak_bytes is None else placed,
         tradeoffs=tuple(plans),
-        drawn={TITLES[lever]: plans[point] for lever, point in headline_points(plans).items()},
+        drawn={point.name: plan for point, plan in plans.items()},
     )
     return page([row(case) | settings], [view(case)], savings)

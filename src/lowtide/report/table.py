@@ -10,6 +10,7 @@ from typing import Any
 
 from lowtide.core.plan import Solve
 from lowtide.formats.records import to_json
+from lowtide.formats.sheets import csv_text
 from lowtide.report.case import LEVERS, CaseResult, Run, last_solve
 
 Row = dict[str, Any]
@@ -27,7 +28,7 @@ SETTING_COLUMNS = ("seq_len", "optimizer", "dtype", "autocast", "ranks")
 _SOLVE = ("solver_time", "method", "gap")
 _ALLOCATOR = ("allocated_mem_at_peak", "max_mem_fragmentation", "alloc_runtime", "alloc_count")
 _RUN = ("reason", "measured_peak_bytes", "promised_peak_bytes", "measured_time_s", "predicted_time_s")
-_TRADEOFF = ("overhead", "reached", "clipped", "peak_mem_usage", "fragmentation", *_SOLVE, "bound_for")
+_TRADEOFF = ("overhead", "reached", "clipped", "cut_short", "peak_mem_usage", "fragmentation", *_SOLVE, "bound_for")
 
 
 def prefix(lever: str, saving: float) -> str:
@@ -47,7 +48,9 @@ def row(case: CaseResult) -> Row:
         if solve := last_solve(ordered, "order"):
             saving = 1 - ordered.peak_bytes / ordered.eager_peak_bytes if ordered.eager_peak_bytes else 0.0
             figures = {"peak_mem_usage": ordered.peak_bytes / GIB, "bound": ordered.order_bound_bytes / GIB}
-            found |= _under("node_ordering", figures | {"saving": saving} | _solved(solve))
+            found |= _under(
+                "node_ordering", figures | {"saving": saving, "cut_short": ordered.cut_short} | _solved(solve)
+            )
     if placed := case.placed:
         figures = {"peak_mem_usage": placed.promise_bytes / GIB, "fragmentation": placed.fragmentation}
         found |= _under("address_generation", figures | _solved(last_solve(placed, "address")))
@@ -57,6 +60,7 @@ def row(case: CaseResult) -> Row:
             "overhead": point.overhead,
             "reached": point.reached,
             "clipped": point.clipped,
+            "cut_short": point.cut_short,
             "peak_mem_usage": point.arena_peak_bytes / GIB,
             "fragmentation": 1 - point.peak_bytes / point.arena_peak_bytes if point.arena_peak_bytes else 0.0,
             "solver_time": point.elapsed_s,
@@ -104,7 +108,8 @@ def _verified(run: Run | None) -> Row:
 
 def columns(rows: Iterable[Row], savings: Sequence[float]) -> list[str]:
     """The same for every run with these savings, whatever failed; a verified tradeoff adds its own at the end."""
-    ordering = ("peak_mem_usage", "saving", "bound", *_SOLVE, "verification", *(f"verification.{n}" for n in _RUN))
+    ordering: tuple[str, ...] = ("peak_mem_usage", "saving", "bound", "cut_short", *_SOLVE, "verification")
+    ordering += tuple(f"verification.{name}" for name in _RUN)
     fixed = [
         *("model", "mode", "batch_size", *SETTING_COLUMNS),
         *("basis", "device", "hardware", "operators", "resident_mem_usage"),
@@ -121,10 +126,7 @@ def columns(rows: Iterable[Row], savings: Sequence[float]) -> list[str]:
 
 
 def results_csv(rows: Sequence[Row], savings: Sequence[float]) -> str:
-    import pandas as pd
-
-    # As objects, so that a count stays whole in a column that has empty cells.
-    return pd.DataFrame(rows, columns=columns(rows, savings), dtype=object).to_csv(index=False, lineterminator="\n")
+    return csv_text(columns(rows, savings), rows)
 
 
 def failure(each: Row) -> str | None:
@@ -180,11 +182,9 @@ def _reached(each: Row, heads: Iterable[str]) -> list[float]:
 
 def plots(rows: Sequence[Row], savings: Sequence[float]) -> dict[str, str]:
     """The CSV text behind each DVC plot, by name."""
-    import pandas as pd
-
     labelled = [(f"{each['model']} {each['mode']} {each['batch_size']}", each) for each in rows]
     saved = [(label, each["node_ordering.saving"]) for label, each in labelled if "node_ordering.saving" in each]
-    frames = {"order": pd.DataFrame(saved, columns=["case", "saving"])}
+    texts = {"order": csv_text(["case", "saving"], saved)}
     for lever in LEVERS:
         points = [
             (label, each[f"{head}.reached"], each[f"{head}.overhead"])
@@ -192,8 +192,8 @@ def plots(rows: Sequence[Row], savings: Sequence[float]) -> dict[str, str]:
             for head in (prefix(lever, saving) for saving in sorted(savings))
             if f"{head}.reached" in each
         ]
-        frames[lever] = pd.DataFrame(points, columns=["case", "saving", "overhead"])
+        texts[lever] = csv_text(["case", "saving", "overhead"], points)
         typical = [(saving, met) for saving in sorted(savings) if (met := _overheads(rows, prefix(lever, saving)))]
         medians = [(saving, median(met), len(met)) for saving, met in typical]
-        frames[f"{lever}_median"] = pd.DataFrame(medians, columns=["saving", "overhead", "cases"])
-    return {name: frame.to_csv(index=False, lineterminator="\n") for name, frame in frames.items()}
+        texts[f"{lever}_median"] = csv_text(["saving", "overhead", "cases"], medians)
+    return texts

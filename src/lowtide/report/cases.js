@@ -1,0 +1,94 @@
+// The table of cases, with its filter and its order.
+
+const leverColumn = ([way, name]) => ({
+  key: way, head: name, major: way === LEADING_WAY,
+  value: (item) => headlineOf(item, way) && savedBy(item, headlineOf(item, way)),
+  show: orDash((saved, item) => {
+    const plan = headlineOf(item, way);
+    return [plan.cut_short && html("abbr", { title: CUT_SHORT }, "*"), html("b", {}, percent(saved)),
+      way !== "order" && html("span", { class: "cost" }, added(plan.overhead))];
+  }),
+});
+const cellColumn = (key, head, name, show) => ({ key, head, value: ({ row }) => row[name], show });
+function verdictOf({ runs }) {
+  const statuses = Object.values(runs).map((run) => run.status);
+  return statuses.includes("FAIL") ? "FAIL" : statuses.includes("SUCCESS") ? "same bits" : null;
+}
+const [ORDER_COLUMN, ...LEVER_COLUMNS] = Object.entries(WAYS).map(leverColumn);
+
+// A phone shows the `major` columns and the one that is sorted by, until it is asked for all.
+const COLUMNS = [
+  { key: "case", head: "Case", major: true, value: titleOf, show: (title, item) => linkTo(item, title) },
+  { key: "eager", head: "Eager's peak", major: true, value: (item) => item.eager_bytes, show: (size) => bytes(size) },
+  ORDER_COLUMN,
+  { key: "model", head: "MODeL", value: (item) => item.published?.saving,
+    show: orDash((saving, { published }) => html("span", { title: published.doubt }, published.at_least && "≥", percent(saving), published.doubt && "?")) },
+  ...LEVER_COLUMNS,
+  cellColumn("gap", "Order's gap", "node_ordering.gap", (gap) => percent(gap, 2)),
+  cellColumn("gaps", "Arena's gaps", "address_generation.fragmentation", (share) => percent(share, 2)),
+  cellColumn("reserved", "CUDA reserved (measured)", "profile.peak_mem_usage", (size) => bytes(size * GIB)),
+  { key: "basis", head: "Basis", value: (item) => (item.plans.length ? basisOf([item]) : null), show: (basis) => basis && tag(basis) },
+  { key: "run", head: "Real run", value: verdictOf, show: (verdict) => verdict ?? "–" },
+].filter((column) => CASES.some((item) => column.value(item) != null));
+
+const caseRows = html("tbody", {});
+const tally = html("span", { class: "note", role: "status" });
+const filter = html("input", { type: "search", placeholder: "Filter, such as: resnet train 32", "aria-label": "Filter cases",
+  oninput: () => (remember({ filter: filter.value }), drawRows()) });
+const heads = COLUMNS.map((column) => html("th", { scope: "col" }, html("button", { onclick: () => sortBy(column) }, column.head)));
+const linkedCase = () => CASES.find((item) => idOf(item) === state.get("case"));
+const chosenCase = () => linkedCase() ?? FEATURED?.item ?? CASES[0];
+const sortedColumn = () => COLUMNS.find(({ key }) => key === state.get("sort")?.replace(/^-/, ""));
+
+function sortBy({ key }) {
+  const first = key === "case" ? key : `-${key}`;
+  remember({ sort: state.get("sort") !== first ? first : key === "case" ? `-${key}` : key });
+  drawRows();
+}
+
+// A number is a batch size or a whole part of a name; any other word may be part of one. Empty cells sort last.
+function listed() {
+  const plain = (text) => text.toLowerCase().replaceAll("_", ".");
+  const words = plain(filter.value).split(/[\s,]+/).filter(Boolean);
+  const found = CASES.filter((item) => {
+    const text = plain(`${titleOf(item)} ${item.failure ? "failed" : ""}`);
+    return words.every((word) => (/^\d+$/.test(word) ? text.split(/[\s,]+/) : text).includes(word));
+  });
+  const [sort, column] = [state.get("sort"), sortedColumn()];
+  if (!column) return found;
+  const collator = new Intl.Collator("en", { numeric: true });
+  return found.sort((...pair) => {
+    const [a, b] = pair.map(column.value);
+    if (a == null || b == null) return (a == null) - (b == null);
+    return (sort.startsWith("-") ? -1 : 1) * (typeof a === "string" ? collator.compare(a, b) : a - b);
+  });
+}
+
+function drawRows() {
+  const [items, chosen, sorted] = [listed(), chosenCase(), sortedColumn()];
+  const direction = state.get("sort")?.startsWith("-") ? "descending" : "ascending";
+  const rank = (cell, at) => cell.classList.toggle("minor", !COLUMNS[at].major && COLUMNS[at] !== sorted);
+  heads.forEach((head, at) => head.setAttribute("aria-sort", COLUMNS[at] === sorted ? direction : "none"));
+  heads.forEach(rank);
+  tally.textContent = `${items.length} of ${counted(CASES.length, "case")}`;
+  refill(caseRows, items.map((item) => {
+    const [name, ...values] = COLUMNS.map((column) => column.show(column.value(item), item));
+    const line = tableRow([[name, item.failure && html("span", { class: "tag bad" }, "failed")], ...(item.plans.length ? values : [])]);
+    [...line.cells].forEach(rank);
+    const cause = !item.plans.length && html("td", { class: "bad cause", colspan: Math.max(1, values.length) }, item.failure?.slice(0, 160));
+    return fill(line, { "aria-current": item === chosen, onclick: goOnClick({ case: idOf(item) }) }, [cause]);
+  }));
+}
+
+function casesSection() {
+  const listedCases = html("div", { class: "card cases" },
+    scroller("Cases", html("table", {}, html("thead", {}, html("tr", {}, heads)), caseRows)));
+  const all = html("input", { type: "checkbox", onchange: () => listedCases.classList.toggle("all", all.checked) });
+  return html("section", {},
+    html("h2", {}, "Cases"),
+    note("The share of eager's peak that each lever saves, and the time that it adds. Choose a case to see it below. ",
+      CASES.some((item) => item.plans.some((plan) => plan.headline && plan.cut_short)) && "A star marks a plan whose search a deadline cut short. ",
+      CASES.some((item) => item.published?.doubt) && "A figure of MODeL's with a question mark may not be comparable."),
+    html("div", { class: "controls" }, filter, tally, html("label", { class: "narrow" }, all, "All columns")),
+    listedCases);
+}
