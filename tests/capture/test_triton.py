@@ -53,7 +53,7 @@ def test_a_launch_is_an_operator_that_writes_only_its_result():
 
 @pytest.mark.parametrize("static", [False, True])
 def test_launches_are_recomputed_and_serve_other_sizes_with_eagers_bits(launches, static):
-    step = assert_trains_as_eager(lambda: squaring((512, 512, 400, 512)), budget="60%", static=static)
+    step = assert_trains_as_eager(lambda: squaring((512, 512, 400, 512)), budget="min", static=static)
     assert not any(launches) and len(launches) > 2 * 4 * 12 and step.solves == 1
 
 

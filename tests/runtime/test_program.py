@@ -131,11 +131,11 @@ def test_a_share_does_not_refuse_a_short_last_batch():
 
 def test_a_stored_plan_is_reused_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setattr("lowtide.formats.files.cache_folder", lambda _: tmp_path)
-    first = assert_trains_as_eager(classifier, budget="80%")
+    first = assert_trains_as_eager(classifier, budget="80%", timeout=60)
     with monkeypatch.context() as patch:
         patch.delattr("lowtide.planning.profiler.profile")
         patch.delattr(planner, "make_plan")
-        assert assert_trains_as_eager(classifier, budget="80%").plan == first.plan
+        assert assert_trains_as_eager(classifier, budget="80%", timeout=60).plan == first.plan
     for path in tmp_path.iterdir():
         path.write_text(path.read_text()[:200])
     assert_trains_as_eager(classifier, budget="80%")

@@ -1,17 +1,19 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from lowtide.core.check import check
 from lowtide.core.costs import Transfers
+from lowtide.core.errors import PlanError
 from lowtide.core.graph import Role
 from lowtide.core.plan import Action, Instruction
-from lowtide.core.simulate import eager_plan, run_instructions, with_instructions
+from lowtide.core.simulate import blocks, eager_plan, run_instructions, with_instructions
 from lowtide.solve.address import place
 from lowtide.solve.limits import Limits
-from tests.graphs import Builder, problems, training_chain
+from lowtide.solve.remat import Levers, Search
+from tests.graphs import Builder, problems, random_problem, training_chain
 
 KIB = 1024
 
@@ -46,7 +48,7 @@ def test_the_checker_accepts_every_placed_plan(problem, share):
     eager = eager_plan(graph, costs)
     plan = placed(graph, costs, eager, share and int(share * eager.peak_bytes))
     assert plan.solves[-1].objective == plan.arena_peak_bytes >= plan.peak_bytes == eager.peak_bytes
-    assert (plan.time_s > eager.time_s) == bool(releases(plan))
+    assert (plan.time_s > eager.time_s) == bool(releases(plan) or any(each.holes for each in plan.instructions))
 
 
 def test_a_training_step_has_no_gaps_and_no_releases():
@@ -83,6 +85,47 @@ def test_spilled_state_and_the_arena_take_turns_with_one_release():
     )
     plan = placed(graph, costs, plan)
     assert (plan.arena_peak_bytes, releases(plan)) == (64 * KIB, {10: 0})
+
+
+def taking_turns():
+    """State leaves while two tensors meet. Each of those also stands beside it, so one leaves a gap below itself."""
+    builder = Builder()
+    state = builder.value(256 * KIB, Role.OPTIMIZER_STATE)
+    (first,) = builder.run([state], [256 * KIB])
+    (second,) = builder.run([first], [256 * KIB])
+    builder.run([second, state])
+    graph, costs = builder.finish([state], transfers=Transfers(refault_bytes_per_s=256 * KIB))
+    one, two, three = run_instructions(costs, range(3))
+    instructions = [one, Instruction(Action.SPILL, state), two, Instruction(Action.FETCH, state), three]
+    return graph, costs, with_instructions(graph, costs, eager_plan(graph, costs), instructions)
+
+
+def test_a_gap_that_no_layout_avoids_is_released_unless_the_budget_has_room():
+    graph, costs, plan = taking_turns()
+    tight, roomy = placed(graph, costs, plan), placed(graph, costs, plan, 768 * KIB)
+    assert tight.arena_peak_bytes <= 1.01 * 512 * KIB and tight.time_s > plan.time_s + 0.9
+    assert roomy.arena_peak_bytes == 768 * KIB and not any(each.holes for each in roomy.instructions)
+
+
+def test_the_checker_refuses_a_hole_under_a_tensor_and_a_promise_that_counts_on_one_that_is_not_there():
+    graph, costs, plan = taking_turns()
+    plan = placed(graph, costs, plan)
+    for holes, words in ((((0, 512 * KIB),), "not a gap"), ((), "addresses need")):
+        instructions = tuple(replace(each, holes=each.holes and holes) for each in plan.instructions)
+        with pytest.raises(PlanError, match=words):
+            check(graph, replace(plan, instructions=instructions), costs)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 9999))
+def test_with_spills_and_tensors_of_many_pages_gaps_stay_small(seed):
+    graph, costs = random_problem(seed, 14)
+    graph = replace(graph, storages=tuple(replace(each, size_bytes=4096 * each.size_bytes) for each in graph.storages))
+    costs = replace(costs, graph_digest=graph.digest)
+    plan = Search(graph, costs, Levers(spill=True)).descend(eager_plan(graph, costs), Limits.after(30), effort=0.01)
+    last = len(plan.instructions) - 1  # no hole counts there
+    assume(not any(block.first >= 0 and block.last == last for block in blocks(graph, plan.instructions)))
+    assert placed(graph, costs, plan).fragmentation < 0.021
 
 
 def test_a_plan_is_placed_even_after_the_deadline():

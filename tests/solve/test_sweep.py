@@ -24,15 +24,14 @@ def test_points_are_valid_monotone_and_joint_is_never_worse(problem):
     ordered, found = swept(graph, costs)
     for lever, points in found.items():
         assert [point.saving for point in points] == list(SAVINGS[: len(points)])
-        assert not any(point.clipped for point in points[:-1])
         assert points[-1].clipped or ordered.peak_bytes == 0
         times_s = [point.plan.time_s for point in points]
         assert times_s == sorted(times_s)
         for point in points:
             check(graph, point.plan, costs)
             assert point.plan.arena_peak_bytes is not None
-            assert point.plan.peak_bytes == pytest.approx(ordered.peak_bytes * (1 - point.reached))
-            assert point.clipped or point.plan.peak_bytes <= ordered.peak_bytes * (1 - point.saving)
+            assert point.plan.arena_peak_bytes == pytest.approx(ordered.peak_bytes * (1 - point.reached))
+            assert point.clipped == (point.plan.arena_peak_bytes > ordered.peak_bytes * (1 - point.saving))
             assert [solve.problem for solve in point.plan.solves][-2:] == [lever, "address"]
         for alone, joint in zip(points, found["joint"], strict=False):
             assert alone.clipped or (not joint.clipped and joint.plan.time_s <= alone.plan.time_s)
@@ -50,10 +49,12 @@ def test_each_lever_keeps_to_its_own_instructions():
     )
 
 
-def test_with_no_time_the_reordered_plan_is_the_clipped_point():
-    ordered, found = swept(*training_chain(10), timeout_s=0, levers=["remat"])
-    (point,) = found["remat"]
-    assert (point.clipped, point.reached, point.plan.peak_bytes) == (True, 0, ordered.peak_bytes)
+def test_a_point_that_misses_for_lack_of_time_says_so_and_only_an_impossible_target_ends_the_sweep():
+    _, found = swept(*training_chain(10), (0.1, 0.25, 0.95, 1.0), timeout_s=0, levers=["remat"])
+    assert [(point.saving, point.clipped, point.plan.cut_short) for point in found["remat"]] == [
+        (saving, True, True) for saving in (0.1, 0.25, 0.95)
+    ]
+    assert all(point.reached <= 0 for point in found["remat"])
 
 
 def test_a_mistyped_lever_or_saving_is_refused():

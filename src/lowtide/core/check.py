@@ -3,6 +3,7 @@
 It shares no code with the solvers or with `simulate`. Every plan passes it before it is written or run.
 """
 
+import math
 from bisect import bisect_left, insort
 from collections import defaultdict
 from dataclasses import dataclass
@@ -183,6 +184,7 @@ def _account(graph: Graph, plan: Plan, copies: list[_Copy]) -> tuple[int, int]:
     ranges: list[tuple[int, int]] = []
     labels: dict[int, str] = {}
     ceiling = None  # the lowest release so far: only pages below it can remain from the previous call
+    holes: list[tuple[int, int]] = []
     moments = []
     for now in range(-1, end + 1):
         release_to = plan.instructions[now].release_to if 0 <= now < end else None
@@ -190,6 +192,7 @@ def _account(graph: Graph, plan: Plan, copies: list[_Copy]) -> tuple[int, int]:
             if release_to < (ranges[-1][1] if ranges else 0):
                 raise PlanError(f"instruction {now}: it releases arena pages that are in use")
             top, ceiling = min(top, release_to), release_to if ceiling is None else min(ceiling, release_to)
+            holes = _except(holes, release_to, math.inf)
         for copy in born[now]:
             live_bytes += copy.size_bytes
             if copy.offset is None:
@@ -197,8 +200,14 @@ def _account(graph: Graph, plan: Plan, copies: list[_Copy]) -> tuple[int, int]:
             elif copy.size_bytes:
                 _occupy(ranges, labels, copy, copy.offset, graph.alignment_bytes or 1)
                 top = max(top, copy.offset + copy.size_bytes)
+                holes = _except(holes, copy.offset, copy.offset + copy.size_bytes)
+        for start, stop in plan.instructions[now].holes if 0 <= now < end else ():
+            if not 0 <= start < stop <= top or any(a < stop and start < b for a, b in (*ranges, *holes)):
+                raise PlanError(f"instruction {now}: the hole at {start} is not a gap in the resident arena")
+            holes.append((start, stop))
         peak_bytes = max(peak_bytes, live_bytes)
-        moments.append((outside_bytes, top, ceiling))
+        released_bytes = sum(stop - start for start, stop in holes) if now < end - 1 else 0
+        moments.append((outside_bytes - released_bytes, top, ceiling))
         for copy in dying[now]:
             live_bytes -= copy.size_bytes
             if copy.offset is None:
@@ -209,6 +218,11 @@ def _account(graph: Graph, plan: Plan, copies: list[_Copy]) -> tuple[int, int]:
     return peak_bytes, max(
         outside + max(top, carried if ceiling is None else min(carried, ceiling)) for outside, top, ceiling in moments
     )
+
+
+def _except(holes: list[tuple[int, int]], first: int, end: float) -> list[tuple[int, int]]:
+    below = [(start, min(stop, first)) for start, stop in holes if start < first]
+    return below + [(max(start, int(end)), stop) for start, stop in holes if stop > end]
 
 
 def _occupy(ranges: list[tuple[int, int]], labels: dict[int, str], copy: _Copy, offset: int, alignment: int) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lowtide.core.budget import format_bytes
+from lowtide.core.columns import aligned
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph, Role, Tiling
 from lowtide.core.plan import Action, Plan
@@ -42,6 +43,7 @@ class Summary:
     tiled_operators: int
     fused_operators: int
     exact: bool
+    cut_short: bool
     _table: str = field(repr=False)
 
     def __str__(self) -> str:
@@ -107,7 +109,9 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     promise_bytes = None if abstract else plan.promise_bytes
     sizes_bytes = plan.eager_peak_bytes, plan.peak_bytes, promise_bytes, plan.order_bound_bytes
     levers = reruns.total(), spilled.total(), sum(len(cut.operators) for cut in tiling.cuts), fused
-    return Summary(*sizes_bytes, plan.eager_time_s, plan.time_s, basis, *levers, tiling.exact, "\n".join(lines))
+    return Summary(
+        *sizes_bytes, plan.eager_time_s, plan.time_s, basis, *levers, tiling.exact, plan.cut_short, "\n".join(lines)
+    )
 
 
 def _tiles(graph: Graph, tiling: Tiling) -> list[tuple[str, str, str]]:
@@ -136,6 +140,7 @@ def headline(plan: Plan, budget_bytes: int | None, abstract: bool = False) -> li
     return [
         f"Peak: {size(plan.promise_bytes)}{budget}, {eager} {size(plan.eager_peak_bytes)}",
         f"Added time: {plan.overhead:.1%} on top of {eager_time} for running each operator once",
+        *["The search was cut short, so a longer timeout may find a better plan"] * plan.cut_short,
     ]
 
 
@@ -190,6 +195,5 @@ def _grouped(by_module: Any, depth: int) -> dict[str, float]:
 
 def _rows(rows: list[tuple[str, str, str]]) -> list[str]:
     shown = rows[:_MAX_ROWS]
-    width = max([16, *(len(name) for name, _, _ in shown)])
-    lines = [f"  {name:<{width}} {amount:>12}  {note}".rstrip() for name, amount, note in shown]
+    lines = [f"  {line}" for line in aligned(shown, left=(0, 2))]
     return lines + [f"  and {len(rows) - len(shown)} smaller ones"] * (len(rows) > len(shown))

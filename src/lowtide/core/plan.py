@@ -27,6 +27,8 @@ class Instruction:
     workspace_offset: int | None = None
     release_to: int | None = None
     """Before this instruction, the arena's pages above this offset go back to the system."""
+    holes: tuple[tuple[int, int], ...] = ()
+    """So do those between each of these pairs of offsets, which lie in gaps between the arena's tensors."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,8 @@ class Plan:
     arena_peak_bytes: int | None = None
     """The resident arena plus all that is outside it, at its highest. None until the plan is placed."""
     solves: tuple[Solve, ...] = ()
+    cut_short: bool = False
+    """A deadline stopped a search for it, so more time, or a less busy machine, may give a better plan."""
 
     @property
     def promise_bytes(self) -> int:

@@ -62,7 +62,7 @@ class Fitter:
         """The latest schedule, whatever its peak."""
         graph, costs = self._family.with_headroom(self._graph, self._costs, _HEADROOM)
         plan = adopted(graph, costs, eager_plan(graph, costs), self._family.schedules[0])
-        return graph, costs, address.place(graph, costs, plan, Limits.after(QUICK_S)) if self._placing else plan
+        return graph, costs, _quickly_placed(graph, costs, plan, Limits.after(QUICK_S)) if self._placing else plan
 
     def _plans(self, graph: Graph, costs: Costs) -> list[Plan]:
         eager = eager_plan(graph, costs)
@@ -71,8 +71,13 @@ class Fitter:
     def _placed(self, graph: Graph, costs: Costs, plan: Plan, limit_bytes: int) -> Fitted | None:
         if self._placing:
             limits = replace(Limits.after(QUICK_S), address_gap=min(0.03, limit_bytes / max(1, plan.peak_bytes) - 1))
-            plan = address.place(graph, costs, plan, limits, limit_bytes)
+            plan = _quickly_placed(graph, costs, plan, limits, limit_bytes)
         return (graph, costs, plan) if plan.promise_bytes <= limit_bytes else None
+
+
+def _quickly_placed(graph: Graph, costs: Costs, plan: Plan, limits: Limits, limit_bytes: int | None = None) -> Plan:
+    """It is not marked as cut short, since no timeout would give it longer, and it is never stored."""
+    return replace(address.place(graph, costs, plan, limits, limit_bytes), cut_short=False)
 
 
 def _repeats_and_peak(plan: Plan) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from typing import cast
@@ -26,7 +26,8 @@ from lowtide.planning.fusion import candidates
 from lowtide.planning.graphs import with_overhead
 from lowtide.planning.options import Options
 from lowtide.planning.profiler import Profiler, Surroundings, for_all, with_own_requests
-from lowtide.planning.store import Entry, digest, keep_latest
+from lowtide.planning.solving import is_in_time, stored_or_solved
+from lowtide.planning.store import Entry, Lowest, digest, keep_latest
 from lowtide.planning.tiling import (
     Level,
     assume_same_bits,
@@ -44,7 +45,6 @@ from lowtide.solve.planner import CHOOSING_SHARE, first_that_fits, make_plan
 
 _LOG = logging.getLogger("lowtide")
 _MAX_TILINGS = 3
-_LOWEST_FOUND = "lowest found"
 _UPDATE_CALL_S = 5e-5
 """About what the host spends on one call of an optimizer, apart from its kernels."""
 _WORTH_GROUPING = 0.02
@@ -159,15 +159,33 @@ class Planner:
             except BudgetError as refusal:
                 entry.save_tile_bytes(Budget(refusal.minimum_bytes), exact, level.tile_bytes)
                 raise
-            entry.save_tile_bytes(budget, exact, level.tile_bytes)
+            if not limits.cuts:
+                entry.save_tile_bytes(budget, exact, level.tile_bytes)
             return planned
 
         try:
-            return first_that_fits(candidates(whole, chosen, budget, exact, costs_of), plan_for)
+            planned = first_that_fits(candidates(whole, chosen, budget, exact, costs_of), plan_for)
         except BudgetError as lowest:
             if exact and inexact_would_help(whole, chosen[-1]):
                 lowest.args = f"{lowest}, or set exact=False for tiles that round differently", lowest.minimum_bytes
             raise
+        planned = replace(planned, plan=replace(planned.plan, cut_short=planned.plan.cut_short or limits.cuts > 0))
+        return self._beside_the_lowest_known(whole, entry, planned, part, around)
+
+    def _beside_the_lowest_known(
+        self, whole: Graph, entry: Entry, planned: Planned, part: Part, around: Surroundings
+    ) -> Planned:
+        """Another budget may have found a lower peak than `"min"` has, with other tiles."""
+        known, plan, tiling = entry.lowest(self.options.exact), planned.plan, planned.graph.tiling
+        if not known or plan.promise_bytes < known.promise_bytes:
+            if planned.measured and is_in_time(plan):
+                entry.save_lowest(self.options.exact, Lowest(plan.promise_bytes, tiling and tiling.recipe()))
+        # Ranks may know of different ones.
+        elif self.budget.lowest and known.promise_bytes < plan.promise_bytes and type(around.agreement) is Agreement:
+            theirs, tester = known.tiling, tester_within(known.promise_bytes - whole.resident_bytes)
+            if graph := applied(whole, theirs, tester if theirs.exact else None) if theirs else whole:
+                return min(planned, self._as_rewritten(graph, part, around), key=lambda each: each.plan.promise_bytes)
+        return planned
 
     def _as_rewritten(self, graph: Graph, part: Part, around: Surroundings) -> Planned:
         planned, family = None, self._families.get(kinship := self._kinship(graph, entry := self._entry(graph)))
@@ -274,21 +292,10 @@ class Planner:
         return self._schedules[key]
 
     def _solved(self, graph: Graph, entry: Entry, costs: Costs, budget: Budget) -> Plan:
-        request, budget_bytes = (budget, self._timeout_s, costs.python_s), budget.size_bytes
-        plan = entry.plan(costs, request, budget_bytes)
-        if plan is None:
-            try:
-                plan = make_plan(
-                    graph, costs, budget, Limits.after(self._timeout_s), self._spill, self._has_arena(graph)
-                )
-            except BudgetError as refusal:
-                # The search depends on the clock, so keep the plan behind `minimum_bytes` for whoever asks for that.
-                if (plan := entry.plan(costs, _LOWEST_FOUND, budget_bytes)) is None:
-                    if entry.plan(costs, _LOWEST_FOUND, refusal.minimum_bytes) is None:
-                        entry.save_plan(costs, _LOWEST_FOUND, cast(Plan, refusal._plan))
-                    raise
-            entry.save_plan(costs, request, plan)
-        return plan
+        def solve() -> Plan:
+            return make_plan(graph, costs, budget, Limits.after(self._timeout_s), self._spill, self._has_arena(graph))
+
+        return stored_or_solved(entry, costs, budget, self._timeout_s, solve)
 
     def _grouped(self, solved: Planned, around: Surroundings) -> Planned:
         """Groups use what the budget leaves; with no budget, what the plan leaves below its own peak."""
@@ -296,11 +303,8 @@ class Planner:
         device, updates = require_device(graph.device), sum(operator.target == UPDATE for operator in graph.operators)
         if updates > 1 and (device.asynchronous or updates * _UPDATE_CALL_S > _WORTH_GROUPING * costs.total_s):
             spare_bytes = max(0, min(budget_bytes or 0, plan.eager_peak_bytes) - plan.promise_bytes)
-            most_bytes = (
-                max(budget_bytes, plan.promise_bytes)
-                if budget_bytes
-                else int(plan.promise_bytes * (1 + address.SMALL_FRAGMENTATION))
-            )
+            slack = 0 if self.budget.lowest and not device.asynchronous else address.SMALL_FRAGMENTATION
+            most_bytes = max(budget_bytes or int(plan.promise_bytes * (1 + slack)), plan.promise_bytes)
             room_bytes = plan.peak_bytes + spare_bytes - graph.resident_bytes
             for share in (1.0, 0.9, 0.6):  # the arena's gaps may need some of the room
                 limit_bytes = graph.resident_bytes + int(share * room_bytes)
@@ -308,6 +312,7 @@ class Planner:
                 if plan.arena_peak_bytes is not None:
                     timeout_s = min(self._timeout_s, _SHORT_SOLVE_S if solved.measured else QUICK_S)
                     found = address.place(merged, totals, found, Limits.after(timeout_s), most_bytes)
+                    found = found if solved.measured else replace(found, cut_short=plan.cut_short)
                 if found.promise_bytes <= most_bytes:
                     check(merged, found, totals)
                     return Planned(merged, totals, found, solved.measured, (graph, costs))

@@ -5,8 +5,10 @@ be written is done without.
 """
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TypeVar, cast
@@ -15,16 +17,24 @@ from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
 from lowtide.core.errors import LowtideError
-from lowtide.core.graph import Graph
+from lowtide.core.graph import Graph, Tiling
 from lowtide.core.plan import Plan
 from lowtide.device.find import require_device
 from lowtide.formats import files
-from lowtide.formats.records import from_json
+from lowtide.formats.records import from_json, to_json
 from lowtide.ir import switches
 from lowtide.ir.calls import KernelCall, cost_key
 
 MAX_FILES, MAX_IN_MEMORY = 300, 32
 Kept = TypeVar("Kept")
+
+
+@dataclass(frozen=True)
+class Lowest:
+    """The lowest peak that any budget has reached for a step, in a time that `"min"` allows."""
+
+    promise_bytes: int
+    tiling: Tiling | None = None
 
 
 class Entry:
@@ -61,6 +71,17 @@ class Entry:
     def save_tile_bytes(self, budget: Budget, exact: bool, tile_bytes: int) -> None:
         with self._writing():
             files.write_text(self._path(f"{digest(budget, exact)}.tiles"), str(tile_bytes))
+
+    def lowest(self, exact: bool) -> Lowest | None:
+        found = []
+        for kind in {True, exact}:
+            with suppress(LowtideError):
+                found.append(from_json(Lowest, files.read_json(self._path(f"{digest(kind)}.lowest"))))
+        return min(found, key=lambda each: each.promise_bytes, default=None)
+
+    def save_lowest(self, exact: bool, lowest: Lowest) -> None:
+        with self._writing():
+            files.write_text(self._path(f"{digest(exact)}.lowest"), json.dumps(to_json(lowest)))
 
     def save_costs(self, costs: Costs) -> None:
         with self._writing():

@@ -6,6 +6,7 @@ A *position* counts the nodes that the step's Python has issued. A *variable* ho
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lowtide.device.arena import EVERYTHING
 from lowtide.ir.calls import Derived, Layout, Named
 
 END = 2**61
@@ -190,7 +191,8 @@ class MoveState:
 
 @dataclass(frozen=True)
 class ReleasePages:
-    above_bytes: int
+    start_bytes: int
+    stop_bytes: int = EVERYTHING
 
 
 @dataclass(frozen=True)

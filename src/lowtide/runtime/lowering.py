@@ -78,6 +78,7 @@ class _Lowerer:
             if instruction.release_to is not None:
                 self._out.append(to.ReleasePages(instruction.release_to))
                 self._resident_bytes = min(self._resident_bytes, instruction.release_to)
+            self._out += [to.ReleasePages(*hole) for hole in instruction.holes]
             step = {Action.RUN: self._run, Action.SPILL: self._spill, Action.FETCH: self._fetch}[instruction.action]
             step(moment, instruction)
             self._settle(self._leaving.pop(moment, ()))

@@ -126,7 +126,9 @@ class Program:
 def _arena_for(plan: Plan, device: Device) -> Arena | None:
     """One block is of no use to a plan that counts on releasing pages, or that moves state in and out."""
     arena = device.arena() if plan.arena_peak_bytes is not None else None
-    is_steady = all(each.action is Action.RUN and each.release_to is None for each in plan.instructions)
+    is_steady = all(
+        each.action is Action.RUN and each.release_to is None and not each.holes for each in plan.instructions
+    )
     return arena if arena and (arena.has_pages or is_steady) else None
 
 

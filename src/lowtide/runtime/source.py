@@ -125,8 +125,8 @@ class _Writer:
                 line = f"run.store.settle({value})"
             case to.MoveState(verb, arguments):
                 line = f"run.state.{verb}({', '.join(map(str, arguments))})"
-            case to.ReleasePages(above_bytes):
-                line = f"release_pages({above_bytes})" if self._arena else "pass"
+            case to.ReleasePages(start_bytes, stop_bytes):
+                line = f"release_pages({start_bytes}, {stop_bytes})" if self._arena else "pass"
             case to.Free(variable):
                 line = f"del {variable}"
         return self.lines.append(line)

@@ -5,7 +5,7 @@ packed alone. If it does, the rest is packed over that total as a floor and then
 is short whenever much is outside it, and the pages above are released just in time.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from lowtide.core.graph import Graph
 from lowtide.core.plan import Action, Instruction, Plan, Solve
 from lowtide.core.simulate import Block, added_s, blocks, live_bytes
 from lowtide.solve.compiled import clock_s
+from lowtide.solve.holes import Placed, Range, find_holes
 from lowtide.solve.ilp.address import improve
 from lowtide.solve.limits import Limits
 from lowtide.solve.pack import Layout, Problem, make_problem, pack
@@ -27,6 +28,8 @@ PATIENCE = 800_000_000
 """Less than the packer's own, since a planner places many plans."""
 ILP_S = 1.0
 _CHANGE_BESIDE_A_BLOCK = 0.03
+_WIDE_GAPS = 0.02
+"""Gaps over this share of the peak are released, unless the budget has room for them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,7 @@ class _Placement:
     promise_bytes: int
     refault_bytes: int
     method: str
+    holes: dict[int, tuple[Range, ...]] = field(default_factory=dict)
 
 
 def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: int | None = None) -> Plan:
@@ -65,7 +69,7 @@ def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: 
     """
     if graph.alignment_bytes is None:
         return plan
-    started_s, count = clock_s(), len(plan.instructions)
+    started_s, count, cuts = clock_s(), len(plan.instructions), limits.cuts
     found = blocks(graph, plan.instructions)
     inside = [block for block in found if block.first >= 0 and block.last < count]
     packed = [block for block in inside if block.size_bytes]
@@ -78,6 +82,9 @@ def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: 
         demand = _Demand(by_instruction, graph.alignment_bytes, np.array(outside[1:-1], np.int64))
         is_block = fits_one_block(graph) and all(each.action is Action.RUN for each in plan.instructions)
         best = _choose(demand, limits, budget_bytes, may_release=not is_block)
+        limit_bytes = max(budget_bytes or 0, int(plan.peak_bytes * (1 + _WIDE_GAPS / 2)))
+        if not is_block and best.promise_bytes > max(limit_bytes, plan.peak_bytes * (1 + _WIDE_GAPS)):
+            best = min(best, _with_holes(demand, best, limit_bytes), key=lambda each: each.promise_bytes)
     else:
         best = _Placement(np.zeros(0, np.int64), {}, outside[0], 0, "greedy")
 
@@ -90,10 +97,11 @@ def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: 
     solve = Solve("address", best.method, best.promise_bytes, plan.peak_bytes, "layouts of these steps", elapsed_s)
     return replace(
         plan,
-        instructions=_addressed(graph, plan.instructions, addresses, best.releases),
+        instructions=_addressed(graph, plan.instructions, addresses, best),
         arena_peak_bytes=best.promise_bytes,
         time_s=time_s + best.refault_bytes / costs.transfers.refault_bytes_per_s,
         solves=(*plan.solves, solve),
+        cut_short=plan.cut_short or limits.cuts > cuts,
     )
 
 
@@ -139,6 +147,17 @@ def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None, may_relea
     return plain if plain.promise_bytes <= released.promise_bytes * (1 + limits.address_gap) else released
 
 
+def _with_holes(demand: _Demand, placement: _Placement, limit_bytes: int) -> _Placement:
+    spans, outside, tops = demand.by_instruction, demand.outside_bytes, demand.tops_bytes(placement.offsets)
+    releases = _releases(tops.tolist(), np.maximum(tops, limit_bytes - outside).tolist(), 0, demand.unit_bytes)
+    heights, refault_bytes = _resident(tops.tolist(), releases)
+    starts = placement.offsets * demand.unit_bytes
+    columns = (each.tolist() for each in (spans.first, spans.end - 1, starts, starts + spans.size))
+    holes = find_holes(map(Placed, *columns), heights, outside.tolist(), limit_bytes)
+    refault_bytes += holes.refault_bytes
+    return _Placement(placement.offsets, releases, holes.peak_bytes, refault_bytes, placement.method, holes.released)
+
+
 def _pack(problem: Problem, limits: Limits, enough: int) -> Layout:
     layout = pack(problem, limits, enough, PATIENCE)
     if limits.solver is None or layout.height <= enough:
@@ -181,7 +200,7 @@ def _resident(tops: list[int], releases: dict[int, int]) -> tuple[list[int], int
 
 
 def _addressed(
-    graph: Graph, instructions: tuple[Instruction, ...], addresses: list[tuple[Block, int]], releases: dict[int, int]
+    graph: Graph, instructions: tuple[Instruction, ...], addresses: list[tuple[Block, int]], placement: _Placement
 ) -> tuple[Instruction, ...]:
     of_value = {birth: offset for block, offset in addresses for birth in block.values}
     of_workspace = {block.first: offset for block, offset in addresses if not block.values}
@@ -190,7 +209,7 @@ def _addressed(
         made = (instruction.index,) if instruction.action is Action.FETCH else ()
         values = graph.operators[instruction.index].makes if instruction.action is Action.RUN else made
         offsets = tuple(of_value.get((moment, value)) for value in values)
-        workspace, release_to = of_workspace.get(moment), releases.get(moment)
+        workspace, release_to = of_workspace.get(moment), placement.releases.get(moment)
         placed.append(
             Instruction(
                 instruction.action,
@@ -200,6 +219,7 @@ def _addressed(
                 offsets,
                 workspace,
                 release_to,
+                placement.holes.get(moment, ()),
             )
         )
     return tuple(placed)

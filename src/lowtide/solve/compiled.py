@@ -6,10 +6,11 @@ are the key.
 """
 
 import hashlib
+import pickle
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -30,16 +31,19 @@ class _CompileTimer(event.Listener):
     def __init__(self) -> None:
         self.depth = 0
         self.started_s = self.total_s = 0.0
+        self._jit = ExitStack()
 
     def on_start(self, _: object) -> None:
         if not self.depth:
             self.started_s = time.monotonic()
+            self._jit.enter_context(_jit_enabled())  # numba compiles parts of its own library on the way
         self.depth += 1
 
     def on_end(self, _: object) -> None:
         self.depth -= 1
         if not self.depth:
             self.total_s += time.monotonic() - self.started_s
+            self._jit.close()
 
 
 class _CompileNotice(event.Listener):
@@ -108,16 +112,40 @@ class _Cache(caching.FunctionCache):
         _TIMER.on_start(None)
         try:
             return super().load_overload(*args)
+        except Exception:  # noqa: BLE001  (a damaged pickle may raise anything)
+            with suppress(OSError):
+                self.flush()  # so that what is compiled next replaces it
+            return None
         finally:
             _TIMER.on_end(None)
+
+    def save_overload(self, *args: Any) -> None:
+        with suppress(OSError, EOFError, pickle.UnpicklingError):  # a full disk, or a damaged index that must stay
+            super().save_overload(*args)
+
+
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """`NUMBA_DISABLE_JIT` is for debugging one's own code. The solvers rely on numba's integers and records."""
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+    try:
+        yield
+    finally:
+        numba.config.DISABLE_JIT = disabled
+
+
+def _compiled(function: F, **options: bool) -> F:
+    with _jit_enabled():
+        compiled = numba.njit(function, nogil=True, error_model="numpy")
+    compiled.targetoptions.update(options)
+    if _Locator.from_function(function, function.__code__.co_filename):
+        compiled._cache = _Cache(function)
+    return cast(F, compiled)
 
 
 def kernel(function: F) -> F:
     """Compile on first use, without the GIL. With no writable cache folder, each process compiles its own."""
-    compiled = numba.njit(function, nogil=True, error_model="numpy")
-    if _Locator.from_function(function, function.__code__.co_filename):
-        compiled._cache = _Cache(function)
-    return cast(F, compiled)
+    return _compiled(function)
 
 
 def subkernel(function: F) -> F:
@@ -127,20 +155,14 @@ def subkernel(function: F) -> F:
 
 def kernel_entry(function: F) -> F:
     """A kernel that allocates nothing, and so need not count references to its arrays at each call."""
-    compiled: Any = kernel(function)
-    compiled.targetoptions.update(_nrt=False, no_cfunc_wrapper=True)
-    return compiled
+    return _compiled(function, _nrt=False, no_cfunc_wrapper=True)
 
 
 def kernel_part(function: F) -> F:
     """The same, for a kernel that only kernels call. With no Python wrapper it compiles in half the time."""
-    compiled: Any = kernel_entry(function)
-    compiled.targetoptions.update(no_cpython_wrapper=True)
-    return compiled
+    return _compiled(function, _nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True)
 
 
 def kernel_inline(function: F) -> F:
     """A part so small that passing its arrays would cost more than its work."""
-    compiled: Any = kernel_part(function)
-    compiled.targetoptions.update(forceinline=True)
-    return compiled
+    return _compiled(function, _nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True, forceinline=True)

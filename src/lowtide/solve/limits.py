@@ -1,6 +1,6 @@
 """What a solve may spend. One absolute deadline is passed down, so nested passes cannot add up past it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lowtide.solve.compiled import clock_s
 
@@ -15,6 +15,8 @@ class Limits:
     address_gap: float = 0.001
     overhead_gap: float = 0.01
     seed: int = 0
+    _cuts: list[None] = field(default_factory=list, compare=False, repr=False)
+    """Shared with all limits that are made from these."""
 
     @classmethod
     def after(cls, timeout_s: float, solver: str | None = None) -> "Limits":
@@ -26,7 +28,18 @@ class Limits:
 
     @property
     def expired(self) -> bool:
-        return clock_s() >= self.deadline_s
+        """Ask only when there is more to do, since a yes counts as a cut."""
+        if is_late := clock_s() >= self.deadline_s:
+            self.note_cut()
+        return is_late
+
+    def note_cut(self) -> None:
+        self._cuts.append(None)
+
+    @property
+    def cuts(self) -> int:
+        """How often the clock has changed what a pass did. While it stays the same, equal inputs give equal results."""
+        return len(self._cuts)
 
     def share(self, fraction: float) -> "Limits":
         """These limits, for a pass that may use this much of the time that is left."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from lowtide.core.budget import Budget, format_bytes
 from lowtide.core.check import check
@@ -49,7 +49,7 @@ def make_plan(
     Without `place`, or for a graph with no alignment, the plan has no addresses and the budget applies to its live
     bytes. So does a budget that eager meets but no arena can, because of alignment or gaps.
     """
-    started_s, own_costs, costs = clock_s(), costs, charged(graph, costs)
+    started_s, cuts, own_costs, costs = clock_s(), limits.cuts, costs, charged(graph, costs)
     budget_bytes = budget.resolve(eager_plan(graph, costs).eager_peak_bytes)
     reserve_s = min(_CLOSING_PASSES * (clock_s() - started_s), limits.remaining_s / 2)
     limits = replace(limits, deadline_s=limits.deadline_s - reserve_s)
@@ -60,17 +60,26 @@ def make_plan(
         limits = replace(limits, deadline_s=max(limits.deadline_s, started_s + _LEAST_S))
     levers = (Levers(), Levers(spill=True)) if spill else (Levers(),)
     planner = _Planner(graph, costs, ordered, tuple(Search(graph, costs, each) for each in levers), placing)
+
+    def finished(plan: Plan) -> Plan:
+        plan = replace(plan, cut_short=limits.cuts > cuts)
+        if costs is own_costs:
+            return plan
+        time_s = own_costs.total_s + sum(added_s(graph, own_costs, plan.instructions))
+        return replace(plan, time_s=time_s, eager_time_s=own_costs.total_s)
+
     if budget_bytes is not None:
-        plan = planner.within(budget_bytes, limits)
+        try:
+            plan = planner.within(budget_bytes, limits)
+        except BudgetError as refusal:
+            refusal._plan = finished(cast(Plan, refusal._plan))
+            raise
     elif budget.lowest:
         plan = planner.lowest(limits, LOWEST_TIME_RATIO * costs.total_s)
     else:
         plan = address.place(graph, costs, ordered, limits) if placing else ordered
     check(graph, plan, costs, budget_bytes)
-    if costs is own_costs:
-        return plan
-    time_s = own_costs.total_s + sum(added_s(graph, own_costs, plan.instructions))
-    return replace(plan, time_s=time_s, eager_time_s=own_costs.total_s)
+    return finished(plan)
 
 
 def first_that_fits(candidates: Iterable[Candidate], plan_for: Callable[[Candidate], Found]) -> Found:
@@ -189,7 +198,7 @@ class _Planner:
             and Search(self.graph, self.costs, Levers(spill=True)).floor.size_bytes <= budget_bytes
         ):
             ways.append("allow spills")
-        if not proven and limits.remaining_s < 1:
+        if not proven and limits.cuts:
             ways.append("raise the timeout")
         reason = f". {cause}{search.floor.reason}" if cause else f": {search.floor.reason}"
         return BudgetError(

@@ -1,7 +1,8 @@
 """The price in time of each saving in memory, for recomputation, spills, and both together.
 
-Each point starts from its neighbour's plan. A plan for a tighter target is valid for a looser one, and a plan for one
-lever is valid for both, so overheads never fall along a sweep and the joint plan is never the worse.
+A target is judged on the placed peak, gaps included. Each point starts from its neighbour's plan. A plan for a tighter
+target is valid for a looser one, and a plan for one lever is valid for both. So overheads never fall along a sweep, and
+the joint plan is never the worse.
 """
 
 from collections.abc import Sequence
@@ -17,13 +18,16 @@ from lowtide.solve.address import place
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
-from lowtide.solve.remat import Levers, Search
+from lowtide.solve.remat import NEGLIGIBLE_SAVING, Levers, Search
 from lowtide.solve.tradeoff import bounded, fastest, lowest, with_ilps
 
 LEVERS = {each.name: each for each in (Levers(), Levers(recompute=False, spill=True), Levers(spill=True))}
 _EFFORT = 0.2
 """Of a single plan's: a sweep has many points, and each has a warm start."""
 _FRAGMENTATION = 0.01
+_GAP_ROOM = 0.003
+"""The share of a target that is first left for the arena's gaps."""
+_TIGHTENINGS = 3
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,9 @@ class Point:
     saving: float
     """The share of the reordered peak that was asked for."""
     reached: float
-    """The share of it that the plan's live bytes really save."""
+    """The share of it that the placed plan really saves."""
     clipped: bool
-    """The target was out of reach, and the plan has the lowest peak found. No point follows this one."""
+    """It misses its target, and has the lowest peak found. If no plan can meet that target, no point follows."""
     elapsed_s: float
     plan: Plan
 
@@ -55,7 +59,7 @@ def sweep(
         if not 0 <= saving <= 1:
             raise InputError(f"a saving is a share of the peak from 0 to 1, not {saving}")
     ordered = with_instructions(
-        graph, costs, ordered, [replace(instruction, release_to=None) for instruction in ordered.instructions]
+        graph, costs, ordered, [replace(instruction, release_to=None, holes=()) for instruction in ordered.instructions]
     )
     found: dict[str, list[Point]] = {}
     for name in (name for name in LEVERS if name in levers):
@@ -91,10 +95,9 @@ class _Sweeper:
         for saving in savings:
             started_s = clock_s()
             limits = replace(self.limits, deadline_s=started_s + self.timeout_s)
-            plan = self.solve(self.target_bytes(saving), limits)
-            self.known.append(plan)
-            points.append(Point(saving, 0.0, plan.peak_bytes > self.target_bytes(saving), clock_s() - started_s, plan))
-            if points[-1].clipped:
+            plan = self.solve(target_bytes := self.target_bytes(saving), limits)
+            points.append(Point(saving, 0.0, True, clock_s() - started_s, plan))
+            if target_bytes < self.search.floor.size_bytes:
                 break
         return [self.best_known(point) for point in points]
 
@@ -102,23 +105,45 @@ class _Sweeper:
         return int(self.base_bytes * (1 - saving))
 
     def solve(self, target_bytes: int, limits: Limits) -> Plan:
+        """Whatever gaps take a placed plan over the target is taken off the next aim for its live bytes."""
+        search, cuts, placed = self.search, limits.cuts, list[Plan]()
+        room_bytes = 0 if search.graph.alignment_bytes is None else int(_GAP_ROOM * target_bytes)
+        aim_bytes = max(target_bytes - room_bytes, min(target_bytes, search.floor.size_bytes))
+        plan = min([self.ordered, *self.known], key=lambda plan: (max(plan.peak_bytes, aim_bytes), plan.time_s))
+        for _ in range(_TIGHTENINGS):
+            if placed:  # a late point is better than one that misses by a few gaps
+                limits = replace(limits, deadline_s=max(limits.deadline_s, clock_s() + self.timeout_s / 4))
+            plan = self.within(plan, aim_bytes, limits)
+            enough_bytes = int(plan.peak_bytes * (1 + _FRAGMENTATION))
+            enough_bytes = min(enough_bytes, target_bytes) if plan.peak_bytes <= target_bytes else enough_bytes
+            placed.append(place(search.graph, search.costs, plan, limits, enough_bytes))
+            if (over_bytes := placed[-1].promise_bytes - target_bytes) <= 0 or plan.peak_bytes > aim_bytes:
+                break
+            aim_bytes = plan.peak_bytes - 3 * over_bytes // 2 - room_bytes
+        placed = [replace(each, cut_short=limits.cuts > cuts) for each in placed]
+        for each in placed:
+            check(search.graph, each, search.costs)
+        self.known.extend(placed)
+        return min(placed, key=lambda each: each.promise_bytes)
+
+    def within(self, plan: Plan, aim_bytes: int, limits: Limits) -> Plan:
+        """Unplaced, with at most these live bytes, or else with the fewest found."""
         search = self.search
-        plan = min([self.ordered, *self.known], key=lambda plan: (max(plan.peak_bytes, target_bytes), plan.time_s))
-        if target_bytes >= search.floor.size_bytes:
-            plan = fastest(search, plan, target_bytes, limits.share(0.5), _EFFORT)
-        if plan.peak_bytes > target_bytes:
+        if aim_bytes >= search.floor.size_bytes:
+            plan = fastest(search, plan, aim_bytes, limits.share(0.5), _EFFORT)
+        if plan.peak_bytes > aim_bytes:
             plan = lowest(search, plan, limits.share(0.7), effort=_EFFORT)
-            if plan.peak_bytes < target_bytes:
-                plan = fastest(search, plan, target_bytes, limits.share(0.5), _EFFORT)
-        plan = with_ilps(search, plan, max(target_bytes, plan.peak_bytes), limits.share(0.6))
-        plan = place(search.graph, search.costs, plan, limits, int(plan.peak_bytes * (1 + _FRAGMENTATION)))
-        check(search.graph, plan, search.costs)
-        return plan
+            if plan.peak_bytes < aim_bytes:
+                plan = fastest(search, plan, aim_bytes, limits.share(0.5), _EFFORT)
+        return with_ilps(search, plan, max(aim_bytes, plan.peak_bytes), limits.share(0.6))
 
     def best_known(self, point: Point) -> Point:
-        """The point with the fastest of all the plans that meet its target."""
-        limit_bytes = max(self.target_bytes(point.saving), point.plan.peak_bytes)
-        plan = min([point.plan, *(p for p in self.known if p.peak_bytes <= limit_bytes)], key=lambda p: p.time_s)
+        """The point with the fastest of all the plans that meet its target, or else with the lowest."""
+        target_bytes = self.target_bytes(point.saving)
+        lowest_bytes = min(each.promise_bytes for each in self.known)
+        limit_bytes = target_bytes if lowest_bytes <= target_bytes else int(lowest_bytes * (1 + NEGLIGIBLE_SAVING))
+        fitting = (each for each in (point.plan, *self.known) if each.promise_bytes <= limit_bytes)
+        plan = min(fitting, key=lambda each: each.time_s)
         if plan is not point.plan:  # its bound was for another target or lever, and does not hold here
             limits = replace(self.limits, deadline_s=clock_s() + self.timeout_s - point.elapsed_s)
             solves = (
@@ -126,5 +151,5 @@ class _Sweeper:
                 for solve in plan.solves
             )
             plan = replace(plan, solves=tuple(solves))
-        reached = 1 - plan.peak_bytes / self.base_bytes if self.base_bytes else 0.0
-        return replace(point, reached=reached, plan=plan)
+        reached = 1 - plan.promise_bytes / self.base_bytes if self.base_bytes else 0.0
+        return replace(point, reached=reached, clipped=plan.promise_bytes > target_bytes, plan=plan)

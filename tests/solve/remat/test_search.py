@@ -33,7 +33,8 @@ def annealed(search, percent, seed):
     """Eager's plan after one short, hot chain, and what the chain believes of it."""
     eager, tasks = eager_plan(search.graph, search.costs), search.tasks
     start = Found(tasks.encode(eager.instructions), eager.peak_bytes, tasks.least_time)
-    found = run_chain(tasks, Chain(start, eager.peak_bytes * percent // 100, 1e-3, 2.0, 1.0, seed), 1e18, Event())
+    chain = Chain(start, eager.peak_bytes * percent // 100, 1e-3, 2.0, 1.0, seed)
+    found = run_chain(tasks, chain, Limits.after(600), Event())
     return with_instructions(search.graph, search.costs, eager, tasks.decode(found.sequence)), found
 
 

@@ -116,6 +116,8 @@ def solve(build: Callable[[], Any], limits: Limits, gap: float, relax: bool = Fa
             os.waitpid(child, 0)
     if isinstance(answer, str):
         raise RuntimeError(f"the {limits.solver} model failed:\n{answer}")
+    if answer.status in (Status.FEASIBLE, Status.UNKNOWN):
+        limits.note_cut()
     return answer
 
 

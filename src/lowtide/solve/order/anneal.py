@@ -32,7 +32,7 @@ def anneal(problem: Problem, best: Schedule, bound_bytes: int, limits: Limits) -
         first_bytes = best_bytes = peak_bytes(problem, best)
         current = schedule_of(problem, best.order)
         for temperature in np.repeat(_TEMPERATURES, batches):
-            if limits.expired or best_bytes - bound_bytes <= limits.order_gap * best_bytes:
+            if best_bytes - bound_bytes <= limits.order_gap * best_bytes or limits.expired:
                 return
             span_bytes = min(best_bytes, 2 * (best_bytes - bound_bytes)) / (1 + idle)
             floor_bytes = best_bytes - span_bytes

@@ -31,7 +31,7 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
 
     Among orders with that peak it prefers one that frees early, since recomputation starts from it.
     """
-    started_s = clock_s()
+    started_s, cuts = clock_s(), limits.cuts
     count = len(graph.operators)
     eager_bytes = eager_peak_bytes(graph, costs)
     problem = build(graph, costs)
@@ -46,7 +46,8 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
     instructions = run_instructions(costs, schedule.order.tolist())
     solve = Solve("order", method, found_bytes, bound_bytes, "every order", clock_s() - started_s)
     time_s = costs.total_s
-    return Plan(graph.digest, instructions, eager_bytes, found_bytes, time_s, time_s, bound_bytes, solves=(solve,))
+    figures = eager_bytes, found_bytes, time_s, time_s, bound_bytes
+    return Plan(graph.digest, instructions, *figures, solves=(solve,), cut_short=limits.cuts > cuts)
 
 
 def _search(problem: Problem, schedule: Schedule, limits: Limits) -> int:

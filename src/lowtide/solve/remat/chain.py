@@ -11,6 +11,7 @@ from threading import Event
 import numpy as np
 
 from lowtide.solve.compiled import clock_s
+from lowtide.solve.limits import Limits
 from lowtide.solve.remat.anneal import CHAIN, anneal
 from lowtide.solve.remat.state import SequenceState, new_state
 from lowtide.solve.remat.tasks import LEAST_TIME, Tasks
@@ -53,19 +54,19 @@ class Chain:
     time_cap: float = math.inf
 
 
-def run_pair(tasks: Tasks, first: Chain, second: Chain, deadline_s: float) -> Found:
+def run_pair(tasks: Tasks, first: Chain, second: Chain, limits: Limits) -> Found:
     """Run two chains for one budget side by side, and return the better result."""
     stop = Event()
     with ThreadPoolExecutor(1, "lowtide-search") as pool:
         try:
-            other = pool.submit(run_chain, tasks, second, deadline_s, stop)
-            results = run_chain(tasks, first, deadline_s, stop), other.result()
+            other = pool.submit(run_chain, tasks, second, limits, stop)
+            results = run_chain(tasks, first, limits, stop), other.result()
         finally:
             stop.set()
     return min(results, key=lambda found: found.rank(first.budget_bytes))
 
 
-def run_chain(tasks: Tasks, settings: Chain, deadline_s: float, stop: Event) -> Found:
+def run_chain(tasks: Tasks, settings: Chain, limits: Limits, stop: Event) -> Found:
     """The sequence nearest the budget, and the fastest such; never worse than the start."""
     start = settings.start
     event_count = max(1, int(tasks.tasks["use_count"][start.sequence].sum()))
@@ -86,14 +87,16 @@ def run_chain(tasks: Tasks, settings: Chain, deadline_s: float, stop: Event) -> 
     chain["cooling"] = _COOLING ** (1 / epochs)
 
     started_s, done, ran = clock_s(), 0, 0
-    while done < epochs and clock_s() < deadline_s and not stop.is_set():
+    while done < epochs and not limits.expired and not stop.is_set():
         count = max(1, min(epochs - done, ran + 1, _CALL_MOVES // (sweeps * event_count)))
         if ran:  # a chain that the deadline would cut off while hot, or over the budget, takes longer strides instead
-            affordable = 0.8 * ran * (deadline_s - clock_s()) / max(1e-9, clock_s() - started_s)
+            affordable = 0.8 * ran * limits.remaining_s / max(1e-9, clock_s() - started_s)
             if affordable < epochs - done:
                 count, skipped = 1, int((epochs - done) / max(1.0, affordable) - 0.5)
                 chain["price"] *= _PRICE_STEP ** (skipped * sweeps)
                 done += skipped
+                if skipped:
+                    limits.note_cut()
         chain["temperature"] = settings.hottest * chain["cooling"] ** done
         anneal(state, chains, sequence, best, count, sweeps)
         done, ran = done + count, ran + count
@@ -104,7 +107,7 @@ def run_chain(tasks: Tasks, settings: Chain, deadline_s: float, stop: Event) -> 
     sequence[:], chain["length"] = best, chain["best_length"]
     chain["temperature"], chain["price"] = LEAST_TIME / 100, 1e12
     for _ in range(_CLEANING_SWEEPS):
-        if clock_s() < deadline_s and not stop.is_set():
+        if not limits.expired and not stop.is_set():
             anneal(state, chains, sequence, best, 1, 1)
     return Found(best[: chain["best_length"]].copy(), int(chain["best_peak_bytes"]), float(chain["best_time"]), price)
 

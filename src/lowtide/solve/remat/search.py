@@ -60,7 +60,7 @@ class Search:
         )
         guesses = ((1.0, 0.0), *(_OVERLAP_GUESSES if self.overlaps else ()))
         for at, (exposed, headroom) in enumerate(guesses):
-            if limits.expired or (best.peak_bytes <= budget_bytes and best.time_s <= self.costs.total_s):
+            if (best.peak_bytes <= budget_bytes and best.time_s <= self.costs.total_s) or limits.expired:
                 break
             tasks = self.tasks if exposed == 1 else lower(self.graph, self.costs, self.levers, exposed)
             target_bytes = budget_bytes - int(headroom * max(0, budget_bytes - self.floor.size_bytes))
@@ -83,7 +83,7 @@ class Search:
         for _ in range(_DESCENT_TARGETS):
             room_bytes = lowest.peak_bytes - floor_bytes
             settled = stride < 0.2 and stride * room_bytes < NEGLIGIBLE_SAVING * lowest.peak_bytes
-            if limits.expired or room_bytes <= 0 or settled:
+            if room_bytes <= 0 or settled or limits.expired:
                 break
             target_bytes = lowest.peak_bytes - math.ceil(stride * room_bytes)
             for _ in range(rounds):
@@ -119,7 +119,7 @@ def _round(tasks: Tasks, start: Found, budget_bytes: int, rng: Random, limits: L
 
     usual = between(0.2, 30) / tasks.mean_bytes
     learned = start.price * between(1e-3, 0.1) if start.price else 0.1 / tasks.mean_bytes
-    return run_pair(tasks, chain(usual), chain(learned), limits.deadline_s)
+    return run_pair(tasks, chain(usual), chain(learned), limits)
 
 
 def _fit(tasks: Tasks, start: Found, budget_bytes: int, limits: Limits, effort: float) -> Found:
@@ -139,6 +139,6 @@ def _fit(tasks: Tasks, start: Found, budget_bytes: int, limits: Limits, effort: 
         if gained:
             mark, marked_at = best, at
         optimal = best.peak_bytes <= budget_bytes and added < LEAST_TIME / 2
-        if optimal or limits.expired or at - marked_at >= patience:
+        if optimal or at - marked_at >= patience or limits.expired:
             break
     return best
