@@ -1,16 +1,3 @@
-modes:
-- train
-- eval
-batch_sizes:
-- 1
-- 32
-seq_len: null
-optimizer: sgd
-dtype: float32
-autocast: null
-device: cpu
-ranks: 1
-jobs: null
 profile:
   costs: measure
   threads: null
@@ -47,8 +34,9 @@ remat_spill:
 verify:
   enabled: true
   savings: []
+  deepest: true
   max_bytes: null
-  max_step_s: 0.5
+  max_step_s: 0.75
   allocator: null
 breakdown:
   include: []
@@ -74,6 +62,19 @@ compare:
 report:
   draw: null
   trace: false
+modes:
+- train
+- eval
+batch_sizes:
+- 1
+- 32
+seq_len: null
+optimizer: sgd
+dtype: float32
+autocast: null
+device: cpu
+ranks: 1
+jobs: null
 model_files:
   alexnet: stages/__init__.py
   bert: stages/__init__.py
@@ -117,7 +118,7 @@ model_files:
   xlmr: stages/__init__.py
 compared:
   resnet18: stages/__init__.py
-conf_digest: sha256-f6cbbc5d6be25c2c
+conf_digest: sha256-ed70b6e28d6366be
 models:
   alexnet:
     torchvision: alexnet

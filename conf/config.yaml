@@ -1,5 +1,6 @@
 # Every setting of the pipeline; docs/pipeline.md explains them. `dvc exp run` composes this folder into params.yaml.
 defaults:
+  - open_groups # so that the pipeline, and not Hydra, answers a mistyped key
   - _self_
   - model: []
   - solver: glpk
@@ -46,8 +47,9 @@ remat_spill:
 verify:
   enabled: true
   savings: [] # whose plans also run, beside the reordered one
+  deepest: true # also run the plan that recomputes or spills to the highest target
   max_bytes: null # a case that eager needs more for is not run; null is 1GiB on the CPU, and 70% of a GPU
-  max_step_s: 0.5
+  max_step_s: 0.75
   allocator: null # profile PyTorch's allocator, its memory and its time; null is on for CUDA
 
 breakdown: # regular expressions, for an operator's type or its module's path

@@ -5,19 +5,20 @@ from dataclasses import replace
 from lowtide.core.budget import format_bytes
 from lowtide.formats.files import write_plan
 from lowtide.solve.address import place
-from stages.common import Done, Record, continue_from, cores, params, refusing
+from stages.common import Done, Record, continue_from, cores, refusing
+from stages.schema import settings
 from stages.solving import limits
 
 
 def solve(record: Record) -> Done:
     graph = record.graph()
     costs, ordered = record.costs(graph), record.plan(graph, "reorder")
-    plan = place(graph, costs, ordered, replace(limits(), address_gap=params()["address"]["gap"]))
+    plan = place(graph, costs, ordered, replace(limits(), address_gap=settings().address.gap))
     write_plan(record.path("address"), graph, costs, plan)
     return Done(f"{format_bytes(plan.promise_bytes)}, {plan.fragmentation:.2%} of it gaps", {"placed": True})
 
 
 if __name__ == "__main__":
     with refusing():
-        work = solve if params()["address"]["enabled"] else None
+        work = solve if settings().address.enabled else None
         continue_from("reorder", "address", work, cores())

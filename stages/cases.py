@@ -1,13 +1,14 @@
 """A case's settings, as the zoo takes them. Imports no torch."""
 
 from lowtide.zoo.spec import Case, ModelSpec, parse_spec
-from stages.common import params, whole
+from stages.schema import settings
 
 
 def spec_of(model: str) -> ModelSpec:
-    return parse_spec(model, params()["models"][model])
+    return parse_spec(model, settings().models[model])
 
 
 def case_of(mode: str, batch_size: int) -> Case:
-    shared = {key: params()[key] for key in ("optimizer", "dtype", "autocast", "device")}
-    return Case(mode, int(batch_size), whole(params()["seq_len"]), **shared, ranks=int(params()["ranks"]))
+    chosen = settings()
+    shared = chosen.seq_len, chosen.optimizer, chosen.dtype, chosen.autocast, chosen.device, chosen.ranks
+    return Case(mode, batch_size, *shared)

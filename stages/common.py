@@ -1,4 +1,4 @@
-"""What the stages share: settings, the layout of artifacts, and the loop over one model's cases.
+"""What the stages share: the layout of artifacts, and the loop over one model's cases.
 
 artifacts/STAGE/MODEL/ holds a file for each case, and `cases.json`, written last, with each case's record. A case
 that fails keeps its record and its cause, and later stages pass it on. Only unusable input fails a stage.
@@ -15,11 +15,8 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
-
-from ruamel.yaml import YAML, YAMLError
 
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, LowtideError, unknown
@@ -27,8 +24,8 @@ from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.formats import files
 from lowtide.formats.records import from_json, to_json
+from stages.schema import settings
 
-PARAMS = Path("params.yaml")
 ARTIFACTS = Path("artifacts")
 RESULTS = Path("results")
 STAGES = ("load", "profile", "reorder", "address", "remat_spill", "verify")
@@ -62,33 +59,16 @@ def reading() -> Iterator[None]:
         raise Refusal(f"{error}. `dvc repro` restores or remakes an artifact") from None
 
 
-@cache
-def params() -> dict[str, Any]:
-    """Parsed as DVC parses it: YAML 1.2, in which 1e-5 is a number."""
-    try:
-        found = YAML(typ="safe").load(files.read_bytes(PARAMS))
-    except YAMLError as error:
-        raise InputError(f"{PARAMS} is not valid YAML: {error}") from None
-    if not isinstance(found, dict):
-        raise InputError(f"{PARAMS} holds no settings; make it again with `python -m stages.compose`")
-    return found
-
-
 def model_argument() -> str:
     model = " ".join(sys.argv[1:])
-    if model not in params()["models"]:
-        raise unknown("model", model, params()["models"])
+    if model not in settings().models:
+        raise unknown("model", model, settings().models)
     return model
-
-
-def whole(number: float | None) -> int | None:
-    """A count that may have been written as 1e3."""
-    return None if number is None else int(number)
 
 
 def cores() -> int:
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return whole(params()["jobs"]) or available
+    return settings().jobs or available
 
 
 @dataclass(frozen=True)
@@ -237,10 +217,10 @@ def missing_for_running() -> str | None:
         import torch
     except ImportError:
         return "torch is not installed"
-    return "this machine has no CUDA device" if params()["device"] == "cuda" and not torch.cuda.is_available() else None
+    return "this machine has no CUDA device" if settings().device == "cuda" and not torch.cuda.is_available() else None
 
 
 def require_device() -> None:
     """Stop a run that could only end in a profile that cannot be measured."""
-    if params()["profile"]["costs"] == "measure" and (missing := missing_for_running()):
+    if settings().profile.costs == "measure" and (missing := missing_for_running()):
         raise Refusal(f"{missing}; set device=cpu or profile.costs=estimate, or `dvc pull` a profile made elsewhere")

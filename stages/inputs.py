@@ -11,43 +11,40 @@ import re
 import shutil
 from collections.abc import Iterable
 from functools import cache, reduce
+from operator import getitem
 from pathlib import Path
 
 from lowtide.formats.files import write_text
-from stages.common import ARTIFACTS, params
+from stages.common import ARTIFACTS
+from stages.schema import keys, settings
 
 ROOT = Path(__file__).resolve().parent.parent
-_CASE = ("seq_len", "optimizer", "dtype", "autocast", "device", "ranks")
-SETTINGS = {
-    "load": ("modes", "batch_sizes", *_CASE),
-    "profile": ("profile", "device"),
-    "reorder": ("solver", "reorder"),
-    "address": ("solver", "address"),
-    "remat_spill": ("solver", "remat_spill", "address.gap"),
-    "verify": ("verify",),
-    "breakdown": ("breakdown", "modes"),
-    "compare": ("compare", "profile.threads", *_CASE),
-    "report": ("remat_spill.savings", "remat_spill.spill_bytes_per_s", "report", *_CASE),
-}
-"""A stage's inputs carry the settings of earlier stages, so those are not repeated."""
 _BUILDERS = {"load": "models", "compare": "compared"}
 """The stages that start from a model's definition, and the setting that lists their models."""
 
 
+def keys_by_stage() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for key, stages in keys():
+        for stage in stages:
+            found.setdefault(stage, []).append(key)
+    return found
+
+
 def write_inputs() -> None:
-    folder = ARTIFACTS / "inputs"
+    folder, values = ARTIFACTS / "inputs", settings().model_dump()
     shutil.rmtree(folder, ignore_errors=True)
-    for stage, keys in SETTINGS.items():
+
+    def write(path: Path, stage: str, own: Iterable[str]) -> None:
+        chosen = {key: reduce(getitem, key.split("."), values) for key in own}
+        write_text(path, json.dumps({"settings": chosen, "code": code_digest(stage)}, indent=2, sort_keys=True) + "\n")
+
+    for stage, own in keys_by_stage().items():
         if stage in _BUILDERS:
-            for model in params()[_BUILDERS[stage]]:
-                _write(folder / stage / f"{model}.json", stage, [f"models.{model}", *keys])
+            for model in values[_BUILDERS[stage]]:
+                write(folder / stage / f"{model}.json", stage, [f"models.{model}", *own])
         else:
-            _write(folder / f"{stage}.json", stage, keys)
-
-
-def _write(path: Path, stage: str, keys: Iterable[str]) -> None:
-    settings = {key: reduce(lambda group, name: group[name], key.split("."), params()) for key in keys}
-    write_text(path, json.dumps({"settings": settings, "code": code_digest(stage)}, indent=2, sort_keys=True) + "\n")
+            write(folder / f"{stage}.json", stage, own)
 
 
 @cache

@@ -3,7 +3,8 @@
 from lowtide.core.extras import install_command
 from lowtide.formats.files import write_graph
 from stages.cases import case_of, spec_of
-from stages.common import Done, Record, Refusal, cores, model_argument, params, refusing, require_device, run_stage
+from stages.common import Done, Record, Refusal, cores, model_argument, refusing, require_device, run_stage
+from stages.schema import settings
 
 
 def capture(record: Record) -> Done:
@@ -20,10 +21,10 @@ def capture(record: Record) -> Done:
 
 def cases(model: str) -> list[Record]:
     """None for a model whose optional packages are missing, unless that leaves nothing to run."""
-    if (missing := spec_of(model).missing) and not all(spec_of(other).missing for other in params()["models"]):
+    if (missing := spec_of(model).missing) and not all(spec_of(other).missing for other in settings().models):
         print(f"load: {model} is left out. To add it, run {install_command(*missing)} && dvc repro -sf load@{model}")
         return []
-    return [Record(model, mode, int(size)) for mode in params()["modes"] for size in params()["batch_sizes"]]
+    return [Record(model, mode, size) for mode in settings().modes for size in settings().batch_sizes]
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ from lowtide.core.graph import Graph
 from lowtide.formats import files
 from lowtide.formats.records import from_json
 from lowtide.report.case import Tradeoff
-from stages.common import Record, params, reading
+from stages.common import Record, reading
+from stages.schema import settings
 
 
 def swept_costs(costs: Costs) -> Costs:
-    if not (rate := params()["remat_spill"]["spill_bytes_per_s"]):
+    if not (rate := settings().remat_spill.spill_bytes_per_s):
         return costs
     fixed = {"spill_bytes_per_s": rate, "fetch_bytes_per_s": rate, "latency_s": 0.0}
     return replace(costs, transfers=replace(costs.transfers, **fixed, overlap=False, measured=False))

@@ -8,18 +8,19 @@ from lowtide.formats.files import write_costs, write_graph, write_plan
 from lowtide.formats.records import to_json
 from lowtide.report.points import tradeoff
 from lowtide.solve.sweep import sweep, sweep_tiles
-from stages.common import Done, Record, continue_from, cores, params, refusing
+from stages.common import Done, Record, continue_from, cores, refusing
 from stages.points import swept_costs
+from stages.schema import settings
 from stages.solving import limits
 
 
 def solve(record: Record) -> Done:
-    graph, chosen = record.graph(), params()["remat_spill"]
+    graph, chosen = record.graph(), settings().remat_spill
     costs, ordered = swept_costs(record.costs(graph)), record.plan(graph, "reorder")
-    gaps = replace(limits(), overhead_gap=chosen["gap"], address_gap=params()["address"]["gap"])
-    terms = chosen["savings"], params()["solver"]["timeout"], gaps
-    swept = sweep(graph, costs, ordered, *terms, [lever for lever in chosen["levers"] if lever != "tiles"])
-    if tiled := "tiles" in chosen["levers"] and _in_tiles(graph, costs):
+    gaps = replace(limits(), overhead_gap=chosen.gap, address_gap=settings().address.gap)
+    terms = chosen.savings, settings().solver.timeout, gaps
+    swept = sweep(graph, costs, ordered, *terms, [lever for lever in chosen.levers if lever != "tiles"])
+    if tiled := "tiles" in chosen.levers and _in_tiles(graph, costs):
         write_graph(record.path("remat_spill", "tiled"), tiled[0])
         write_costs(record.path("remat_spill", "tiled-profile"), tiled[1])
         swept["tiles"] = sweep_tiles(tiled[0], tiled[1], ordered, *terms)
@@ -46,5 +47,5 @@ def _in_tiles(graph: Graph, costs: Costs) -> tuple[Graph, Costs] | None:
 
 if __name__ == "__main__":
     with refusing():
-        work = solve if params()["remat_spill"]["enabled"] else None
+        work = solve if settings().remat_spill.enabled else None
         continue_from("reorder", "remat_spill", work, cores())

@@ -6,15 +6,16 @@ from lowtide.core.budget import format_bytes
 from lowtide.core.simulate import eager_plan
 from lowtide.formats.files import write_plan
 from lowtide.solve.order import reorder
-from stages.common import Done, Record, continue_from, cores, params, refusing
+from stages.common import Done, Record, continue_from, cores, refusing
+from stages.schema import settings
 from stages.solving import limits
 
 
 def solve(record: Record) -> Done:
-    graph, chosen = record.graph(), params()["reorder"]
+    graph, chosen = record.graph(), settings().reorder
     costs = record.costs(graph)
-    if chosen["enabled"]:
-        plan = reorder(graph, costs, replace(limits(), order_gap=chosen["gap"]))
+    if chosen.enabled:
+        plan = reorder(graph, costs, replace(limits(), order_gap=chosen.gap))
     else:
         plan = eager_plan(graph, costs)
     write_plan(record.path("reorder"), graph, costs, plan)

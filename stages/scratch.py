@@ -10,8 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from stages.common import PARAMS, refusing
+from stages.common import refusing
 from stages.compose import ROOT, compose
+from stages.schema import PARAMS
 
 
 def copy_project(folder: Path) -> None:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from lowtide.solve.limits import Limits
-from stages.common import params
+from stages.schema import settings
 
 
 def limits() -> Limits:
     """For one solve, starting now."""
-    solver = params()["solver"]
-    return replace(Limits.after(solver["timeout"], solver["name"]), seed=int(solver["seed"]))
+    solver = settings().solver
+    return replace(Limits.after(solver.timeout, solver.name), seed=solver.seed)

@@ -1,27 +1,25 @@
 """Runs plans beside eager, one case at a time. A case that this machine cannot run is marked, and is no failure."""
 
-from lowtide.core.budget import parse_bytes
 from lowtide.formats.records import to_json
-from lowtide.report.case import Run
+from lowtide.report.case import Run, Tradeoff
 from stages.cases import case_of, spec_of
-from stages.common import (
-    Done,
-    Record,
-    continue_from,
-    missing_for_running,
-    params,
-    refusing,
-)
+from stages.common import Done, Record, continue_from, missing_for_running, refusing
 from stages.points import tradeoffs_of
+from stages.schema import settings
 
 
 def run(record: Record) -> Done:
-    graph, chosen = record.graph(), params()["verify"]
+    graph, chosen = record.graph(), settings().verify
     costs = record.costs(graph)
     plans = {"order": record.plan(graph, "address")} if record.as_left_by("address").found else {}
-    for point in tradeoffs_of(record):
-        if point.saving in chosen["savings"] and point.lever != "tiles":  # the sweep only assumes their bits
-            plans[point.name] = record.plan(graph, "remat_spill", point.name)
+    points = [point for point in tradeoffs_of(record) if point.lever != "tiles"]  # the sweep only assumes their bits
+    plans |= {
+        each.name: record.plan(graph, "remat_spill", each.name) for each in points if each.saving in chosen.savings
+    }
+    for point in sorted(points, key=_depth)[::-1] if chosen.deepest else ():
+        if len((plan := record.plan(graph, "remat_spill", point.name)).instructions) > len(graph.operators):
+            plans[point.name] = plan
+            break
     if not plans:
         return Done("no placed plan to run")
     if obstacle := _misrecorded(record) or missing_for_running():
@@ -30,15 +28,18 @@ def run(record: Record) -> Done:
         from lowtide.zoo.verify import VerifySettings, verify
 
         spec, case = spec_of(record.model), case_of(record.mode, record.batch_size)
-        max_bytes = chosen["max_bytes"] and parse_bytes(chosen["max_bytes"], "verify.max_bytes")
-        follow = case.device == "cuda" if chosen["allocator"] is None else chosen["allocator"]
-        runs, allocator = verify(
-            spec, case, graph, costs, plans, VerifySettings(max_bytes, chosen["max_step_s"], follow)
-        )
+        follow = case.device == "cuda" if chosen.allocator is None else chosen.allocator
+        limits = VerifySettings(chosen.max_bytes, chosen.max_step_s, follow)
+        runs, allocator = verify(spec, case, graph, costs, plans, limits)
     summary = ", ".join(
         f"{name} {run.status}" + (f" ({run.reason})" if run.reason else "") for name, run in runs.items()
     )
     return Done(summary, {"runs": {name: to_json(run) for name, run in runs.items()}, "allocator": allocator})
+
+
+def _depth(point: Tradeoff) -> tuple[bool, float]:
+    """A target that was met counts for more than any that was missed."""
+    return not point.clipped, point.reached if point.clipped else point.saving
 
 
 def _misrecorded(record: Record) -> str | None:
@@ -49,4 +50,4 @@ def _misrecorded(record: Record) -> str | None:
 
 if __name__ == "__main__":
     with refusing():
-        continue_from("address", "verify", run if params()["verify"]["enabled"] else None, jobs=1)
+        continue_from("address", "verify", run if settings().verify.enabled else None, jobs=1)

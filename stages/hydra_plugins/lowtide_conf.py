@@ -1,24 +1,22 @@
 """What Hydra learns from conf/ before it composes it. DVC loads this file by its folder's name.
 
 It adds the choices that follow from other files (`suite=full`, aliases of models), the digest that ties params.yaml to
-conf/, each model's own file, and the valid keys to the error for a mistyped one.
-DVC's own Python runs it, so it imports nothing of lowtide.
+conf/, and each model's own file. DVC's own Python runs it, so it cannot import lowtide.
 """
 
-import difflib
 import hashlib
 import os
 import re
+import runpy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 CONF = ROOT / "conf"
 NO_FILE = "stages/__init__.py"
 """Stands in for a library's model: DVC cannot leave a dependency out for some models only."""
+_SMALL_YAML = runpy.run_path(str(ROOT / "src/lowtide/formats/small_yaml.py"))
 OTHER_SOLVERS = ("cbc", "cplex", "gurobi", "mosek", "scip", "xpress")
 
 
@@ -26,8 +24,7 @@ def conf_digest(folder: Path = CONF) -> str:
     """Changes with any edit that could change a composition, and not with comments or layout."""
     digest = hashlib.sha256()
     for path in sorted(folder.rglob("*.yaml")):
-        text = path.read_text(encoding="utf-8")
-        content = repr(_parsed(path) or text)
+        content, text = repr(_parsed(path)), path.read_text(encoding="utf-8", errors="replace")
         digest.update(
             repr((path.relative_to(folder).as_posix(), re.findall(r"@package\s+\S+", text), content)).encode()
         )
@@ -35,11 +32,13 @@ def conf_digest(folder: Path = CONF) -> str:
 
 
 def _parsed(path: Path) -> Any:
-    """None for a broken file, which Hydra reports if it is used."""
+    """Hydra's own reader has no limits, so every file passes these first."""
+    with path.open("rb") as file:
+        content = file.read(_SMALL_YAML["MAX_BYTES"] + 1)
     try:
-        return yaml.safe_load(path.read_text(encoding="utf-8"))
-    except yaml.YAMLError:
-        return None
+        return _SMALL_YAML["parse"](content)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def _aliases(path: Path) -> list[str]:
@@ -77,6 +76,12 @@ def _register() -> None:
     from omegaconf import OmegaConf
 
     store = ConfigStore.instance()
+    conf_digest()  # it refuses a file that is past the limits
+    # Hydra's advice for an unknown key is to append it. In an open group the key passes, and is refused by name later.
+    groups = OmegaConf.create({key: {} for key, item in _parsed(CONF / "config.yaml").items() if type(item) is dict})
+    for key in groups:
+        OmegaConf.set_struct(groups[key], False)
+    store.store(name="open_groups", node=groups, package="_global_")
     files = sorted((CONF / "model").glob("*.yaml"))
     every_model = {"defaults": [{"override /model": [path.stem for path in files]}]}
     store.store(group="suite", name="full", node=every_model, package="_global_")
@@ -90,35 +95,5 @@ def _register() -> None:
     OmegaConf.register_new_resolver("compared", lambda *given: OmegaConf.create(compared(*given)), replace=True)
 
 
-def _name_valid_keys() -> None:
-    """Hydra's advice for an unknown key is to append it, which is never right here. It has no hook for this."""
-    from hydra._internal.config_loader_impl import ConfigLoaderImpl
-    from hydra.errors import ConfigCompositionException
-    from omegaconf import DictConfig
-
-    apply = ConfigLoaderImpl._apply_overrides_to_config
-
-    def checked(overrides: list[Any], cfg: DictConfig) -> None:
-        for override in overrides:
-            node, parts = cfg, override.key_or_group.split(".")
-            for depth, part in enumerate(parts):
-                if override.is_add() or override.is_force_add() or not isinstance(node, DictConfig):
-                    break
-                keys = [str(key) for key in node]
-                if part not in keys:
-                    groups = [] if depth else [path.name for path in CONF.iterdir() if path.is_dir()]
-                    valid = sorted({".".join([*parts[:depth], key]) for key in keys + groups} - {"hydra"})
-                    near = difflib.get_close_matches(".".join(parts[: depth + 1]), valid, n=1)
-                    hint = f" Did you mean {near[0]!r}?" if near else ""
-                    raise ConfigCompositionException(
-                        f"unknown setting {override.key_or_group!r}.{hint} Valid choices: {', '.join(valid)}"
-                    )
-                node = node[part]
-            apply([override], cfg)
-
-    ConfigLoaderImpl._apply_overrides_to_config = staticmethod(checked)  # type: ignore[method-assign]
-
-
 if __name__.startswith("hydra_plugins."):
     _register()
-    _name_valid_keys()

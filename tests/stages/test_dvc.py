@@ -9,10 +9,12 @@ import pytest
 import yaml
 
 from stages.hydra_plugins.lowtide_conf import conf_digest
-from stages.inputs import SETTINGS, code_of
+from stages.inputs import code_of, keys_by_stage
 from stages.scratch import copy_project
+from tests.formats.hostile import HOSTILE
 
 ROOT = Path(__file__).parents[2]
+SETTINGS = keys_by_stage()
 
 
 def packages(stage):
@@ -43,8 +45,8 @@ def test_files_that_are_not_python_count_as_code():
 def test_a_stage_depends_on_its_inputs_and_on_each_setting_that_it_reads(stage):
     declared = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"][stage]
     assert declared.get("do", declared)["deps"][0].startswith(f"artifacts/inputs/{stage}")
-    read = set(re.findall(r'params\(\)\["(\w+)"\]', (ROOT / f"stages/{stage}.py").read_text()))
-    assert read - {"models"} <= {key.partition(".")[0] for key in SETTINGS[stage]}
+    read = set(re.findall(r"settings\(\)\.(\w+)", (ROOT / f"stages/{stage}.py").read_text()))
+    assert read and read - {"models", "model_dump"} <= {key.partition(".")[0] for key in SETTINGS[stage]}
 
 
 def compose(folder, *overrides):
@@ -94,6 +96,8 @@ def test_a_suite_chooses_its_models_only(project, suite, count):
     ("override", "words"),
     [
         ("solver.timeot=3", ["solver.timeot", "solver.timeout", "solver.seed"]),
+        ("batch_size=3", ["'batch_size'", "batch_sizes", "suite"]),
+        ("solver.timeout=soon", ["solver.timeout", "number"]),
         ("model=resnet81", ["resnet81", "vgg11"]),
     ],
 )
@@ -101,6 +105,14 @@ def test_a_mistyped_override_is_refused_with_the_valid_choices(project, override
     message = compose(project, override)
     assert all(word in message for word in words)
     assert "Traceback" not in message
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_a_model_file_past_the_limits_is_refused_before_hydra_reads_it(project, name):
+    text, cause = HOSTILE[name]
+    (project / "conf/model/odd.yaml").write_text(f"# @package models\n{text}")
+    message = compose(project, "model=odd")
+    assert re.search(f"odd.yaml: .*{cause}", message) and "Traceback" not in message
 
 
 def test_the_digest_follows_values_and_not_comments(project):

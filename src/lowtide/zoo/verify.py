@@ -2,9 +2,6 @@
 
 import hashlib
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,6 +20,7 @@ from lowtide.core.errors import PlanError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.device import resident
+from lowtide.device.child import run_fresh
 from lowtide.device.find import require_device
 from lowtide.formats import files
 from lowtide.measure.allocator import allocator_figures
@@ -82,8 +80,8 @@ def _why_not(plan: Plan, case: Case, settings: VerifySettings) -> str:
     )
     if plan.eager_peak_bytes > max_bytes:
         return f"eager needs {format_bytes(plan.eager_peak_bytes)}, over the limit of {format_bytes(max_bytes)}"
-    if plan.time_s > settings.max_step_s:
-        return f"a step takes about {plan.time_s:.1f} s, over the limit of {settings.max_step_s:g} s"
+    if plan.eager_time_s > settings.max_step_s:
+        return f"eager's step takes about {plan.eager_time_s:.1f} s, over the limit of {settings.max_step_s:g} s"
     return ""
 
 
@@ -96,11 +94,8 @@ def _in_fresh_process(
         files.write_costs(folder / "profile.json", costs)
         for name, plan in plans.items():
             files.write_plan(folder / f"{name}.plan.json", graph, costs, plan)
-        files.write_text(folder / "job.json", json.dumps([asdict(spec), asdict(case), list(plans), allocator]))
-        environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "PYTHONPATH": os.pathsep.join(sys.path)}
-        command = [sys.executable, "-m", __name__, temporary]
-        done = subprocess.run(command, capture_output=True, text=True, env=environment)
-        cause = (done.stderr.strip().splitlines() or [f"the process ended with status {done.returncode}"])[-1]
+        job = partial(_run_job, folder, spec, case, list(plans), allocator)
+        cause = str(run_fresh(job, [folder], {"MALLOC_MMAP_THRESHOLD_": "65536"}))
         answers = {name: folder / f"{name}.answer.json" for name in (EAGER, *plans)}
         return {
             name: files.read_json(path) if path.exists() else {"status": "FAIL", "reason": cause}
@@ -108,9 +103,7 @@ def _in_fresh_process(
         }
 
 
-def _run_job(folder: Path) -> None:
-    spec_fields, case_fields, names, allocator = files.read_json(folder / "job.json")
-    spec, case = ModelSpec(**spec_fields), Case(**case_fields)
+def _run_job(folder: Path, spec: ModelSpec, case: Case, names: list[str], allocator: bool) -> None:
     graph = files.read_graph(folder / "graph.json")
     costs = files.read_costs(folder / "profile.json", graph)
 
@@ -182,7 +175,3 @@ def _train(spec: ModelSpec, case: Case, prepare: Prepare) -> tuple[str, int, flo
     peak_bytes = meter.peak_bytes
     absorb([[item.state_dict() for item in work.state], [generator.get_state() for generator in device.generators()]])
     return digest.hexdigest(), peak_bytes, time_s
-
-
-if __name__ == "__main__":
-    _run_job(Path(sys.argv[1]))

@@ -18,6 +18,7 @@ from lowtide.analysis.compare.equality import final_state, tensors_in
 from lowtide.device import resident
 from lowtide.device.interface import Device
 from lowtide.formats import files
+from lowtide.formats.sheets import csv_text
 from lowtide.measure.allocations import FOREVER, traced
 from lowtide.zoo.build import Workload
 
@@ -57,9 +58,9 @@ class CpuMeter:
         """Each allocation of one step, in the format of `lowtide pack`. Time counts allocations and frees."""
         held_bytes, (_, allocations) = _held_bytes(work), traced(step)
         end = 2 + max((block.born if block.freed == FOREVER else block.freed for block in allocations), default=0)
-        lines = ["id,lower,upper,size", f"state,0,{end},{held_bytes}"]
-        lines += [f"{at},{b.born},{min(b.freed, end)},{b.size_bytes}" for at, b in enumerate(allocations)]
-        files.write_text(Path(f"{stem}.csv"), "\n".join(lines) + "\n")
+        rows = [(at, b.born, min(b.freed, end), b.size_bytes) for at, b in enumerate(allocations)]
+        text = csv_text(("id", "lower", "upper", "size"), [("state", 0, end, held_bytes), *rows])
+        files.write_text(Path(f"{stem}.csv"), text)
         return f"{stem}.csv"
 
 

@@ -1,21 +1,20 @@
 """Runs one method in a fresh process with cold caches. However that process ends, the answer is a row."""
 
-import os
+import json
 import pickle
-import signal
-import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from lowtide.analysis.compare.records import CompareSettings, Method, Row
 from lowtide.core.errors import InputError
+from lowtide.device.child import Ending, run_fresh
 from lowtide.formats import files
 from lowtide.zoo.spec import Case, ModelSpec
 
-_BUILT_ONCE = ("kernels", "allocator")
+_BUILT_ONCE = ("kernels", "allocator", "tracker")
 """The parts of lowtide's cache that belong to the installation, and not to a model."""
 
 
@@ -35,38 +34,26 @@ class Job:
 
 def run_job(job: Job) -> tuple[Row, str]:
     """The row, and the hardware if the process got far enough to tell. A model that cannot be built is an error."""
-    try:
-        message = pickle.dumps(job)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise InputError(f"the model's options cannot be sent to another process ({error}); use a factory") from None
     with tempfile.TemporaryDirectory(prefix="lowtide-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        (folder / "job").write_bytes(message)
-        code = _run(folder, _environment(folder) | dict(job.method.environment), job.settings.method_timeout_s)
-        answer = folder / "answer.json"
-        found = files.read_json(answer) if answer.exists() else _ending(code, folder / "log", job.settings)
+        folder, timeout_s = Path(name), job.settings.method_timeout_s
+        environment, answer = _environment(folder) | dict(job.method.environment), folder / "answer.json"
+        try:
+            ending = run_fresh(partial(_work, job, answer), (folder, Path(job.reference)), environment, timeout_s)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"the model's options cannot be sent to another process ({error}); use a factory"
+            ) from None
+        found = files.read_json(answer) if answer.exists() else _failure(ending, timeout_s)
     if "refusal" in found:
         raise InputError(found["refusal"])
     hardware = found.pop("hardware", "")
     return Row(job.method.kind, job.method.label, **found), hardware
 
 
-def _run(folder: Path, environment: dict[str, str], timeout_s: float) -> int | None:
-    """The exit code; None after the timeout. The worker ends by itself if its input closes, as when we are killed."""
-    command = [sys.executable, "-P", "-m", "lowtide.analysis.compare.worker", str(folder)]
-    with (
-        (folder / "log").open("wb") as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
-        ) as worker,
-    ):
-        try:
-            return worker.wait(timeout_s)
-        except subprocess.TimeoutExpired:
-            return None
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(worker.pid, signal.SIGKILL)  # its group holds any compiler that it started
+def _work(job: Job, path: Path) -> None:
+    from lowtide.analysis.compare.worker import answer  # which imports torch
+
+    files.write_text(path, json.dumps(answer(job)))
 
 
 def _environment(folder: Path) -> dict[str, str]:
@@ -76,21 +63,14 @@ def _environment(folder: Path) -> dict[str, str]:
         with suppress(OSError):  # with no writable cache, the worker compiles its own
             files.cache_folder(purpose).mkdir(parents=True, exist_ok=True)
             (cache / purpose).symlink_to(files.cache_folder(purpose).resolve())
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+    return {
         "LOWTIDE_CACHE": str(cache),
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TRITON_CACHE_DIR": str(folder / "triton"),
     }
 
 
-def _ending(code: int | None, log: Path, settings: CompareSettings) -> dict[str, str]:
-    """Why there is no answer."""
-    if code is None:
-        return {"status": "timed out", "cause": f"it ran past the method timeout of {settings.method_timeout_s:g} s"}
-    if code == -signal.SIGKILL:
-        return {"status": "killed", "cause": "by SIGKILL, which the system sends when it runs out of memory"}
-    last_words = "".join(f": {line[:300]}" for line in log.read_text(errors="replace").strip().splitlines()[-1:])
-    if code < 0:
-        return {"status": "killed", "cause": f"by signal {-code} ({signal.strsignal(-code)}){last_words}"}
-    return {"status": "failed", "cause": f"its process ended with status {code}{last_words}"}
+def _failure(ending: Ending, timeout_s: float) -> dict[str, str]:
+    if ending.code is None:
+        return {"status": "timed out", "cause": f"it ran past the method timeout of {timeout_s:g} s"}
+    return {"status": "killed" if ending.code < 0 else "failed", "cause": str(ending)}

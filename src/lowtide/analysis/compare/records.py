@@ -1,14 +1,14 @@
 """What a comparison is asked to run, and what it found, as plain data. Imports no torch."""
 
-import csv
-import io
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from lowtide.core.budget import format_bytes
+from lowtide.core.columns import aligned
 from lowtide.core.errors import InputError
+from lowtide.formats.sheets import csv_text
 
 KINDS = ("eager", "checkpoint", "chunked", "compile", "lowtide")
 OK = "ok"
@@ -82,17 +82,8 @@ class Comparison:
         title = f"{self.model}, {case['mode']}, batch {case['batch_size']}"
         title += f", {case['autocast']} autocast" if case["autocast"] else ""
         title += f": measured on {self.hardware}" if self.hardware else ""
-        table = [_HEADINGS, *(_cells(row) for row in self.rows if row.status == OK)]
-        label_width = max(len(row.label) for row in self.rows)
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-
-        def line(label: str, cells: tuple[str, ...]) -> str:
-            return "  ".join([label.ljust(label_width), *map(str.rjust, cells, widths)]).rstrip()
-
-        lines = [title, "", line("", _HEADINGS)]
-        for row in self.rows:
-            failure = f"{row.label.ljust(label_width)}  {row.status}: {row.cause}"
-            lines.append(line(row.label, _cells(row)) if row.status == OK else failure)
+        table = [(r.label, *(_cells(r) if r.status == OK else [f"{r.status}: {r.cause}"])) for r in self.rows]
+        lines = [title, "", *aligned([("", *_HEADINGS), *table])]
         notes = [f"{row.label}: {row.note}" for row in self.rows if row.note]
         return "\n".join([*lines, "", _LEGEND.format(steps=self.steps), *notes])
 
@@ -120,17 +111,13 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
 
 def as_csv(*comparisons: Comparison) -> str:
     """One line a row, led by its model and case."""
-    text = io.StringIO()
     cases = dict.fromkeys(key for comparison in comparisons for key in comparison.case)
-    writer = csv.DictWriter(
-        text, ["model", *cases, *(each.name for each in fields(Row)), "hardware"], lineterminator="\n"
+    rows = (
+        {"model": found.model, **found.case, **asdict(row), "hardware": found.hardware}
+        for found in comparisons
+        for row in found.rows
     )
-    writer.writeheader()
-    for found in comparisons:
-        writer.writerows(
-            {"model": found.model, **found.case, **asdict(row), "hardware": found.hardware} for row in found.rows
-        )
-    return text.getvalue()
+    return csv_text(["model", *cases, *(each.name for each in fields(Row)), "hardware"], rows)
 
 
 def is_number(value: object) -> bool:

@@ -1,18 +1,10 @@
 """The process that measures one method. Every method goes through the same calls, in the same order."""
 
 import gc
-import json
-import os
-import pickle
-import shutil
-import signal
 import statistics
-import sys
-import threading
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +19,6 @@ from lowtide.analysis.compare.records import OK
 from lowtide.core.errors import InputError, LowtideError
 from lowtide.core.extras import compiler_command
 from lowtide.device.find import require_device
-from lowtide.formats import files
 from lowtide.zoo.build import Workload, build
 
 _NO_MEMORY = ("can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc")
@@ -120,23 +111,3 @@ def answer(job: Job) -> dict[str, Any]:
         return {"refusal": str(error)} if unusable else found
     ours = dict.fromkeys(text for warning in caught if (text := str(warning.message)).startswith("lowtide"))
     return found | {"note": " ".join([found["note"], *ours]).strip()}
-
-
-def main(folder: Path) -> None:
-    job = pickle.loads((folder / "job").read_bytes())
-
-    def end_with_parent() -> None:
-        os.read(0, 1)
-        for abandoned in (folder, job.reference):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        os.killpg(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    with suppress(OSError):  # if memory runs out, Linux should end this process and none of the user's others
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    files.write_text(folder / "answer.json", json.dumps(answer(job)))
-    os._exit(0)  # tearing down the interpreter would only take time
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

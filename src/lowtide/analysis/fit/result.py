@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lowtide.analysis.fit.search import Attempt, Fitter
-from lowtide.analysis.profile.text import aligned, format_time
+from lowtide.analysis.profile.text import format_time
 from lowtide.core.budget import format_bytes
+from lowtide.core.columns import aligned
 from lowtide.report.timeline import KINDS, eager_timeline, plan_timeline
 from lowtide.zoo.spec import Case, ModelSpec
 

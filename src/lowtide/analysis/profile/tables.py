@@ -1,7 +1,5 @@
 """The tables of `lowtide profile`, from graphs and their costs alone, and their files. Imports no torch."""
 
-import csv
-import io
 import json
 import math
 import re
@@ -19,6 +17,7 @@ from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph
 from lowtide.core.simulate import eager_blocks
 from lowtide.formats.files import write_text
+from lowtide.formats.sheets import csv_text
 
 Patterns = str | Sequence[str] | None
 Tables = dict[str, list[Row]]
@@ -89,11 +88,8 @@ def make_tables(cases: Iterable[tuple[str, Graph, Costs]], chosen: Filter | None
 def write_tables(folder: Path, tables: Tables) -> None:
     """NAME.csv for each table, and NAME.json too for modules and calls. An empty table still gets its files."""
     for name, columns in COLUMNS.items():
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows([_cell(row[column]) for column in columns] for row in tables[name])
-        write_text(folder / f"{name}.csv", text.getvalue())
+        rows = ([_cell(row[column]) for column in columns] for row in tables[name])
+        write_text(folder / f"{name}.csv", csv_text(columns, rows))
     for name in _ALSO_JSON:
         write_text(folder / f"{name}.json", json.dumps(tables[name]) + "\n")
 

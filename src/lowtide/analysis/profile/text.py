@@ -6,6 +6,7 @@ from lowtide.analysis.profile.modules import STEP
 from lowtide.analysis.profile.operators import Row
 from lowtide.analysis.profile.tables import MEAN, PEAK_PARTS, Tables
 from lowtide.core.budget import format_bytes
+from lowtide.core.columns import aligned
 
 _ROWS = 10
 _MODULE_ROWS = 24
@@ -13,12 +14,6 @@ _LEAST_SHARE = 0.01
 """Of the interpreter's time, for a line of the call tree."""
 _CHAINS = {"successors2": "Operators with their successors", "predecessors2": "Operators with their predecessors"}
 _FIGURES = ("time", "share", "allocated", "kept", "GFLOPs", "moved")
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first column to the left, and the rest to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
 
 
 def format_time(time_s: float) -> str:
