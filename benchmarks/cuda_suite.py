@@ -24,6 +24,7 @@ import pandas as pd  # noqa: E402
 from lowtide.core.errors import LowtideError  # noqa: E402
 from lowtide.device.find import require_device  # noqa: E402
 from lowtide.formats import files  # noqa: E402
+from lowtide.formats.sheets import csv_text  # noqa: E402
 
 ROW = ROOT / "benchmarks" / "cuda_row.py"
 WAVES = ("llama-1b-lora", "llama-1b"), ("resnet50", "gpt2"), ("vit",)
@@ -137,7 +138,8 @@ def main(arguments: list[str] | None = None) -> int:
     print(table.to_string(index=False, na_rep=""))
     print(f"All measured but the promise and the prediction, in {time.monotonic() - start_s:.0f} s.")
     if options.output:
-        files.write_text(options.output, table.to_csv(index=False))
+        cells = table.astype(object).where(table.notna(), None).values.tolist()
+        files.write_text(options.output, csv_text(list(table), cells))
     return int(not passed or any(row["status"] == "failed" for row in rows if row["method"] == "lowtide"))
 
 

@@ -23,6 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except LowtideError as error:
         print(f"lowtide {options.command}: {error}", file=sys.stderr)
         return error.exit_code
+    except MemoryError:
+        print(f"lowtide {options.command}: out of memory. Allow it more, or give it a smaller input", file=sys.stderr)
+        return LowtideError.exit_code
     except BrokenPipeError:  # as under `| head`; Python would try to flush again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -64,7 +64,7 @@ def load_source(options: argparse.Namespace, defaults: dict[str, Any] | None = N
     """`defaults` are the settings that a plan records. A file cannot ask for trust, nor pass options to code."""
     given = model_settings(options)
     path = Path(options.source)
-    if (path.is_file() or path.suffix.lower() == ".json") and not _is_model_config(path):
+    if ((path.exists() and not path.is_dir()) or path.suffix.lower() == ".json") and not _is_model_config(path):
         from lowtide.formats.nodelink import read_problem
 
         if given:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from lowtide.core.errors import InputError
 from lowtide.formats.files import naming, read_bytes, write_text
+from lowtide.formats.sheets import csv_text, unguarded
 
 MAX_BUFFERS = 2_000_000
 MAX_NUMBER = 2**60
@@ -24,7 +25,6 @@ _ALIASES = {"buffer": "id", "buffer_id": "id", "start": "lower", "begin": "lower
 _KNOWN = ("id", "lower", "upper", "end", "size", "alignment", "offset", "hint", "gaps")
 _DIGITS = re.compile(r"([+-]?[0-9]{1,30})(?:[.,]00?)?")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([,.\s_'’])[0-9]{3}(\1[0-9]{3}){0,9}")
-_FORMULA = re.compile(r"'*(?:[=@]|[+-](?![0-9]+$))")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,21 +62,13 @@ def read_buffers(path: Path) -> Table:
 
 
 def write_buffers(path: Path, table: Table, offsets_bytes: Sequence[int]) -> None:
-    """A cell that a spreadsheet would run as a formula gets a leading apostrophe, which the reader takes off."""
-
-    def text(cell: str) -> str:
-        return f"'{cell}" if _FORMULA.match(cell) else cell
-
     aligned = any(buffer.alignment_bytes > 1 for buffer in table.buffers)
-    content = io.StringIO()
-    writer = csv.writer(content, lineterminator="\n")
-    writer.writerow(
-        ["id", "lower", "upper", "size", *["alignment"] * aligned, *map(text, table.note_columns), "offset"]
+    rows = (
+        (each.id, each.lower, each.upper, each.size_bytes, *[each.alignment_bytes] * aligned, *each.notes, offset)
+        for each, offset in zip(table.buffers, offsets_bytes, strict=True)
     )
-    for buffer, offset in zip(table.buffers, offsets_bytes, strict=True):
-        numbers = buffer.lower, buffer.upper, buffer.size_bytes, *[buffer.alignment_bytes] * aligned
-        writer.writerow([text(buffer.id), *numbers, *map(text, buffer.notes), offset])
-    write_text(path, content.getvalue())
+    columns = ["id", "lower", "upper", "size", *["alignment"] * aligned, *table.note_columns, "offset"]
+    write_text(path, csv_text(columns, rows))
 
 
 def _table(text: str) -> Table:
@@ -106,7 +98,7 @@ def _table(text: str) -> Table:
         last = found[-1]
         if re.fullmatch(r"(grand )?(totals?|sum):?", last.id, re.IGNORECASE):
             raise InputError(f"line {last.line}: {last.id!r} is the sum of the rows above; remove it, or rename it")
-    return Table(found, tuple(_text(header[at]) for at in notes))
+    return Table(found, tuple(unguarded(header[at]) for at in notes))
 
 
 def _name(heading: str) -> str:
@@ -182,11 +174,7 @@ def _buffer(cells: dict[str, str], notes: list[str], line: int) -> Buffer:
     offset = _number(cells, "offset", 0) if cells.get("offset") else None
     if offset and offset % alignment:
         raise InputError(f"the fixed offset {offset} is not a multiple of the alignment {alignment}")
-    return Buffer(_text(cells["id"]), lower, upper, size, alignment, offset, tuple(map(_text, notes)), line)
-
-
-def _text(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+    return Buffer(unguarded(cells["id"]), lower, upper, size, alignment, offset, tuple(map(unguarded, notes)), line)
 
 
 def _number(cells: dict[str, str], name: str, least: int) -> int:

@@ -2,12 +2,14 @@
 
 import json
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from lowtide.core.budget import format_bytes
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, PlanError
@@ -19,6 +21,8 @@ from lowtide.ir.encoding import decode_call, encode_call
 VERSIONS = {"graph": 2, "profile": 2, "plan": 2}
 """The version that is written, where it is not 1. Each is a superset of those before it, so all can be read."""
 MAX_FILE_BYTES = 2**30
+_MEMORY_PER_BYTE = 25
+"""About what a byte of JSON or CSV takes once it is a graph or a table."""
 
 
 def cache_folder(purpose: str) -> Path:
@@ -53,13 +57,25 @@ def write_bytes(path: Path, content: bytes) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, max_bytes: int = MAX_FILE_BYTES) -> bytes:
+    most_bytes = min(max_bytes, _usable_bytes() // _MEMORY_PER_BYTE)
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**30} GiB")
-        return path.read_bytes()
+        size_bytes = path.stat().st_size if path.is_file() else most_bytes  # a pipe or a device tells none
+        with path.open("rb") as file:
+            content = file.read(size_bytes + 1) if size_bytes <= most_bytes else b""
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if max(size_bytes, len(content)) > most_bytes:
+        cause = f", as reading it takes {_MEMORY_PER_BYTE} times its size in memory" * (most_bytes < max_bytes)
+        raise InputError(f"{path} is larger than the limit of {format_bytes(most_bytes)}{cause}")
+    return content
+
+
+def _usable_bytes() -> int:
+    """The machine's memory, or the cap on this process."""
+    caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine_bytes, *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
 
 
 def read_json(path: Path) -> Any:
@@ -162,7 +178,8 @@ def write_plan(path: Path, graph: Graph, costs: Costs, plan: Plan, source: dict[
     del figures["instructions"]
     origin = {"source": source, "tiling": graph.tiling and to_json(graph.tiling)}
     body = figures | {key: item for key, item in origin.items() if item} | {"steps": instructions}
-    write_document(path, "plan", body, version=2 if graph.tiling else 1)
+    is_newer = graph.tiling or plan.cut_short or any(instruction.holes for instruction in plan.instructions)
+    write_document(path, "plan", body, version=2 if is_newer else 1)
 
 
 def read_tiling(path: Path) -> Tiling | None:

@@ -1,7 +1,6 @@
 """What to build and how to run it, as checked data. A known model needs no torch, so a mistake is refused at once."""
 
 import difflib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
@@ -10,9 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lowtide.core.errors import InputError, unknown
+from lowtide.formats import small_yaml
 from lowtide.formats.files import naming, read_bytes
 
 MODES = ("train", "eval")
@@ -130,19 +128,13 @@ def known_specs() -> dict[str, ModelSpec]:
     return {spec.name: spec for path in sorted(folder.glob("*.yaml")) for spec in _specs_in(path)}
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads 1e-5 as a number, as YAML 1.2 and the pipeline do."""
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
-
-
 def _specs_in(path: Path) -> list[ModelSpec]:
+    content = read_bytes(path, small_yaml.MAX_BYTES)
     with naming(path):
         try:
-            entries = yaml.load(read_bytes(path), _Loader) or {}
-        except yaml.YAMLError as error:
-            raise InputError(f"this is not valid YAML: {' '.join(str(error).split())}") from None
+            entries = small_yaml.parse(content) or {}
+        except ValueError as error:
+            raise InputError(str(error)) from None
         if not isinstance(entries, Mapping):
             raise InputError("this must be a model's name, with its keys under it")
         return [parse_spec(str(name), given) for name, given in entries.items()]
