@@ -5,6 +5,7 @@ Rows get ready side by side, each with a shared lock on the card. A row is timed
 
 import fcntl
 import json
+import os
 import statistics
 import sys
 import time
@@ -132,6 +133,8 @@ def measure(row: dict[str, Any], folder: Path) -> tuple[Step, tuple[torch.Tensor
             return time_s(device, run)
 
     Cuda.time_s = in_turn
+    if "allocator" in row:
+        os.environ["LOWTIDE_CUDA_ALLOCATOR"] = row["allocator"]
     with locked(folder / "card.lock", fcntl.LOCK_SH):
         step, state, batch = workload(row["model"], row["method"], row["device"])
         if row["method"] == "lowtide":

@@ -46,6 +46,7 @@ def rows_of(model: str, device: str) -> list[Row]:
         methods[f"inexact, in {peer}'s memory, static"] = like_peer | {"options": {"exact": False, "static": True}}
     else:
         methods |= {"no budget": {}, "no budget, static": {"options": {"static": True}}, "half, capped": half}
+        methods["half, capped, arena"] = half | {"allocator": "arena"}
         methods["half, capped, inexact"] = half | {"options": {"exact": False}}
     if model == "vit":
         methods["compile"] = {"method": "compile"}

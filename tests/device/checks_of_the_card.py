@@ -99,12 +99,10 @@ def a_process_capped_at_the_budget_runs_from_the_first_call_with_no_retries(devi
         try:
             step = lowtide.optimize(loop.step, *loop.state, budget=budget, timeout=2)
             step(*loop.batches[0]), step(*loop.batches[1])
-            arena, retries = require_device(device).arena(), torch.cuda.memory_stats()["num_alloc_retries"]
-            missed_bytes = arena.missed_bytes
+            retries = torch.cuda.memory_stats()["num_alloc_retries"]
             step(*loop.batches[2])
-            assert step.plan.recomputed_operators and arena.missed_bytes - missed_bytes < MIB
-            assert torch.cuda.memory_stats()["num_alloc_retries"] == retries
-            torch.empty(budget // 2, dtype=torch.uint8, device=device)  # between steps, the arena is free for others
+            assert step.plan.recomputed_operators and torch.cuda.memory_stats()["num_alloc_retries"] == retries
+            torch.empty(budget // 2, dtype=torch.uint8, device=device)  # between steps, the room is free for others
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
 

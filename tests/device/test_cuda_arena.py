@@ -2,6 +2,13 @@
 
 import subprocess
 import sys
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from lowtide.core.errors import InputError
+from lowtide.device import cuda, cuda_arena
 
 PROGRAM = """
 from contextlib import nullcontext
@@ -38,3 +45,39 @@ assert not arena._in_use
 def test_planned_requests_get_their_places_and_a_block_outlives_every_tensor_in_it():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """What lowtide asks of PyTorch's allocator."""
+    asked = []
+    for name in ("LOWTIDE_CUDA_ALLOCATOR", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(torch.cuda, "init", Mock())
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
+    monkeypatch.setattr("lowtide.private.set_allocator_settings", asked.append)
+    monkeypatch.setattr(cuda, "block_arena", Mock())
+    monkeypatch.setattr(cuda, "chosen_allocator", cuda_arena.chosen_allocator.__wrapped__)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("choice", "static", "expands", "has_arena"),
+    [("", False, True, False), ("", True, True, True), ("arena", False, True, True), ("pytorch", True, False, False)],
+)
+def test_the_arena_is_for_static_steps_and_all_can_be_declined(
+    settings, monkeypatch, choice, static, expands, has_arena
+):
+    monkeypatch.setenv("LOWTIDE_CUDA_ALLOCATOR", choice)
+    assert bool(cuda.Cuda(torch.device("cuda", 0)).prepare_allocator(static)) == has_arena
+    assert settings == ["expandable_segments:True"] * expands
+
+
+def test_the_users_own_settings_stay_and_an_unknown_choice_is_refused(settings, monkeypatch):
+    for own in ("expandable_segments:False", "max_split_size_mb:64"):
+        monkeypatch.setenv("PYTORCH_ALLOC_CONF", own)
+        cuda.chosen_allocator()
+    assert settings == ["max_split_size_mb:64,expandable_segments:True"]
+    monkeypatch.setenv("LOWTIDE_CUDA_ALLOCATOR", "arean")
+    with pytest.raises(InputError, match="arena"):
+        cuda.chosen_allocator()

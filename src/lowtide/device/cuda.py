@@ -15,7 +15,7 @@ import torch
 
 from lowtide import private
 from lowtide.device.arena import Arena
-from lowtide.device.cuda_arena import block_arena
+from lowtide.device.cuda_arena import block_arena, chosen_allocator
 from lowtide.device.interface import Device, Meter, SpillStore
 from lowtide.device.pinned import PinnedStore
 
@@ -29,16 +29,20 @@ _SPIN_CYCLES = 2_000_000
 
 class Cuda(Device):
     asynchronous = True
+    _arena: Arena | None = None
 
     @cached_property
     def _copy_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.place)
 
-    @cached_property
-    def _arena(self) -> Arena | None:
-        return block_arena(self.place)
-
     def arena(self) -> Arena | None:
+        return self._arena
+
+    def prepare_allocator(self, static: bool) -> Arena | None:
+        """A static step needs the arena, since a CUDA graph needs the same addresses at every call."""
+        if (choice := chosen_allocator()) != "arena" and not (static and choice == "expandable"):
+            return None
+        self._arena = self._arena or block_arena(self.place)
         return self._arena
 
     def spill_store(self, size_bytes: int, kept: list[Any] | None = None) -> SpillStore:

@@ -1,7 +1,7 @@
-"""What lowtide changes in the process's CUDA allocator: expandable segments, and an arena for a running plan.
+"""What lowtide changes in the process's CUDA allocator: expandable segments and, on request, an arena.
 
-PyTorch's caching allocator places each tensor with no knowledge of the next, and so reserves more than a plan's live
-bytes. The arena is one block from that allocator, which goes back to its cache after each run.
+The arena gives a running plan fixed addresses. It is one block from PyTorch's caching allocator, and goes back to that
+allocator's cache after each run.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from lowtide.device.arena import EVERYTHING, Arena, loaded
 _SOURCE = Path(__file__).with_name("cuda_arena.cpp")
 _CUDA = 1
 """`c10::DeviceType::CUDA`."""
-_CHOICE = "LOWTIDE_CUDA_ALLOCATOR"
+_CHOICE, _CHOICES = "LOWTIDE_CUDA_ALLOCATOR", ("expandable", "arena", "pytorch")
 
 
 class _OwnBlock(threading.local):
@@ -77,18 +77,24 @@ def start_libraries(place: torch.device) -> None:
 
 
 @cache
-def _library() -> ctypes.PyDLL | None:
-    if (choice := os.environ.get(_CHOICE) or "lowtide") not in ("lowtide", "pytorch"):
-        raise unknown(_CHOICE, choice, ("lowtide", "pytorch"))
+def chosen_allocator() -> str:
+    """One of `_CHOICES`. Unless it is `pytorch`, or the user has set them, this turns expandable segments on."""
+    if (choice := os.environ.get(_CHOICE) or _CHOICES[0]) not in _CHOICES:
+        raise unknown(_CHOICE, choice, _CHOICES)
     torch.cuda.init()
     if choice == "pytorch" or torch.cuda.get_allocator_backend() != "native":
-        return None
+        return "pytorch"
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
     if "expandable_segments" not in settings:
         private.set_allocator_settings(",".join(filter(None, (settings, "expandable_segments:True"))))
+    return choice
+
+
+@cache
+def _library() -> ctypes.PyDLL | None:
     return loaded(_SOURCE, _CUDA, ALIGNMENTS_BYTES["cuda"])
 
 
 def block_arena(place: torch.device) -> BlockArena | None:
-    """None if the user has declined it, or has another allocator."""
+    """None without a compiler."""
     return BlockArena(library, place) if (library := _library()) else None

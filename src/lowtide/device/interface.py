@@ -51,6 +51,10 @@ class Device(ABC):
     def arena(self) -> Arena | None:
         """None where plans run on PyTorch's own allocator."""
 
+    def prepare_allocator(self, static: bool) -> Arena | None:
+        """Before a step is planned. It returns the arena that this step's plans may use."""
+        return self.arena()
+
     @abstractmethod
     def spill_store(self, size_bytes: int, kept: list[Any] | None = None) -> SpillStore:
         """For keys of this many bytes in all. A store may leave its memory in `kept` for the next one."""

@@ -320,5 +320,5 @@ class Planner:
 
     def _has_arena(self, graph: Graph) -> bool:
         """An arena that is one block cannot make room for tensors that come and go outside it."""
-        arena = require_device(graph.device).arena()
+        arena = require_device(graph.device).prepare_allocator(self.options.static)
         return arena is not None and (arena.has_pages or (not self._spill and address.fits_one_block(graph)))
