@@ -1,5 +1,6 @@
 """Every private PyTorch API that lowtide uses, so that an upgrade has one place to look."""
 
+import ctypes
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -266,3 +267,9 @@ def allocation_events(profiler: Any, device: torch.device) -> list[AllocationEve
             found.append((event.start_time_ns, event.extra_fields))
     found.sort(key=lambda pair: pair[0])
     return [AllocationEvent(e.ptr, max(0, e.alloc_size), e.total_allocated, e.total_reserved) for _, e in found]
+
+
+def free_blas_buffers() -> None:
+    """MKL keeps the scratch memory of every large product that it has run, some tens of MiB on Intel's CPUs."""
+    with suppress(AttributeError):  # a build without MKL
+        ctypes.CDLL(torch._C.__file__).mkl_serv_free_buffers()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lowtide import private
 from lowtide.device import arena
 from lowtide.device.interface import Device, Meter, SpillStore
 from lowtide.device.resident import PeakMeter
@@ -37,6 +38,7 @@ class Cpu(Device):
         return PeakMeter()
 
     def trim(self) -> None:
+        private.free_blas_buffers()
         arena.trim_heap()
 
     def generators(self) -> list[torch.Generator]:

@@ -20,6 +20,7 @@ from lowtide.ir.calls import Trial
 from lowtide.measure.trials import same_bits
 from lowtide.rewrite.tiles import find_tiling, tile_costs, tiled
 from lowtide.rewrite.tiles.exactness import Tester
+from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
 from lowtide.solve.planner import LOWEST_TIME_RATIO
@@ -38,6 +39,10 @@ _ROOMY = 0.25
 _UNKNOWN_WORKSPACES = 0.05
 """Estimated costs have none, so this share of that room is left for them."""
 _EFFORT = 0.1
+_OPERATOR_BYTES = 12_000
+"""The Python objects of one operator in a step's plans. On the CPU they take the same memory as tensors do."""
+_SMALL_STATE_BYTES = 2**25
+"""Below this the process's own memory dwarfs any plan's, so only the promise is compared."""
 
 
 @dataclass(frozen=True)
@@ -116,9 +121,11 @@ def choose(
     if budget == Budget() or tile_bytes == 0 or (budget.size_bytes and _fits_as_it_is(whole, budget.size_bytes)):
         return [whole]
     with working("choosing tiles"):
+        searching_s = limits.remaining_s
         found = list(levels(graph, exact, _STATE_BESIDE_SPILLS if spill else 1.0))
         if budget.size_bytes:
             found = _with_half_steps(found, budget.size_bytes - graph.resident_bytes * (not spill), exact)
+        limits = replace(limits, deadline_s=clock_s() + searching_s)  # cutting the graphs is no search
         best = next((level for level in found if level.tile_bytes == tile_bytes or len(found) == 1), None)
         if budget.size_bytes is None:
             return [best or _lowest(found, spill, limits)]
@@ -165,16 +172,20 @@ def _target_bytes(graph: Graph, budget_bytes: int) -> int:
 def _lowest(found: list[Level], spill: bool, limits: Limits) -> Level:
     """The largest tiles that give about the lowest peak."""
     most_s, searches = LOWEST_TIME_RATIO * found[0].costs.total_s, _searches(found, spill)
-    if (
-        searches[-2].floor.size_bytes
-        > (1 + _WORTHWHILE_BYTES) * eager_plan(found[-1].graph, found[-1].costs).peak_bytes
-    ):
-        return found[-1]
+
+    def objects_bytes(level: Level) -> int:
+        is_shared = level.graph.device == "cpu" and level.graph.resident_bytes > _SMALL_STATE_BYTES
+        return _OPERATOR_BYTES * len(level.graph.operators) * is_shared
+
     best, lowest_bytes = found[-1], math.inf
+    unsolved_bytes = eager_plan(best.graph, best.costs).peak_bytes + objects_bytes(best)
+    if searches[-2].floor.size_bytes + objects_bytes(found[-2]) > (1 + _WORTHWHILE_BYTES) * unsolved_bytes:
+        return best
     for level, search in zip(found[::-1], searches[::-1], strict=True):
-        if search.floor.size_bytes <= (enough_bytes := (1 + _WORTHWHILE_BYTES / 2) * lowest_bytes):
+        enough_bytes = (1 + _WORTHWHILE_BYTES / 2) * lowest_bytes
+        if search.floor.size_bytes + objects_bytes(level) <= enough_bytes:
             share = limits.share(0.5)
-            peak_bytes = search.descend(_start(level, share), share, most_s, _EFFORT).peak_bytes
+            peak_bytes = search.descend(_start(level, share), share, most_s, _EFFORT).peak_bytes + objects_bytes(level)
             best = level if peak_bytes <= enough_bytes else best
             lowest_bytes = min(lowest_bytes, peak_bytes)
     return best
