@@ -1,6 +1,6 @@
 """Times `dvc repro` and a repeat of it, and follows their memory. Run it in a fresh clone, on an idle machine.
 
-`python benchmarks/pipeline.py --table` only prints the tables of docs/benchmark.md, from results/results.csv.
+`python benchmarks/pipeline.py --table` only prints the tables of docs/results.md, from results/results.csv.
 """
 
 import argparse

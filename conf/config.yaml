@@ -1,4 +1,4 @@
-# Every setting of the pipeline; docs/pipeline.md explains them. `dvc exp run` composes this folder into params.yaml.
+# Every setting of the pipeline; docs/reference/settings.md explains them. `dvc exp run` composes this folder into params.yaml.
 defaults:
   - open_groups # so that the pipeline, and not Hydra, answers a mistyped key
   - _self_

@@ -1,4 +1,4 @@
-"""The pipeline's settings as types. conf/config.yaml has their defaults, and docs/pipeline.md their meaning.
+"""The pipeline's settings as types. conf/config.yaml has their defaults, and docs/reference/settings.md their meaning.
 
 Each setting names the stages that must rerun when it changes. A stage also reruns when an earlier stage's artifacts
 do, so it need not be named for that stage's settings.

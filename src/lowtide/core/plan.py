@@ -1,7 +1,7 @@
 """A plan: run, spill and fetch instructions. Frees are not instructions; they follow from last use.
 
 Running an operator or fetching a value makes a new copy, and a reader takes the latest copy. A copy lives from the
-instruction that makes it through the last instruction that uses it. docs/formats.md has the full rules.
+instruction that makes it through the last instruction that uses it. docs/reference/formats.md has the full rules.
 """
 
 from dataclasses import dataclass

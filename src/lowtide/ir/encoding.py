@@ -1,4 +1,4 @@
-"""Calls as plain JSON, and back. docs/formats.md describes the JSON."""
+"""Calls as plain JSON, and back. docs/reference/formats.md describes the JSON."""
 
 import math
 from typing import Any

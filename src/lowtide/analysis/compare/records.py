@@ -42,7 +42,7 @@ class CompareSettings:
 
 @dataclass(frozen=True)
 class Row:
-    """One method's figures, all measured but the promise. docs/compare.md describes each; None is not known."""
+    """One method's figures, all measured but the promise. docs/reference/compare.md describes each; None is not known."""
 
     method: str
     label: str

@@ -37,7 +37,7 @@ _STEPS = ("eager", "planned")
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """Each field is a table: a list of rows, each a plain dict. docs/profile.md has the columns."""
+    """Each field is a table: a list of rows, each a plain dict. docs/reference/profile.md has the columns."""
 
     models: list[Row]
     operators: list[Row]
