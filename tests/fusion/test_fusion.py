@@ -62,6 +62,13 @@ def test_a_tiles_loss_is_fused(forced, uncompiled):
     assert step.plan.tiled_operators and any("nll_loss" in kernel.FORMS[each.form].source for each in kernel.COMPILED)
 
 
+def test_a_small_table_is_kept_for_backward_and_not_redone_for_each_element(forced, uncompiled):
+    run(llama, lambda loop: lowtide.optimize(loop.step, *loop.state, **forced))
+    sources = [kernel.FORMS[each.form].source for each in kernel.COMPILED]
+    rotations = [source for source in sources if "padded(" in source]
+    assert rotations and not any("aten.sin" in source for source in rotations)
+
+
 def test_equal_layers_share_their_code_and_a_new_length_needs_none(forced, uncompiled):
     counts = []
     for lengths, layers in (((24,), 3), ((24, 19, 41), 6)):

@@ -13,6 +13,8 @@ from lowtide.ir.calls import views
 from lowtide.rewrite.tiles.emit import tile_of
 
 _MOST_OPERATORS = 6
+_BROADCAST = 8
+"""A value that is this many times smaller than its reader's result is kept: it would be redone for each element."""
 NEAR = 48
 """A tile's backward that comes within this many operators of its forward can be in the same run."""
 
@@ -41,9 +43,12 @@ class Repeats:
         late = self._late_readers(value)
         if not late or not all(at in self._fusible for at in self._readers[value]) or not self._is_cheap(value, late):
             return
+        sizes_bytes, operators = self._graph.sizes_bytes, self._graph.operators
+        if any(sizes_bytes[made] > _BROADCAST * sizes_bytes[value] for at in late for made in operators[at].results):
+            return
         chain, roots = self._chain(value, 1)
         lasting = all(self._destroyed.get(root, math.inf) > max(late) for root in roots)
-        if lasting and len(chain) <= _MOST_OPERATORS and self._added_bytes(roots) < self._graph.sizes_bytes[value]:
+        if lasting and len(chain) <= _MOST_OPERATORS and self._added_bytes(roots) < sizes_bytes[value]:
             self.chains[value] = frozenset(chain)
             self.kept.remove(value)
             self.kept.update(roots)
