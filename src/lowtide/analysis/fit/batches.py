@@ -5,11 +5,12 @@ linear too, so two captures tell how far they reach. A prediction only guides th
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from lowtide.core.costs import ROOFLINES, Cost, Costs
+from lowtide.core.costs import ROOFLINES, Cost, Costs, estimate
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Instruction, Plan
@@ -18,6 +19,7 @@ from lowtide.solve.compiled import clock_s
 
 _FIRST_LENGTH = 256
 """Shorter tensors are mostly rounding, and would give a poor line."""
+_LEAST_APART, _MOST_BEYOND = 0.05, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +79,19 @@ class Batches:
 
     def __getitem__(self, size: int) -> Batch:
         if size not in self._known:
-            started_s = clock_s()
-            self._known[size] = self._with_workspaces(self._growing(Batch(size, *self._capture(size))))
-            self._spent_s += clock_s() - started_s
+            with self._off_the_clock():
+                self._known[size] = self._with_workspaces(self._growing(Batch(size, *self._capture(size))))
         return self._known[size]
+
+    @contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        solving_s = self.solving_s
+        yield
+        self._spent_s = clock_s() - solving_s
 
     @property
     def solving_s(self) -> float:
-        """A clock that stands still during captures."""
+        """A clock that stands still during captures and predictions."""
         return clock_s() - self._spent_s
 
     @cached_property
@@ -99,8 +106,15 @@ class Batches:
         return self._least
 
     def predicted(self, size: int) -> Batch:
-        """Along the line through the two nearest captures. It is captured after all if there is no such line."""
-        return self._known.get(size) or self._along_line(size) or self[size]
+        """Along the line through the two nearest captures. It is captured after all if there is no such line.
+
+        So is a tiled batch far beyond them: tiles' sizes are rounded, and the line would magnify that.
+        """
+        largest = max(self._known.values(), key=lambda batch: batch.size, default=None)
+        if largest and largest.graph.tiling and size > _MOST_BEYOND * largest.size:
+            return self[size]
+        with self._off_the_clock():
+            return self._known.get(size) or self._along_line(size) or self[size]
 
     def reach(self, batch: Batch, instructions: Sequence[Instruction] | None, budget_bytes: float) -> int | None:
         """The largest batch at which these instructions should fit; None if the captures so far cannot tell."""
@@ -130,8 +144,14 @@ class Batches:
         return replace(batch, costs=replace(batch.costs, operators=tuple(costs)))
 
     def _nearest_alike(self, batch: Batch) -> Batch | None:
+        """Not a very close one, if there is another: a line through those two would magnify their rounding."""
+
+        def distance(other: Batch) -> tuple[bool, int]:
+            apart = abs(other.size - batch.size)
+            return apart < _LEAST_APART * batch.size, apart
+
         alike = (each for each in self._known.values() if each.size != batch.size and each.structure == batch.structure)
-        return min(alike, key=lambda each: abs(each.size - batch.size), default=None)
+        return min(alike, key=distance, default=None)
 
     def _growing(self, batch: Batch) -> Batch:
         for other in self._known.values():
@@ -154,6 +174,12 @@ class _Constant(InputError):
     """The inputs ignore the batch size."""
 
 
+def _added_s(graph: Graph) -> float:
+    """The time that its tiles add. Much of it is the same at every size, so its share falls as the batch grows."""
+    share = graph.tiling.added_time if graph.tiling else 0.0
+    return estimate(graph).total_s * share / (1 + share)
+
+
 def _extrapolated(near: Batch, far: Batch, size: int) -> Batch:
     """Times scale as the roofline does: a line through two timings would magnify their noise."""
 
@@ -172,9 +198,10 @@ def _extrapolated(near: Batch, far: Batch, size: int) -> Batch:
     )
     graph = replace(near.graph, storages=tuple(storages), operators=tuple(operators))
     if (own := near.graph.tiling) and (other := far.graph.tiling):
-        graph = replace(
-            graph, tiling=replace(own, eager_peak_bytes=along(own.eager_peak_bytes, other.eager_peak_bytes))
-        )
+        added_ns = along(*(int(1e9 * _added_s(each.graph)) for each in (near, far)))
+        added_time = added_ns / max(1, 1e9 * estimate(graph).total_s - added_ns)
+        peak_bytes = along(own.eager_peak_bytes, other.eager_peak_bytes)
+        graph = replace(graph, tiling=replace(own, eager_peak_bytes=peak_bytes, added_time=added_time))
     roofline, costs = ROOFLINES[near.costs.device], []
     for at, (here, there) in enumerate(zip(near.costs.operators, far.costs.operators, strict=True)):
         old_s, new_s = roofline.time_s(near.graph.operators[at]), roofline.time_s(graph.operators[at])

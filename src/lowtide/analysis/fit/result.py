@@ -81,7 +81,7 @@ class Fit:
 
 
 def summarise(spec: ModelSpec, case: Case, grown: str, fitter: Fitter, attempts: dict[str, Attempt]) -> Fit:
-    answers = {name: _answer(each, fitter.budget_bytes, name in fitter.hurried) for name, each in attempts.items()}
+    answers = {name: _answer(each, fitter.budget_bytes, name in fitter.timed_out) for name, each in attempts.items()}
     if grown == "seq_len":
         answers = {
             name: replace(each, batch_size=each.batch_size and spec.batch_size(case), seq_len=each.batch_size)

@@ -23,6 +23,8 @@ _TRUSTED_GUESSES = 5
 """After these, the search halves or doubles, which ends whatever the peaks do."""
 _WORTHWHILE_GROWTH = 0.02
 """Of the batch, for one more search over recomputation."""
+_SHARE, _SHARE_AFTER_A_TIMEOUT = 0.2, 0.6
+"""Of a lever's remaining time, for one search. On a large graph, one long search gains more than several cut short."""
 _TIGHTENINGS = 3
 _GAP_ROOM = 0.005
 """Of the budget: what is left for the arena's gaps, beyond those last seen."""
@@ -61,7 +63,7 @@ class Fitter:
     timeout_s: float
     """For all the solves together. Capturing and measuring are outside it."""
     placing: bool
-    hurried: set[str] = field(default_factory=set)
+    timed_out: set[str] = field(default_factory=set)
     """The levers whose search ran out of time."""
 
     def answers(self, tiled: Callable[[int], Batches | None] = lambda _: None) -> dict[str, Attempt]:
@@ -76,8 +78,8 @@ class Fitter:
             fitter = replace(self, batches=batches)
             before = fitter._in_order(before, exact=False)
         found["tile"] = before
-        for name, levers in (("recompute", Levers()), ("spill", Levers(spill=True))):
-            limits = fitter._allowance(0.42)
+        for name, levers, part in (("recompute", Levers(), 0.54), ("spill", Levers(spill=True), 0.3)):
+            limits = fitter._allowance(part)  # less for spills, which start from the recomputations found
             lowest = fitter._confirmed(partial(fitter._lowest, levers, limits), before, exact=False)
             found[name] = before = fitter._quickened(lowest, levers, limits(1.0)) if self._fits(lowest) else lowest
         return found
@@ -151,7 +153,9 @@ class Fitter:
 
     def _lowest(self, levers: Levers, allowance: Allowance, batch: Batch, latest: Attempt | None) -> Attempt:
         """The lowest peak within the slowdown, starting from the latest instructions where they suit this batch."""
-        search, limits = Search(batch.graph, batch.costs, levers), allowance(0.2)
+        name = "spill" if levers.spill else "recompute"
+        share = _SHARE_AFTER_A_TIMEOUT if name in self.timed_out else _SHARE
+        search, limits = Search(batch.graph, batch.costs, levers), allowance(share)
         cap_s = most_s = max(1, self.max_slowdown / batch.tiling_slowdown) * batch.costs.total_s
         suits = latest is not None and latest.batch.structure == batch.structure
         start = batch.plan_of(latest.plan.instructions) if suits and latest and latest.plan else None
@@ -160,12 +164,12 @@ class Fitter:
                 start = reorder(batch.graph, batch.costs, limits.share(0.25))
             start = search.descend(start, limits, cap_s, effort=0.5)
             if limits.expired:
-                self.hurried.add("spill" if levers.spill else "recompute")
+                self.timed_out.add(name)
             # Any layout within the budget would do, but its needless gaps would hide how far these instructions reach.
             placed = self._placed(batch, start, allowance(0.15), start.peak_bytes * (1 + _GAP_ROOM))
             if (time_s := placed.slowdown / batch.tiling_slowdown * batch.costs.total_s) <= most_s:
                 return placed
-            cap_s, limits = max(batch.costs.total_s, most_s - 1.5 * (time_s - start.time_s)), allowance(0.2)
+            cap_s, limits = max(batch.costs.total_s, most_s - 1.5 * (time_s - start.time_s)), allowance(share)
         return self._reordered(batch, limits)
 
     def _quickened(self, best: Attempt, levers: Levers, limits: Limits) -> Attempt:

@@ -22,7 +22,13 @@ from lowtide.solve.remat.state import (
 )
 from lowtide.solve.remat.tree import highest_between
 
-_MOST_EDITS = 96
+_FEW_EDITS, _MANY_EDITS = 96, 768
+
+
+@kernel_inline
+def _most_edits(state: SequenceState) -> int:
+    """For one move. A whole layer must fit, and in a long sequence of tiles that is hundreds of runs."""
+    return min(_MANY_EDITS, max(_FEW_EDITS, state.status[0].length // 16))
 
 
 @kernel_inline
@@ -80,7 +86,7 @@ def _supply(state: SequenceState, index: int, zeal: float, only_free: bool) -> N
             for at in range(first, end):
                 state.pending[count] = first + end - 1 - at if backwards else at
                 count += events[state.pending[count]].kind >= READ
-        if count == 0 or status.edit_count > _MOST_EDITS:
+        if count == 0 or status.edit_count > _most_edits(state):
             return
         count -= 1
         at, index = wide(state.pending[count]), NONE
@@ -173,7 +179,7 @@ def _window(state: SequenceState, index: int) -> tuple[int, int]:
 @kernel_inline
 def _bring_readers(state: SequenceState, index: int) -> None:
     """After a run has moved earlier, bring its next reader along, then that one's, and so on at random."""
-    while index != NONE and state.status[0].edit_count < _MOST_EDITS:
+    while index != NONE and state.status[0].edit_count < _most_edits(state):
         run, reader = state.runs[index], NONE
         for at in range(run.first_event, run.end_event):
             event = state.events[at]
