@@ -2,8 +2,8 @@
 
     python benchmarks/runtime.py [resnet50 mobilenet gpt2 growth]
 
-The rows are those of `lowtide compare`, whose method docs/reference/compare.md describes. Memory is the larger of the cold and
-the warm peak, and time is the mean of two steady steps.
+The rows are those of `lowtide compare`, whose method docs/reference/compare.md describes. Memory is the larger
+of the cold and the warm peak, and time is the mean of two steady steps.
 """
 
 import ctypes.util

@@ -56,7 +56,7 @@ class Case:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Exactly one of `torchvision`, `transformers` and `factory` is set. docs/reference/models.md describes each key."""
+    """Exactly one of `torchvision`, `transformers` and `factory` is set. See docs/reference/models.md."""
 
     name: str
     torchvision: str | None = None

@@ -42,7 +42,7 @@ class CompareSettings:
 
 @dataclass(frozen=True)
 class Row:
-    """One method's figures, all measured but the promise. docs/reference/compare.md describes each; None is not known."""
+    """One method's figures, all measured but the promise; None is not known. See docs/reference/compare.md."""
 
     method: str
     label: str

@@ -154,7 +154,7 @@ class Fitter:
     def _lowest(self, levers: Levers, allowance: Allowance, batch: Batch, latest: Attempt | None) -> Attempt:
         """The lowest peak within the slowdown, starting from the latest instructions where they suit this batch."""
         name = "spill" if levers.spill else "recompute"
-        share = _SHARE_AFTER_A_TIMEOUT if name in self.timed_out else _SHARE
+        share = _SHARE_AFTER_A_TIMEOUT if self.timed_out else _SHARE
         search, limits = Search(batch.graph, batch.costs, levers), allowance(share)
         cap_s = most_s = max(1, self.max_slowdown / batch.tiling_slowdown) * batch.costs.total_s
         suits = latest is not None and latest.batch.structure == batch.structure
