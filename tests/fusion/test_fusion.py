@@ -16,10 +16,12 @@ from torch.nn import functional
 
 import lowtide
 from lowtide.cli.main import main
+from lowtide.device.arena import arena
 from lowtide.fusion import kernel
 from lowtide.fusion.edges import SAME, edge_between
 from lowtide.fusion.parts import viewed
 from lowtide.ir.tensors import layout_of
+from tests.device.test_arena import allocate
 from tests.loops import Loop, batches, classifier, mlp, run, training
 
 SGD = partial(torch.optim.SGD, lr=0.05)
@@ -82,6 +84,13 @@ def test_equal_layers_share_their_code_and_a_new_length_needs_none(forced, uncom
 def test_a_recomputed_batch_norm_updates_its_statistics_once(forced, uncompiled, norm, memory_format):
     step = assert_close_to_eager(partial(convolutions, memory_format, **norm), budget="min", **forced)
     assert step.plan.fused_operators and step.plan.recomputed_operators
+
+
+def test_a_fused_step_leaves_nothing_in_the_arena(forced, uncompiled):
+    kernel._as_tensor.cache_clear()
+    run(convolutions, lambda loop: lowtide.optimize(loop.step, *loop.state, budget="min", **forced))
+    start = arena().reserve(2**26)
+    assert kernel._as_tensor.cache_info().currsize and allocate([(2**26, 0)], 2**26)[0].data_ptr() == start
 
 
 def test_random_draws_stay_eagers(forced, uncompiled):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,7 +65,8 @@ def run_fused(
 
 @lru_cache(maxsize=256)
 def _as_tensor(number: str) -> Tensor:
-    return torch.tensor(float.fromhex(number), dtype=torch.float64, device="cpu")
+    """Its memory is NumPy's. PyTorch's would come from the arena, and block a planned address for good."""
+    return torch.from_numpy(np.array(float.fromhex(number)))
 
 
 @lru_cache(maxsize=4096)
