@@ -15,16 +15,21 @@ from torch import nn
 from torch.nn import functional
 
 import lowtide
+from lowtide.analysis.compare.methods import rehearse
+from lowtide.analysis.compare.records import Method
 from lowtide.cli.main import main
 from lowtide.device.arena import arena
 from lowtide.fusion import kernel
 from lowtide.fusion.edges import SAME, edge_between
 from lowtide.fusion.parts import viewed
 from lowtide.ir.tensors import layout_of
+from lowtide.zoo.spec import Case
 from tests.device.test_arena import allocate
 from tests.loops import Loop, batches, classifier, mlp, run, training
 
 SGD = partial(torch.optim.SGD, lr=0.05)
+AMPLE = {"timeout": 0.6}
+"""For a test that needs the search to find something, even if the process stalls."""
 
 
 def assert_close_to_eager(make, tolerance=2e-5, **options):
@@ -60,7 +65,7 @@ def test_a_language_model_trains_as_eager_does_at_any_length(forced, uncompiled,
 
 
 def test_a_tiles_loss_is_fused(forced, uncompiled):
-    step = assert_close_to_eager(partial(llama, (64, 64, 50), 1, classes=8192), budget="40%", **forced)
+    step = assert_close_to_eager(partial(llama, (64, 64, 50), 1, classes=8192), budget="40%", **forced | AMPLE)
     assert step.plan.tiled_operators and any("nll_loss" in kernel.FORMS[each.form].source for each in kernel.COMPILED)
 
 
@@ -82,7 +87,7 @@ def test_equal_layers_share_their_code_and_a_new_length_needs_none(forced, uncom
 @pytest.mark.parametrize("norm", [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": None}])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_a_recomputed_batch_norm_updates_its_statistics_once(forced, uncompiled, norm, memory_format):
-    step = assert_close_to_eager(partial(convolutions, memory_format, **norm), budget="min", **forced)
+    step = assert_close_to_eager(partial(convolutions, memory_format, **norm), budget="min", **forced | AMPLE)
     assert step.plan.fused_operators and step.plan.recomputed_operators
 
 
@@ -91,6 +96,11 @@ def test_a_fused_step_leaves_nothing_in_the_arena(forced, uncompiled):
     run(convolutions, lambda loop: lowtide.optimize(loop.step, *loop.state, budget="min", **forced))
     start = arena().reserve(2**26)
     assert kernel._as_tensor.cache_info().currsize and allocate([(2**26, 0)], 2**26)[0].data_ptr() == start
+
+
+def test_a_comparison_loads_the_compiler_before_it_measures(uncompiled):
+    rehearse(Method("lowtide", "lowtide", {"budget": None, "exact": False}), Case())
+    assert kernel.COMPILED
 
 
 def test_random_draws_stay_eagers(forced, uncompiled):

@@ -17,7 +17,8 @@ from lowtide.core.budget import format_bytes
 from lowtide.zoo.build import Workload, build
 from lowtide.zoo.spec import Case, ModelSpec
 
-_TOY_WIDTH = 16
+_TOY_ROWS, _TOY_WIDTH = 4096, 32
+"""Large enough that `exact=False` fuses the toy's norm, and so loads Inductor."""
 _TOY = ModelSpec("a toy", factory=f"{__name__}:Toy", inputs=(("batch", _TOY_WIDTH),))
 
 
@@ -94,7 +95,7 @@ class Toy(nn.Module):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         for block in self.blocks:
-            hidden = hidden + block(hidden)
+            hidden = hidden + block(hidden * (hidden.square().mean(-1, keepdim=True) + 1).rsqrt())
         return hidden
 
 
@@ -106,5 +107,5 @@ def rehearse(method: Method, case: Case) -> None:
         budget = method.options.get("budget") and "min"
         method = replace(method, options={**method.options, "budget": budget, "timeout": 1})
     with suppress(Exception):  # the model's own run gives the cause
-        work = build(_TOY, replace(case, batch_size=256, seq_len=None))
+        work = build(_TOY, replace(case, batch_size=_TOY_ROWS, seq_len=None))
         wrap(method, work).step(*work.args)
