@@ -216,7 +216,7 @@ def _searches(found: list[Level], spill: bool) -> list[Search]:
 
 
 def _start(level: Level, limits: Limits) -> Plan:
-    return reorder(level.graph, level.costs, replace(limits.share(0.25), order_gap=0.05))
+    return reorder(level.graph, level.costs, limits.share(0.5), quick=True)
 
 
 def tester_within(room_bytes: int) -> Tester:

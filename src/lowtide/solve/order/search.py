@@ -19,6 +19,7 @@ from lowtide.solve.order.schedule import Schedule, peak_bytes, rearrange, schedu
 from lowtide.solve.order.tidy import tidy
 
 _DESCENT_WORK, _DESCENT_WORK_PER_OPERATOR = 10_000_000, 1000
+_QUICK_WORK = 1_000_000
 _CLOSING_WORK = 2_000_000
 """Spent on closing the gap altogether, even where it is already small enough."""
 _BRANCHING_WORK = 10_000_000
@@ -26,10 +27,11 @@ _ILP_WINDOW = 14
 _ILP_S = 1.5
 
 
-def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
+def reorder(graph: Graph, costs: Costs, limits: Limits, quick: bool = False) -> Plan:
     """An unplaced plan that runs each operator once, and whose peak is never above that of eager's order.
 
     Among orders with that peak it prefers one that frees early, since recomputation starts from it.
+    If `quick`, only a short first pass runs.
     """
     started_s, cuts = clock_s(), limits.cuts
     count = len(graph.operators)
@@ -37,7 +39,7 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
     problem = build(graph, costs)
     schedule = schedule_of(problem, np.arange(count))
     first_bytes = peak_bytes(problem, schedule)
-    bound_bytes = _search(problem, schedule, limits)
+    bound_bytes = _search(problem, schedule, limits, quick)
     brief = replace(limits, deadline_s=min(limits.deadline_s, clock_s() + _ILP_S))
     polished = limits.solver and _open(problem, schedule, bound_bytes, limits) and _polish(problem, schedule, brief)
     tidy(problem, schedule, peak_bytes(problem, schedule))
@@ -50,11 +52,13 @@ def reorder(graph: Graph, costs: Costs, limits: Limits) -> Plan:
     return Plan(graph.digest, instructions, *figures, solves=(solve,), cut_short=limits.cuts > cuts)
 
 
-def _search(problem: Problem, schedule: Schedule, limits: Limits) -> int:
+def _search(problem: Problem, schedule: Schedule, limits: Limits, quick: bool) -> int:
     """Improve the schedule in place, and return the bound."""
     tidy(problem, schedule, peak_bytes(problem, schedule))
-    effort = Effort(_DESCENT_WORK + _DESCENT_WORK_PER_OPERATOR * len(schedule.order), limits)
-    bound_bytes = descend(problem, schedule, problem.edge_bytes, UNLIMITED, effort)
+    work = (_QUICK_WORK if quick else _DESCENT_WORK) + _DESCENT_WORK_PER_OPERATOR * len(schedule.order)
+    bound_bytes = descend(problem, schedule, problem.edge_bytes, UNLIMITED, Effort(work, limits))
+    if quick:
+        return bound_bytes
     bound_bytes = _close(problem, schedule, bound_bytes, 0.0, _CLOSING_WORK, limits)
     if _open(problem, schedule, bound_bytes, limits):
         anneal(problem, schedule, bound_bytes, limits.share(0.7))
