@@ -149,6 +149,13 @@ def test_a_passed_deadline_still_gives_a_valid_plan():
     assert plan.peak_bytes <= eager_plan(graph, costs).peak_bytes
 
 
+@given(problems(7))
+def test_a_quick_order_is_valid_and_its_bound_holds(problem):
+    plan = reorder(*problem, exact(), quick=True)
+    check(problem[0], plan, problem[1])
+    assert plan.order_bound_bytes <= lowest_peak(*problem) <= plan.peak_bytes <= plan.eager_peak_bytes
+
+
 def test_a_run_repeats_exactly():
     problem = random_problem(2, 100)
     assert reorder(*problem, Limits.after(600)).instructions == reorder(*problem, Limits.after(600)).instructions
