@@ -18,6 +18,7 @@ from lowtide.ir import loss_gradient
 from lowtide.ir.calls import KernelCall, Part, Trial, View
 from lowtide.ir.tensors import layout_of
 from lowtide.measure import trials
+from lowtide.planning import tiling
 from lowtide.planning.recording import record
 from lowtide.planning.tiling import Level, assume_same_bits, levels
 from lowtide.rewrite import tiles
@@ -153,6 +154,25 @@ def test_any_columns_of_the_gradient_have_autograds_bits(rows, width, seed):
 
 def test_a_static_step_replays_its_tiles(forced):
     assert assert_trains_as_eager(lambda: head(lengths=[64] * 4), static=True, **forced()).plan.tiled_operators
+
+
+@pytest.mark.parametrize(("squash", "is_cut"), [(torch.tanh, True), (torch.sigmoid, False)])
+def test_at_odd_sizes_a_function_is_cut_only_if_its_scalar_code_rounds_alike(forced, monkeypatch, squash, is_cut):
+    monkeypatch.setattr(f"{__name__}.CLASSES", CLASSES + 1)
+    monkeypatch.setattr("lowtide.rewrite.tiles.exactness._SAME_IN_MOST_BUILDS", {"tanh", "sigmoid"})
+    tried, same_bits = {}, tiling.same_bits
+
+    def noting(trial, room_bytes):
+        return tried.setdefault(trial.target, same_bits(trial, room_bytes)) and same_bits(trial, room_bytes)
+
+    monkeypatch.setattr(tiling, "same_bits", noting)
+    assert_trains_as_eager(lambda: head(lambda x, y: plain(squash(x), y), (61, 37), frozen=True), **forced())
+    assert tried[f"aten.{squash.__name__}.default"] is is_cut
+
+
+def test_soft_capping_fits_its_budget_at_odd_sizes_too(monkeypatch):
+    monkeypatch.setattr(f"{__name__}.CLASSES", CLASSES + 1)
+    assert_trains_as_eager(lambda: head(LOSSES["soft-capping"], (64, 61), frozen=True), budget="30%", timeout=0.3)
 
 
 def test_no_tiles_where_they_do_not_help():

@@ -37,9 +37,12 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(asdict(found)) if options.json else found)
     if found.spill.batch_size is None:
         least_bytes = found.spill.peak_bytes
+        what, smaller = (
+            ("sequence", "smaller --batch-size") if "batch_size" in found.case else ("batch", "shorter --seq-len")
+        )
         raise BudgetError(
-            f"no batch fits in {format_bytes(found.budget_bytes)}. The lowest peak found is "
+            f"no {what} fits in {format_bytes(found.budget_bytes)}. The lowest peak found is "
             f"{format_bytes(least_bytes)}; ask for {least_bytes} bytes or more, or try a narrower --dtype, an "
-            "--optimizer with less state, a shorter --seq-len or a higher --max-slowdown",
+            f"--optimizer with less state, a {smaller} or a higher --max-slowdown",
             least_bytes,
         )

@@ -73,6 +73,9 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     basis = "given by the graph" if abstract else costs.basis
     busy_s, plan = plan.time_s, with_waiting(graph, costs, plan)
     lines = headline(plan, budget_bytes, abstract)
+    if graph.tiling and graph.tiling.added_time > 0:
+        total = (1 + plan.overhead) * (1 + graph.tiling.added_time) - 1
+        lines[1] += f", and {total:.1%} with the tiles"
     if (idle := 1 - busy_s / (plan.time_s or 1)) > _WORTH_SAYING and busy_s:
         lines += [f"The GPU waits for the host for {idle:.0%} of the step. A larger batch or static=True would help"]
     lines += [f"Simulated for {graph.name or 'the step'}: {len(graph.operators):,} operators, costs {basis}"]
@@ -96,7 +99,9 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     if reruns:
         depth = _depth(rerun_s)
         counts, times_s = _grouped(reruns, depth), _grouped(rerun_s, depth)
-        rows = [(name, f"{counts[name]:.0f}x", f"+{s / (costs.total_s or 1):.1%} time") for name, s in times_s.items()]
+        rows = [
+            (name, f"{counts[name]:.0f} reruns", f"+{s / (costs.total_s or 1):.1%} time") for name, s in times_s.items()
+        ]
         lines += ["Recomputed", *_rows(rows)]
     if spilled:
         sizes = _grouped(spilled, _depth(spilled))
@@ -124,7 +129,9 @@ def _tiles(graph: Graph, tiling: Tiling) -> list[tuple[str, str, str]]:
     cuts = Counter[tuple[str, int]]()
     for cut in tiling.cuts:
         cuts[place(cut.operators), cut.count] += len(cut.operators)
-    rows = [(name, f"{count} tiles", f"{total} operators, from there on") for (name, count), total in cuts.items()]
+    rows = [
+        (name, f"{count} tiles", f"a chain of {total} operators starts here") for (name, count), total in cuts.items()
+    ]
     rows += [(place(each.operators), "", f"a buffer cut to {each.width} columns") for each in tiling.narrowings]
     updates = dict.fromkeys((place([each.operator]), each.rows) for each in tiling.updates)
     return rows + [(name, "", f"updated {count:,} rows at a time") for name, count in updates]

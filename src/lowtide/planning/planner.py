@@ -195,9 +195,9 @@ class Planner:
 
     def _log(self, planned: Planned, solves_before: int, known: bool) -> None:
         if self.solves == solves_before:
-            level, why = logging.DEBUG, "new sizes, with a known schedule" if known else "work that fits as it is"
+            level, why = logging.DEBUG, "new sizes, with a known plan" if known else "work that fits as it is"
         elif known:
-            level, why = logging.INFO, "the tensors have outgrown the known schedules"
+            level, why = logging.INFO, "no known plan fits at these sizes"
         else:
             level, why = logging.INFO, "the step ran other operators than before" if solves_before else "the first call"
         figures = "; ".join(line[0].lower() + line[1:] for line in headline(planned.plan, self.budget_bytes))

@@ -56,7 +56,8 @@ class Fit:
         answers = {name: answer for name in _LEVERS if (answer := getattr(self, name))}
         found = answers.values()
         parts = [part for part in self.eager.parts_bytes if any(answer.parts_bytes[part] for answer in found)]
-        grown = "longest sequence" if "batch_size" in self.case else "largest batch"
+        words = ("longest sequence", "shortest sequence", "longer sequence")
+        grown, least, more = words if "batch_size" in self.case else ("largest batch", "smallest batch", "larger batch")
         rows = [
             ("", *answers),
             (grown, *(f"{answer.seq_len or answer.batch_size:,}" if answer.batch_size else "none" for answer in found)),
@@ -67,14 +68,15 @@ class Fit:
         ]
         bases = sorted({answer.costs for answer in found})
         notes = [f"Each lever includes those to its left, and may take up to {self.max_slowdown:g} times eager's time."]
-        notes += ["Under none are the figures of the smallest batch."] * (self.eager.batch_size is None)
+        if self.eager.batch_size is None:
+            notes.append(f"Where nothing fits, the figures are for the {least}.")
         notes += [_NOTES[basis] for basis in bases if basis in _NOTES]
         if any(answer.tiled_operators for answer in found) and self.exact:
             notes.append(
                 "Exact tiles are assumed to keep the bits. A run tests that, and may need more if they do not."
             )
         if late := [name for name, answer in answers.items() if answer.timed_out]:
-            notes.append(f"Time ran out for {' and '.join(late)}: a longer --timeout may find a larger batch.")
+            notes.append(f"Time ran out for {' and '.join(late)}: a longer --timeout may find a {more}.")
         what = f"{self.model}, {self.case['mode']}, within {format_bytes(self.budget_bytes)}"
         title = f"{what}; simulated, costs {' or '.join(bases)}"
         return "\n".join([title, *aligned(rows), *notes])

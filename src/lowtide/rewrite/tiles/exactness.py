@@ -21,6 +21,10 @@ _SAME_IN_EVERY_LANE = {
     *("isinf", "isneginf", "logical_not", "logical_and", "logical_or", "bitwise_not", "bitwise_and", "bitwise_or"),
 }
 """The CPU finishes most pointwise loops with scalar code, which may round differently. For these it does not."""
+_SAME_IN_MOST_BUILDS = {"tanh", "tanh_backward", "sigmoid_backward", "clamp", "maximum", "minimum"}
+"""Both kinds of code have the same formula, but the compiler may have fused its steps in only one."""
+_PROBE_ROWS, _PROBE_WIDTH = 4096, 7
+"""A row is shorter than any loop of vectors."""
 
 
 def keeps_bits(member: Member, cut: Cut, tester: Tester) -> bool:
@@ -31,7 +35,9 @@ def keeps_bits(member: Member, cut: Cut, tester: Tester) -> bool:
         case Kind.MOVE:
             return True
         case Kind.POINTWISE:
-            return not on_cpu or _has_one_rounding(member) or _fills_every_lane(member, cut)
+            if not on_cpu or _has_one_rounding(member) or _fills_every_lane(member, cut):
+                return True
+            return _name(member) in _SAME_IN_MOST_BUILDS and tester(_in_scalar_code(member))
         case Kind.SOFTMAX:
             return _works_along_rows(member) and (on_cpu or _keeps_alignment(member, cut))
         case Kind.REDUCTION if on_cpu:
@@ -49,9 +55,26 @@ def _parts(member: Member, cut: Cut) -> Iterator[Part]:
         yield Part(member.call_on(member.tile_views(cut, index)), tuple(slices))
 
 
+def _in_scalar_code(member: Member) -> Trial:
+    """Asks whether a small, flat tensor gives the same bits as one whose short rows lie apart."""
+
+    def probe(view: View, row_step: int) -> View:
+        layout = view.layout._replace(shape=(_PROBE_ROWS, _PROBE_WIDTH), stride=(row_step, 1), offset=0)
+        return View(view.value, layout) if view.layout.shape else view
+
+    flat = [probe(view, _PROBE_WIDTH) for view in member.views]
+    apart = [probe(view, _PROBE_WIDTH + (at < member.operand_count)) for at, view in enumerate(member.views)]
+    part = Part(member.call_on(apart), tuple(view.layout for view in flat))
+    return Trial(member.operator.target, member.call_on(flat), (part,))
+
+
+def _name(member: Member) -> str:
+    return member.operator.target.split(".")[1].strip("_")
+
+
 def _has_one_rounding(member: Member) -> bool:
     options = dict(member.call.kwargs)
-    name, alpha = member.operator.target.split(".")[1].strip("_"), options.get("alpha", 1)
+    name, alpha = _name(member), options.get("alpha", 1)
     scaled = isinstance(alpha, Number) or alpha != 1 or (name in ("add", "sub", "rsub") and len(member.call.args) > 2)
     is_real = not any("complex" in view.layout.dtype for view in member.views)
     return name in _SAME_IN_EVERY_LANE and is_real and not scaled and not options.get("rounding_mode")
