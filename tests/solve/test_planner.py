@@ -60,6 +60,20 @@ def test_the_lowest_plan_takes_at_most_twice_the_time(problem, spill):
     assert plan.peak_bytes <= plan.eager_peak_bytes
 
 
+def test_the_lowest_plan_still_recomputes_where_giving_pages_back_would_be_too_slow():
+    builder = Builder()
+    activations = [builder.value(1024, Role.INPUT, spillable=False)]
+    for _ in range(24):
+        activations += builder.run([activations[-1]], [1024])
+    flowing = activations[-1]
+    for activation in activations[::-1]:
+        (flowing,) = builder.run([flowing, activation], [1024])
+    graph, costs = builder.finish([activations[0], *builder.run([flowing], [6 * 1024])])  # outside the arena
+    costs = replace(costs, transfers=replace(costs.transfers, refault_bytes_per_s=1e-3))
+    plan = plan_for((graph, costs), Budget(lowest=True))
+    assert plan.time_s <= 2 * costs.total_s and plan.promise_bytes < 0.7 * plan.order_bound_bytes
+
+
 def test_a_looser_budget_is_not_slower():
     problem = training_chain(16)
     times_s = [plan_for(problem, 16 * 256 + 1024 * slots + 256).time_s for slots in (6, 7, 9, 12, 15, 19)]

@@ -62,10 +62,13 @@ class _Placement:
     holes: dict[int, tuple[Range, ...]] = field(default_factory=dict)
 
 
-def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: int | None = None) -> Plan:
+def place(
+    graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: int | None = None, releasing: bool = True
+) -> Plan:
     """The plan with offsets, releases and its promise, which may be over `budget_bytes`.
 
     A graph with no alignment has no addresses, and its plan comes back as it is.
+    Without `releasing`, no page is given back during a step, so the layout adds no time.
     """
     if graph.alignment_bytes is None:
         return plan
@@ -81,9 +84,10 @@ def place(graph: Graph, costs: Costs, plan: Plan, limits: Limits, budget_bytes: 
         by_instruction = Problem(spans[0], spans[1], spans[2], ones, -ones, np.zeros(count, np.int64))
         demand = _Demand(by_instruction, graph.alignment_bytes, np.array(outside[1:-1], np.int64))
         is_block = fits_one_block(graph) and all(each.action is Action.RUN for each in plan.instructions)
-        best = _choose(demand, limits, budget_bytes, may_release=not is_block)
+        releasing = releasing and not is_block
+        best = _choose(demand, limits, budget_bytes, releasing)
         limit_bytes = max(budget_bytes or 0, int(plan.peak_bytes * (1 + _WIDE_GAPS / 2)))
-        if not is_block and best.promise_bytes > max(limit_bytes, plan.peak_bytes * (1 + _WIDE_GAPS)):
+        if releasing and best.promise_bytes > max(limit_bytes, plan.peak_bytes * (1 + _WIDE_GAPS)):
             best = min(best, _with_holes(demand, best, limit_bytes), key=lambda each: each.promise_bytes)
     else:
         best = _Placement(np.zeros(0, np.int64), {}, outside[0], 0, "greedy")
