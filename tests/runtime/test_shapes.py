@@ -84,4 +84,4 @@ def test_each_solve_is_logged_with_its_peak_its_cost_and_its_cause(caplog):
             step(*batch)
     assert len(caplog.messages) == step.solves == 2
     assert all("of a 390.6 KiB budget" in line and "added time" in line for line in caplog.messages)
-    assert ["first call" in caplog.messages[0], "outgrown" in caplog.messages[1]] == [True, True]
+    assert ["first call" in caplog.messages[0], "these sizes" in caplog.messages[1]] == [True, True]
