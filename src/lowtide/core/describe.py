@@ -100,7 +100,8 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
         depth = _depth(rerun_s)
         counts, times_s = _grouped(reruns, depth), _grouped(rerun_s, depth)
         rows = [
-            (name, f"{counts[name]:.0f} reruns", f"+{s / (costs.total_s or 1):.1%} time") for name, s in times_s.items()
+            (name, f"{counts[name]:.0f} rerun{'s' * (counts[name] != 1)}", f"+{s / (costs.total_s or 1):.1%} time")
+            for name, s in times_s.items()
         ]
         lines += ["Recomputed", *_rows(rows)]
     if spilled:
