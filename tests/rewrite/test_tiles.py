@@ -163,7 +163,8 @@ def test_at_odd_sizes_a_function_is_cut_only_if_its_scalar_code_rounds_alike(for
     tried, same_bits = {}, tiling.same_bits
 
     def noting(trial, room_bytes):
-        return tried.setdefault(trial.target, same_bits(trial, room_bytes)) and same_bits(trial, room_bytes)
+        tried.setdefault(trial.target, found := same_bits(trial, room_bytes))
+        return found
 
     monkeypatch.setattr(tiling, "same_bits", noting)
     assert_trains_as_eager(lambda: head(lambda x, y: plain(squash(x), y), (61, 37), frozen=True), **forced())

@@ -177,8 +177,8 @@ class _Planner:
                 plans.append(self.placed(with_ilps(search, plan, plan.peak_bytes, share.share(0.5)), share))
                 if plans[-1].time_s <= most_s:
                     break
+                start, cap_s = self.ordered, most_s - 1.5 * (plans[-1].time_s - plan.time_s)
                 plans.append(address.place(self.graph, self.costs, plan, share.share(0.25), releasing=False))
-                start, cap_s = self.ordered, most_s - 1.5 * (plans[-2].time_s - plan.time_s)
         plans = [plan for plan in plans if plan.time_s <= most_s]
         enough_bytes = min((plan.promise_bytes for plan in plans), default=float("inf")) * (1 + NEGLIGIBLE_SAVING)
         if self.ordered.peak_bytes <= enough_bytes:

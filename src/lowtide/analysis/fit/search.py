@@ -153,7 +153,6 @@ class Fitter:
 
     def _lowest(self, levers: Levers, allowance: Allowance, batch: Batch, latest: Attempt | None) -> Attempt:
         """The lowest peak within the slowdown, starting from the latest instructions where they suit this batch."""
-        name = "spill" if levers.spill else "recompute"
         share = _SHARE_AFTER_A_TIMEOUT if self.timed_out else _SHARE
         search, limits = Search(batch.graph, batch.costs, levers), allowance(share)
         cap_s = most_s = max(1, self.max_slowdown / batch.tiling_slowdown) * batch.costs.total_s
@@ -164,7 +163,7 @@ class Fitter:
                 start = reorder(batch.graph, batch.costs, limits.share(0.25))
             start = search.descend(start, limits, cap_s, effort=0.5)
             if limits.expired:
-                self.timed_out.add(name)
+                self.timed_out.add("spill" if levers.spill else "recompute")
             # Any layout within the budget would do, but its needless gaps would hide how far these instructions reach.
             placed = self._placed(batch, start, allowance(0.15), start.peak_bytes * (1 + _GAP_ROOM))
             if (time_s := placed.slowdown / batch.tiling_slowdown * batch.costs.total_s) <= most_s:
