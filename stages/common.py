@@ -4,20 +4,20 @@ artifacts/STAGE/MODEL/ holds a file for each case, and `cases.json`, written las
 that fails keeps its record and its cause, and later stages pass it on. Only unusable input fails a stage.
 """
 
-import multiprocessing
 import os
+import select
 import sys
-import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lowtide.child import Child, NoAnswer
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, LowtideError, unknown
 from lowtide.core.graph import Graph
@@ -144,50 +144,39 @@ def run_stage(stage: str, model: str, records: list[Record], work: Work | None, 
 
 def run_cases(stage: str, records: list[Record], work: Work, jobs: int) -> list[Record]:
     """Cases run in child processes, so that one which crashes or exhausts memory takes no other with it."""
-    waiting = [at for at, record in enumerate(records) if record.failed_in is None]
+    waiting = deque(at for at, record in enumerate(records) if record.failed_in is None)
     finished, total, started_s = list(records), len(waiting), time.monotonic()
-
-    def finish(at: int, record: Record, summary: str) -> None:
-        finished[at] = record
-        waiting.remove(at)
-        progress = f"[{total - len(waiting)}/{total}, {time.monotonic() - started_s:.0f} s]"
-        print(f"{stage} {progress} {record.label}: {summary}", flush=True)
-
-    def attempt(chosen: list[int]) -> None:
-        context = multiprocessing.get_context("fork")
-        pool = ProcessPoolExecutor(min(jobs, len(chosen)), context, _die_with_parent)
-        try:
-            futures = {pool.submit(_attempt, stage, work, records[at]): at for at in chosen}
-            while futures:
+    busy: dict[Child, int] = {}
+    idle: list[Child] = []
+    with ExitStack() as children:
+        while waiting or busy:
+            while waiting and len(busy) < jobs:
+                child = idle.pop() if idle else children.enter_context(Child(partial(_attempt, stage, work)))
+                busy[child] = at = waiting.popleft()
+                child.ask(records[at])
+            ready = select.select(list(busy), [], [], _HEARTBEAT_S)[0]
+            if not ready:
+                print(f"{stage}: still at {records[min(busy.values())].label}", flush=True)
+            for child in ready:
+                at = busy.pop(child)
                 try:
-                    for future in as_completed(list(futures), _HEARTBEAT_S):
-                        finish(futures.pop(future), *future.result())
-                except TimeoutError:
-                    print(f"{stage}: still at {records[min(futures.values())].label}", flush=True)
-        except BaseException:
-            for child in multiprocessing.active_children():
-                child.kill()
-            raise
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    try:
-        if waiting:
-            attempt(list(waiting))
-    except BrokenProcessPool:
-        for at in list(waiting):  # alone, so that the culprit is known
-            try:
-                attempt([at])
-            except BrokenProcessPool:
-                finish(at, *_failure(stage, records[at], "its process crashed, or was killed for lack of memory"))
+                    answer = child.answer()
+                    idle.append(child)
+                except NoAnswer as ending:
+                    answer = _failure(stage, records[at], str(ending))
+                if isinstance(answer, Refusal):
+                    raise answer
+                finished[at], summary = answer
+                progress = f"[{total - len(waiting) - len(busy)}/{total}, {time.monotonic() - started_s:.0f} s]"
+                print(f"{stage} {progress} {records[at].label}: {summary}", flush=True)
     return finished
 
 
-def _attempt(stage: str, work: Work, record: Record) -> tuple[Record, str]:
+def _attempt(stage: str, work: Work, record: Record) -> tuple[Record, str] | Refusal:
     try:
         done = work(record)
-    except Refusal:
-        raise
+    except Refusal as refusal:
+        return refusal
     except LowtideError as error:
         return _failure(stage, record, str(error))
     except Exception as error:  # noqa: BLE001 - a model's own code may raise anything
@@ -199,16 +188,6 @@ def _attempt(stage: str, work: Work, record: Record) -> tuple[Record, str]:
 def _failure(stage: str, record: Record, cause: str) -> tuple[Record, str]:
     cause = " ".join(cause.split())[:1000]
     return replace(record, failed_in=stage, error=cause), f"FAILED: {cause}"
-
-
-def _die_with_parent() -> None:
-    """A worker that outlived a killed run would go on writing beside the run that resumes it."""
-
-    def watch(parent: Any) -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
 def missing_for_running() -> str | None:

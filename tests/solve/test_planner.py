@@ -12,6 +12,7 @@ from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Role
 from lowtide.core.plan import Action
 from lowtide.core.simulate import eager_plan
+from lowtide.solve import compiled, planner
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
 from tests.graphs import Builder, problems, training_chain
@@ -72,6 +73,20 @@ def test_the_lowest_plan_still_recomputes_where_giving_pages_back_would_be_too_s
     costs = replace(costs, transfers=replace(costs.transfers, refault_bytes_per_s=1e-3))
     plan = plan_for((graph, costs), Budget(lowest=True))
     assert plan.time_s <= 2 * costs.total_s and plan.promise_bytes < 0.7 * plan.order_bound_bytes
+
+
+def test_a_stall_during_a_short_search_does_not_refuse_a_budget(monkeypatch):
+    problem, real = training_chain(12), planner.fastest
+    budget_bytes = plan_for(problem, Budget(lowest=True)).promise_bytes * 5 // 4
+
+    def after_a_stall(*args):
+        monkeypatch.setattr(planner, "fastest", real)
+        monkeypatch.setattr(compiled._TIMER, "total_s", compiled._TIMER.total_s - 60)
+        return real(*args)
+
+    monkeypatch.setattr(planner, "fastest", after_a_stall)
+    plan = plan_for(problem, budget_bytes, timeout_s=0.5)
+    assert plan.cut_short and plan.promise_bytes <= budget_bytes < plan.eager_peak_bytes
 
 
 def test_a_looser_budget_is_not_slower():

@@ -28,6 +28,8 @@ LOWEST_TIME_RATIO = 2.0
 """The budget "min" allows a step this many times as long as eager's."""
 _LEAST_S = 1.0
 """A budget gets this long whatever the timeout: a late plan is better than none."""
+_LAST_TRY_S = 5.0
+"""A short search that the clock stopped gets this long again before it refuses: the machine may have stalled."""
 _TIGHTENINGS = 5
 _RETRY_EFFORT = 0.1
 _GAP_ROOM = 0.004
@@ -70,7 +72,7 @@ def make_plan(
 
     if budget_bytes is not None:
         try:
-            plan = planner.within(budget_bytes, limits)
+            plan = planner.within_or_late(budget_bytes, limits)
         except BudgetError as refusal:
             refusal._plan = finished(cast(Plan, refusal._plan))
             raise
@@ -107,6 +109,15 @@ class _Planner:
             return plan
         enough_bytes = int(plan.peak_bytes * (1 + _GAP_ROOM)) if budget_bytes is None else budget_bytes
         return address.place(self.graph, self.costs, plan, limits.share(0.5), enough_bytes)
+
+    def within_or_late(self, budget_bytes: int, limits: Limits) -> Plan:
+        cuts, is_short = limits.cuts, limits.remaining_s < _LAST_TRY_S / 2
+        try:
+            return self.within(budget_bytes, limits)
+        except BudgetError:
+            if not is_short or limits.cuts == cuts or budget_bytes < self.searches[-1].floor.size_bytes:
+                raise
+        return self.within(budget_bytes, replace(limits, deadline_s=clock_s() + _LAST_TRY_S))
 
     def within(self, budget_bytes: int, limits: Limits) -> Plan:
         if self.ordered.peak_bytes <= budget_bytes:

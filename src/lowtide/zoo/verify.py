@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lowtide import private
+from lowtide.child import Child, NoAnswer
 from lowtide.core.budget import Budget, format_bytes
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
@@ -20,7 +21,6 @@ from lowtide.core.errors import PlanError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.device import resident
-from lowtide.device.child import run_fresh
 from lowtide.device.find import require_device
 from lowtide.formats import files
 from lowtide.measure.allocator import allocator_figures
@@ -95,7 +95,12 @@ def _in_fresh_process(
         for name, plan in plans.items():
             files.write_plan(folder / f"{name}.plan.json", graph, costs, plan)
         job = partial(_run_job, folder, spec, case, list(plans), allocator)
-        cause = str(run_fresh(job, [folder], {"MALLOC_MMAP_THRESHOLD_": "65536"}))
+        cause = "its process gave no answer"
+        with Child(job, [folder], {"MALLOC_MMAP_THRESHOLD_": "65536"}) as child:
+            try:
+                child.ask().answer()
+            except NoAnswer as ending:  # the plans that ran before it keep their answers
+                cause = str(ending)
         answers = {name: folder / f"{name}.answer.json" for name in (EAGER, *plans)}
         return {
             name: files.read_json(path) if path.exists() else {"status": "FAIL", "reason": cause}

@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from lowtide.analysis.compare.records import CompareSettings, Method, Row
+from lowtide.child import Child, NoAnswer
 from lowtide.core.errors import InputError
-from lowtide.device.child import Ending, run_fresh
 from lowtide.formats import files
 from lowtide.zoo.spec import Case, ModelSpec
 
@@ -36,24 +36,28 @@ def run_job(job: Job) -> tuple[Row, str]:
     """The row, and the hardware if the process got far enough to tell. A model that cannot be built is an error."""
     with tempfile.TemporaryDirectory(prefix="lowtide-", ignore_cleanup_errors=True) as name:
         folder, timeout_s = Path(name), job.settings.method_timeout_s
-        environment, answer = _environment(folder) | dict(job.method.environment), folder / "answer.json"
+        environment = _environment(folder) | dict(job.method.environment)
         try:
-            ending = run_fresh(partial(_work, job, answer), (folder, Path(job.reference)), environment, timeout_s)
+            child = Child(partial(_work, job), (folder, Path(job.reference)), environment)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise InputError(
                 f"the model's options cannot be sent to another process ({error}); use a factory"
             ) from None
-        found = files.read_json(answer) if answer.exists() else _failure(ending, timeout_s)
+        with child:
+            try:
+                found = json.loads(child.ask().answer(timeout_s))
+            except NoAnswer as ending:
+                found = _failure(ending, timeout_s)
     if "refusal" in found:
         raise InputError(found["refusal"])
     hardware = found.pop("hardware", "")
     return Row(job.method.kind, job.method.label, **found), hardware
 
 
-def _work(job: Job, path: Path) -> None:
+def _work(job: Job) -> str:
     from lowtide.analysis.compare.worker import answer  # which imports torch
 
-    files.write_text(path, json.dumps(answer(job)))
+    return json.dumps(answer(job))
 
 
 def _environment(folder: Path) -> dict[str, str]:
@@ -70,7 +74,7 @@ def _environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _failure(ending: Ending, timeout_s: float) -> dict[str, str]:
+def _failure(ending: NoAnswer, timeout_s: float) -> dict[str, str]:
     if ending.code is None:
         return {"status": "timed out", "cause": f"it ran past the method timeout of {timeout_s:g} s"}
     return {"status": "killed" if ending.code < 0 else "failed", "cause": str(ending)}

@@ -5,24 +5,20 @@ building nor GLPK keeps to a time limit. Forking costs milliseconds and lets `bu
 thread exists in the child, so `build` must not use torch or a thread pool; a child that hangs is still killed.
 """
 
-import contextlib
-import gc
 import importlib
 import logging
 import math
 import os
-import pickle
 import signal
 import tempfile
 import traceback
-import warnings
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from lowtide.child import Child, NoAnswer
 from lowtide.core.errors import InputError, unknown
 from lowtide.core.extras import install_command
 from lowtide.solve.ilp.engines import Outcome, Status, run
@@ -97,23 +93,14 @@ def solve(build: Callable[[], Any], limits: Limits, gap: float, relax: bool = Fa
         importlib.import_module(_WHEELS.get(limits.solver, "pyomo"))
     if limits.expired:
         return Outcome(Status.UNKNOWN)
-    receiver, sender = Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(prefix="lowtide-") as folder, receiver, sender:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork()
-        if not child:
-            _serve(sender, Path(folder), lambda: run(build(), limits, gap, relax, Path(folder)), limits.remaining_s)
+    with (
+        tempfile.TemporaryDirectory(prefix="lowtide-") as folder,
+        Child(partial(_solved, build, limits, gap, relax, Path(folder)), [Path(folder)]) as child,
+    ):
         try:
-            sender.close()
-            answered = receiver.poll(min(limits.remaining_s + GRACE_S, 1e6))
-            answer = pickle.loads(receiver.recv_bytes()) if answered else Outcome(Status.UNKNOWN)
-        except EOFError:  # the solver crashed, or ran out of memory
+            answer: Outcome | str = child.ask().answer(limits.remaining_s + GRACE_S)
+        except NoAnswer:  # the solver is late, crashed, or ran out of memory
             answer = Outcome(Status.UNKNOWN)
-        finally:
-            for kill in (os.killpg, os.kill):  # its group holds any solver program that it started
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
     if isinstance(answer, str):
         raise RuntimeError(f"the {limits.solver} model failed:\n{answer}")
     if answer.status in (Status.FEASIBLE, Status.UNKNOWN):
@@ -121,18 +108,11 @@ def solve(build: Callable[[], Any], limits: Limits, gap: float, relax: bool = Fa
     return answer
 
 
-def _serve(sender: Connection, folder: Path, work: Callable[[], Outcome], remaining_s: float) -> NoReturn:
-    """The child's whole life. It never returns into the caller's stack, and ends by itself if orphaned."""
+def _solved(build: Callable[[], Any], limits: Limits, gap: float, relax: bool, folder: Path) -> Outcome | str:
+    """Runs in the child. A solver that holds the GIL would not notice that the caller was killed, hence the alarm."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(math.ceil(min(limits.remaining_s, 1e6)) + 2)
     try:
-        os.setpgid(0, 0)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(math.ceil(min(remaining_s, 1e6)) + 2)
-        gc.freeze()  # a collection would copy every page that holds one of the parent's objects
-        log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        sender.send(work())
+        return run(build(), limits, gap, relax, folder)
     except Exception:  # noqa: BLE001 - the parent raises it
-        sender.send(traceback.format_exc())
-    finally:
-        os._exit(0)
+        return traceback.format_exc()
