@@ -20,17 +20,18 @@ def solve(record: Record) -> Done:
     gaps = replace(limits(), overhead_gap=chosen.gap, address_gap=settings().address.gap)
     terms = chosen.savings, settings().solver.timeout, gaps
     swept = sweep(graph, costs, ordered, *terms, [lever for lever in chosen.levers if lever != "tiles"])
-    if tiled := "tiles" in chosen.levers and _in_tiles(graph, costs):
+    tiled = _in_tiles(graph, costs) if "tiles" in chosen.levers else None
+    if tiled and (points := sweep_tiles(tiled[0], tiled[1], ordered, *terms)):
         write_graph(record.path("remat_spill", "tiled"), tiled[0])
         write_costs(record.path("remat_spill", "tiled-profile"), tiled[1])
-        swept["tiles"] = sweep_tiles(tiled[0], tiled[1], ordered, *terms)
+        swept["tiles"] = points
     tradeoffs = []
     for lever, points in swept.items():
         own = tiled if tiled and lever == "tiles" else (graph, costs)
         for point in points:
             tradeoffs.append(tradeoff(lever, point))
             write_plan(record.path("remat_spill", tradeoffs[-1].name), *own, point.plan)
-    deepest = (f"{lever} {last.reached:.0%} for +{last.plan.overhead:.0%}" for lever, (*_, last) in swept.items())
+    deepest = (f"{lever} {last.reached:z.0%} for +{last.plan.overhead:.0%}" for lever, (*_, last) in swept.items())
     return Done(", ".join(deepest), to_json(tuple(tradeoffs)))
 
 

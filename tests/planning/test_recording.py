@@ -5,10 +5,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import lowtide
 from lowtide.core.costs import estimate
 from lowtide.core.graph import Phase, Role
 from lowtide.core.simulate import eager_plan
 from lowtide.measure.allocations import traced
+from lowtide.planning.planner import Planner
 from lowtide.planning.recording import record
 from tests.loops import batches, classifier, mlp
 
@@ -68,5 +70,32 @@ def test_constants_can_be_read_in_python():
         lengths = torch.arange(4) + torch.tensor([1, 1, 1, 1])
         dropped = torch.rand([]) < 0.0
         return None if dropped else functional.pad(x, (0, int(lengths.max()) + lengths.tolist()[0]))
+
+    assert graph_of(function, torch.ones(2)).operators[-1].call.results[0].layout.shape == (7,)
+
+
+def assigns_a_number(x):
+    mask = x.new_zeros(4)
+    mask[:2] = 3
+    return x + mask
+
+
+def writes_a_literal(x):
+    scale = torch.tensor([1.0, 2.0, 3.0, 4.0])
+    scale += x
+    return scale * torch.as_tensor(2.0)
+
+
+@pytest.mark.parametrize("function", [assigns_a_number, writes_a_literal, lambda x: x * x.new_tensor([2.0])])
+def test_a_step_with_literal_tensors_is_recorded_as_it_runs(function, monkeypatch):
+    planned, plan = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda self, graph, *rest: planned.append(graph) or plan(self, graph, *rest))
+    assert torch.equal(lowtide.optimize(function, timeout=1)(torch.ones(4)), function(torch.ones(4)))
+    assert [graph.digest for graph in planned] == [graph_of(function, torch.ones(4)).digest]
+
+
+def test_a_literal_that_was_written_is_read_with_its_new_value():
+    def function(x):
+        return functional.pad(x, (0, int(torch.tensor(2).add_(3))))
 
     assert graph_of(function, torch.ones(2)).operators[-1].call.results[0].layout.shape == (7,)

@@ -1,12 +1,15 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 
 from lowtide.core.check import check
 from lowtide.core.errors import InputError
 from lowtide.core.plan import Action
+from lowtide.solve.address import place
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
-from lowtide.solve.sweep import sweep
+from lowtide.solve.sweep import sweep, sweep_tiles
 from tests.graphs import problems, training_chain
 
 SAVINGS = (0.1, 0.25, 0.5, 0.75, 1.0)
@@ -35,6 +38,32 @@ def test_points_are_valid_monotone_and_joint_is_never_worse(problem):
             assert [solve.problem for solve in point.plan.solves][-2:] == [lever, "address"]
         for alone, joint in zip(points, found["joint"], strict=False):
             assert alone.clipped or (not joint.clipped and joint.plan.time_s <= alone.plan.time_s)
+
+
+@settings(max_examples=20)
+@given(problems())
+def test_no_point_needs_more_than_reordering_alone(problem):
+    ordered, found = swept(*problem, [0.3])
+    alone = place(*problem, ordered, Limits.after(30))
+    assert all(point.plan.promise_bytes <= alone.promise_bytes for (point,) in found.values())
+
+
+def test_a_loose_layout_does_not_put_a_missed_point_above_reordering_alone(monkeypatch):
+    def as_loose_as_allowed(graph, costs, plan, limits, enough_bytes=0):
+        plan = place(graph, costs, plan, limits)
+        return replace(plan, arena_peak_bytes=max(plan.promise_bytes, enough_bytes))
+
+    monkeypatch.setattr("lowtide.solve.sweep.place", as_loose_as_allowed)
+    monkeypatch.setattr("lowtide.solve.sweep.check", lambda *_: None)
+    _, found = swept(*training_chain(1), [0.9], levers=["remat"])
+    assert [(point.clipped, point.reached, point.plan.overhead) for point in found["remat"]] == [(True, 0, 0)]
+
+
+def test_tiles_that_save_nothing_give_no_points():
+    small, large = training_chain(1), training_chain(10)
+    terms = [0.1], 30, Limits.after(0)
+    assert not sweep_tiles(*large, reorder(*small, Limits.after(30)), *terms)
+    assert sweep_tiles(*large, reorder(*large, Limits.after(30)), *terms)
 
 
 def test_each_lever_keeps_to_its_own_instructions():

@@ -132,7 +132,7 @@ class Follower(private.TorchDispatchMode):
                 return self._launch()
             if func is own.issue.default:
                 return self._issue_described(*args)
-            if func is aten.lift_fresh.default and self.purpose is not Purpose.RUN:
+            if func is aten.lift_fresh.default and self.purpose is Purpose.REPLAY:
                 return self._literal(args[0])
             if func.namespace == "profiler" and str(args[0]).startswith("Optimizer.step#"):
                 self.optimizer_steps += 1
@@ -158,7 +158,7 @@ class Follower(private.TorchDispatchMode):
         return Handling.NATIVE
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The step gets a copy, so that the constant itself is never written."""
+        """The step gets a copy, so that each replay finds the constant as it was."""
         copy = self.issue(aten.clone.default, (tensor,), {}, [tensor], remember=False)
         self.segment.literals.add(self.tracker.find(tensor))
         return copy

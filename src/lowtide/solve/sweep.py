@@ -72,10 +72,15 @@ def sweep(
 def sweep_tiles(
     tiled: Graph, costs: Costs, ordered: Plan, savings: Sequence[float], timeout_s: float, limits: Limits
 ) -> list[Point]:
-    """Tiles with recomputation. `ordered` is the whole graph's plan: savings and added time are counted from it."""
+    """Tiles with recomputation. `ordered` is the whole graph's plan: savings and added time are counted from it.
+
+    There are no points if tiles save nothing.
+    """
     start = reorder(tiled, costs, replace(limits, deadline_s=clock_s() + timeout_s))
     sweeper = _Sweeper(Search(tiled, costs, Levers()), start, ordered.peak_bytes, [], timeout_s, limits)
     points = sweeper.points(sorted(set(savings)))
+    if all(point.reached <= NEGLIGIBLE_SAVING for point in points):
+        return []
     return [replace(point, plan=replace(point.plan, eager_time_s=ordered.eager_time_s)) for point in points]
 
 
@@ -99,7 +104,18 @@ class _Sweeper:
             points.append(Point(saving, 0.0, True, clock_s() - started_s, plan))
             if target_bytes < self.search.floor.size_bytes:
                 break
-        return [self.best_known(point) for point in points]
+        most_bytes = min((each.promise_bytes for each in self.known), default=0) * (1 + NEGLIGIBLE_SAVING)
+        if most_bytes >= self.ordered.peak_bytes:  # the levers gain next to nothing, and may lose to reordering alone
+            self.known.append(unchanged := self.unchanged())
+            most_bytes = min(most_bytes, unchanged.promise_bytes)
+        return [self.best_known(point, int(most_bytes)) for point in points]
+
+    def unchanged(self) -> Plan:
+        """The reordered plan, placed as tightly as it can be, with this lever's record of adding no time."""
+        search, limits = self.search, replace(self.limits, deadline_s=clock_s() + self.timeout_s)
+        plan = place(search.graph, search.costs, self.within(self.ordered, self.ordered.peak_bytes, limits), limits)
+        check(search.graph, plan, search.costs)
+        return plan
 
     def target_bytes(self, saving: float) -> int:
         return int(self.base_bytes * (1 - saving))
@@ -137,11 +153,10 @@ class _Sweeper:
                 plan = fastest(search, plan, aim_bytes, limits.share(0.5), _EFFORT)
         return with_ilps(search, plan, max(aim_bytes, plan.peak_bytes), limits.share(0.6))
 
-    def best_known(self, point: Point) -> Point:
-        """The point with the fastest of all the plans that meet its target, or else with the lowest."""
+    def best_known(self, point: Point, missed_bytes: int) -> Point:
+        """The point with the fastest plan that meets its target, or else with the fastest within `missed_bytes`."""
         target_bytes = self.target_bytes(point.saving)
-        lowest_bytes = min(each.promise_bytes for each in self.known)
-        limit_bytes = target_bytes if lowest_bytes <= target_bytes else int(lowest_bytes * (1 + NEGLIGIBLE_SAVING))
+        limit_bytes = target_bytes if any(each.promise_bytes <= target_bytes for each in self.known) else missed_bytes
         fitting = (each for each in (point.plan, *self.known) if each.promise_bytes <= limit_bytes)
         plan = min(fitting, key=lambda each: each.time_s)
         if plan is not point.plan:  # its bound was for another target or lever, and does not hold here
@@ -150,6 +165,6 @@ class _Sweeper:
                 bounded(self.search, plan, solve, limit_bytes, limits) if solve.problem in LEVERS else solve
                 for solve in plan.solves
             )
-            plan = replace(plan, solves=tuple(solves))
+            plan = replace(plan, solves=tuple(solves), cut_short=plan.cut_short or point.plan.cut_short)
         reached = 1 - plan.promise_bytes / self.base_bytes if self.base_bytes else 0.0
         return replace(point, reached=reached, clipped=plan.promise_bytes > target_bytes, plan=plan)
