@@ -1,6 +1,7 @@
 """The peer for language models: a loss that never holds all the logits, written by hand as Liger's is.
 
-Each chunk of rows goes forward and backward at once, so no product is repeated. Its bits are not eager's.
+Each chunk of rows goes forward and backward at once, so no product is repeated, and its gradient overwrites its logits.
+Its bits are not eager's.
 """
 
 from collections.abc import Mapping
@@ -37,6 +38,15 @@ def chunk_loss(model: Any, inputs: Mapping[str, Any]) -> None:
     model.forward = forward
 
 
+def _loss_and_gradient_(logits: torch.Tensor, labels: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    """These rows' share of the mean cross entropy. The logits become its gradient: the softmax, less 1 at the label."""
+    shares, columns = ((labels != _IGNORED) / count)[:, None], labels.clamp(min=0)[:, None]
+    picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, columns)
+    sums = logits.exp_().sum(1, keepdim=True)
+    logits.mul_(shares / sums).scatter_add_(1, columns, -shares)
+    return (shares * (sums.log() - picked)).sum()
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -44,15 +54,14 @@ class _ChunkedLoss(torch.autograd.Function):
         of_hidden = torch.empty_like(hidden)
         of_weight = torch.zeros_like(weight) if context.needs_input_grad[1] else None
         for rows, wanted, gradient in zip(*(each.split(ROWS) for each in (hidden, labels, of_hidden)), strict=True):
-            logits = (rows @ weight.t()).requires_grad_()
-            with torch.enable_grad():
-                part = functional.cross_entropy(logits.float(), wanted, reduction="sum") / count
-            (of_logits,) = torch.autograd.grad(part, logits)
-            loss += part
+            logits = rows @ weight.t()
+            precise = logits.float()
+            loss += _loss_and_gradient_(precise, wanted, count)
+            of_logits = logits.copy_(precise)
             gradient.copy_(of_logits @ weight)
             if of_weight is not None:
                 of_weight.addmm_(of_logits.t().to(weight.dtype), rows.to(weight.dtype))
-            del logits, of_logits, part
+            del logits, precise, of_logits
         context.gradients = of_hidden, of_weight
         return loss
 
