@@ -1,11 +1,17 @@
-"""Times `dvc repro` and a repeat of it, and follows their memory. Run it in a fresh clone, on an idle machine."""
+"""Times `dvc repro` and a repeat of it, and follows their memory. Run it in a fresh clone, on an idle machine.
 
+`python benchmarks/pipeline.py --table` only prints each model's row, from results/results.csv.
+"""
+
+import argparse
 import resource
 import subprocess
 import time
 from contextlib import suppress
 
+import pandas as pd
 import psutil
+from tables import markdown, models
 
 from lowtide.core.budget import format_bytes
 
@@ -26,5 +32,9 @@ def repro() -> tuple[float, int]:
 
 
 if __name__ == "__main__":
-    (whole_s, peak_bytes), (repeat_s, _) = repro(), repro()
-    print(f"Measured: {whole_s / 60:.1f} minutes and {format_bytes(peak_bytes)}; a repeat took {repeat_s:.1f} s")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--table", action="store_true")
+    if not parser.parse_args().table:
+        (whole_s, peak_bytes), (repeat_s, _) = repro(), repro()
+        print(f"Measured: {whole_s / 60:.1f} minutes and {format_bytes(peak_bytes)}; a repeat took {repeat_s:.1f} s")
+    print(markdown(models(pd.read_csv("results/results.csv"))), end="")

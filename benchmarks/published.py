@@ -1,8 +1,9 @@
 """Sets the saving from reordering beside MODeL's, with the variants that show where a difference comes from.
 
-Run it after `dvc repro`. Peaks are simulated. Each cell is the percent of eager's peak saved at batch 1 / 32.
+It reads the table of a run. Peaks are simulated. Each cell is the percent of eager's peak saved at batch 1 / 32.
 """
 
+import argparse
 from dataclasses import replace
 
 import pandas as pd
@@ -52,7 +53,9 @@ def cells(row: dict) -> list[float | None]:
 
 
 if __name__ == "__main__":
-    table = pd.read_csv("results/results.csv", usecols=["model", "mode", "batch_size", "node_ordering.saving"])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("csv", nargs="?", default="results/results.csv", help="such as docs/results.csv")
+    table = pd.read_csv(parser.parse_args().csv, usecols=["model", "mode", "batch_size", "node_ordering.saving"])
     print("| Model | MODeL | lowtide | With no workspaces | Early updates alone | On two words |" + "\n|" + "---|" * 6)
     for model, rows in table.groupby("model"):
         if found := [cells(row) for row in rows.to_dict("records") if published(row)]:
