@@ -1,6 +1,8 @@
 import re
+import runpy
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -29,3 +31,10 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) <= {path for path, _ in links(PAGES[0])}
+
+
+def test_the_benchmarks_tables_are_those_of_the_published_csv():
+    tables = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
+    page, cases = (ROOT / "docs" / "results.md").read_text(), pd.read_csv(ROOT / "docs" / "results.csv")
+    assert tables["refreshed"](page, cases) == page
+    assert tables["refreshed"](page, cases.query("model != 'bert'")) != page
