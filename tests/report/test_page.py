@@ -59,6 +59,19 @@ def test_the_headline_credits_what_the_plan_does(show, swept):
     assert "by spilling." in show(page_of(spills)).inner_text(".lead")
 
 
+def test_a_figure_for_many_cases_says_which_cases_and_levers_it_stands_for(show, swept):
+    idle = with_points(replace(swept, model="idle"), {("remat", 0.1): swept.placed})
+    tab = show(page_of(swept, replace(swept, model="twin"), idle))
+    assert "middle one of 3 training cases, each with recomputing allowed. They save 0% to" in tab.inner_text(".lead")
+    cards = [words(each) for each in tab.locator(".levers figure").all()]
+    assert ["From 2 of 3 cases" in card for card in cards] == [False, False, True, True]
+    assert "The curve for Spilling is from 2 of 3 cases" in words(tab.locator("figure", has_text="each saving costs"))
+
+    prices = show(page_of(swept, idle)).locator("figure", has_text="each saving costs")
+    assert "Recomputing has no curve" in words(prices)
+    assert "Recomputing" not in words(prices.locator(".legend"))
+
+
 def test_the_headline_credits_tiles_and_fused_kernels_and_admits_other_bits(show):
     case = chain_case(weight_bytes=4096)  # updating each weight early saves its gradient
     tiling = Tiling((Cut(("op0", "op1"), ((0,), (0,)), 2),), exact=False, fusions=(Fusion(("op2", "op3")),))
@@ -172,7 +185,7 @@ def test_names_stay_text(show, case):
     graph, runs = replace(case.graph, operators=named), {"order": Run("FAIL", MARKUP)}
     cases = replace(case, model=MARKUP, graph=graph, runs=runs), CaseResult(MARKUP, "eval", 1, {"load": MARKUP})
     tab = show(page_of(*cases, hardware=MARKUP))
-    assert f"Most is alive in {MARKUP} of {MARKUP}" in tab.inner_text("#chosen")
+    assert f"The tensors take most memory in {MARKUP} of {MARKUP}" in tab.inner_text("#chosen")
     assert MARKUP in tab.inner_text("#plan .reading")
     tab.locator("details a").last.click()
     assert tab.locator("#chosen", has_text="eval").locator("pre").inner_text() == f"load: {MARKUP}"
@@ -200,7 +213,7 @@ def test_a_node_link_graph_opens_with_the_plan_that_was_asked_for(show, tmp_path
     assert main(["plan", str(tmp_path / "graph.json"), "--report", str(tmp_path / "made.html")]) == 0
     tab = show((tmp_path / "made.html").read_text("utf-8"))
     assert tab.inner_text("[aria-pressed=true] b") == "Your plan"
-    assert "Most is alive at node <img src=x>" in tab.inner_text("#chosen")
+    assert "The tensors take most memory at node <img src=x>" in tab.inner_text("#chosen")
 
 
 def test_a_number_that_json_lacks_does_not_break_the_data(case):

@@ -45,12 +45,12 @@ function curvesPicker(item, pick) {
 function tablePicker(item, pick) {
   if (item.plans.length < 2) return null;
   const line = (plan) => [[html("button", {}, nameOf(plan)), remarksOn(item, plan)],
-    bytes(plan.size_bytes), percent(savedBy(item, plan)), added(plan.overhead)];
-  const listed = table(["Plan", "Peak", "Saved", "Time"], item.plans.map(line));
+    bytes(plan.size_bytes), percent(savedBy(item, plan)), percent(plan.reached), added(plan.overhead)];
+  const listed = table(["Plan", "Peak", "Below eager", "Below reordered", "Time"], item.plans.map(line));
   const rows = [...listed.querySelectorAll("tbody tr")];
   rows.forEach((row, at) => row.addEventListener("click", () => pick(item.plans[at])));
   const node = card("Every plan", basisOf([item], item.plans.some(spills)),
-    note("A target is the share to take off the reordered peak. What is saved is a share of eager's peak."), listed);
+    note("A target is the share to take off the reordered peak."), listed);
   node.classList.add("plans");
   function mark(plan) {
     rows.forEach((row, at) => row.setAttribute("aria-current", item.plans[at] === plan));

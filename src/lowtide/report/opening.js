@@ -9,13 +9,22 @@ const MEANINGS = {
   joint: "Both may recompute and spill.",
   tiles: "Tiles run a large operator a part at a time, and may recompute too.",
 };
+const ALLOWED = { remat: "recomputing", spill: "spilling", joint: "recomputing and spilling", tiles: "tiles and recomputing" };
+
+// `all` is sorted by saving.
+function rangeOf(all) {
+  const dearest = Math.max(...all.map((each) => each.plan.overhead));
+  return `${percent(all[0].saved, 0)} to ${percent(all.at(-1).saved, 0)}${dearest > 0 ? `, for at most ${price(dearest)}` : ""}`;
+}
+const sweptWith = (lever) => LEADING.filter((item) => plansOf(item, lever).length);
 
 function finding() {
   if (!FEATURED) return ["No case was planned", "Each is listed below with its cause."];
   const { item, plan, all } = FEATURED;
   const subject = plan.asked ? `Your plan ${item.row.budget ? `for the budget ${item.row.budget}` : "with no budget"}`
     : ["The plan for ", linkToPlan(FEATURED, titleOf(item))];
-  const among = all?.length > 1 && ` By saving, that is the middle one of ${counted(all.length, TRAINING.length ? "training case" : "case")}.`;
+  const among = all?.length > 1 && ` By saving, that is the middle one of ${counted(all.length, TRAINING.length ? "training case" : "case")}` +
+    `${ALLOWED[plan.way] ? `, each with ${ALLOWED[plan.way]} allowed` : ""}. They save ${rangeOf(all)}.`;
   return [`${change(savedBy(item, plan))} memory for ${price(plan.overhead)}`, [
     subject, ` needs ${bytes(plan.size_bytes)} where ${item.abstract ? "the graph's own order" : "eager"} needs `,
     `${bytes(item.eager_bytes)}, ${creditOf(item, plan)}.`, among, plan.uses.inexact > 0 && ` ${INEXACT}`, plan.cut_short && ` ${CUT_SHORT}`,
@@ -51,14 +60,13 @@ function leverCard([way, name]) {
   const found = typical(LEADING, way);
   if (!found) return null;
   const { item, plan, saved, all } = found;
-  const dearest = Math.max(...all.map((each) => each.plan.overhead));
   return card(name, basisOf([item], spills(plan)),
     html("p", { class: "figure" }, change(saved)),
     bar([Math.min(1, 1 - saved), `var(--${way})`, "The peak, as a share of eager's"]),
     html("p", { class: "price" }, `for ${price(plan.overhead)}`, cutShort(plan)),
     note(linkToPlan(found, !SINGLE && `${titleOf(item)}: `, bytes(plan.size_bytes)), `, ${creditOf(item, plan)}.`),
-    all.length > 1 && note(`Cases save ${percent(all[0].saved, 0)} to ${percent(all.at(-1).saved, 0)}`,
-      dearest > 0 ? `, for at most ${price(dearest)}.` : "."));
+    all.length > 1 && note(`Cases save ${rangeOf(all)}.`),
+    all.length < LEADING.length && note(`From ${all.length} of ${counted(LEADING.length, "case")}: the others have no such plan.`));
 }
 
 const leverCards = () => [
@@ -113,7 +121,7 @@ function settingsCard() {
 
 // The time for which most cases reach a target. Those that miss it count too, so that the easy ones do not speak for all.
 function priceOfTarget(lever, target) {
-  const swept = LEADING.filter((item) => plansOf(item, lever).length);
+  const swept = sweptWith(lever);
   const meets = (plan) => plan.reached >= target || (plan.target >= target && !plan.missed);
   const met = swept.map((item) => ({ item, plan: leastBy(plansOf(item, lever).filter(meets), (plan) => plan.overhead) }))
     .filter(({ plan }) => plan).sort((a, b) => a.plan.overhead - b.plan.overhead);
@@ -128,11 +136,15 @@ function priceOfTarget(lever, target) {
 
 function pricesCard() {
   const start = { value: 0, overhead: 0, way: "order", label: "Reordering alone", about: "Reordering alone" };
-  const curves = Object.fromEntries(LEVERS.map((lever) => [lever, kept([start, DATA.savings.map((target) => priceOfTarget(lever, target))])]));
+  const lines = LEVERS.map((lever) => [lever, kept([start, DATA.savings.map((target) => priceOfTarget(lever, target))])]);
+  const curves = Object.fromEntries(lines.filter(([, points]) => points.length > 1));
+  const caveat = (lever) => (!curves[lever] ? ` ${WAYS[lever]} has no curve, as most cases reach no target with it.`
+    : sweptWith(lever).length < LEADING.length && ` The curve for ${WAYS[lever]} is from ${sweptWith(lever).length} of ${counted(LEADING.length, "case")}.`);
   const most = Math.max(0, ...Object.values(curves).flat().map(({ value }) => value));
   const x = { ...linearAxis(1.05 * most, (share) => percent(share, 0)), caption: "share of the reordered peak saved" };
   return most > 0 && card("What each saving costs", basisOf(LEADING, LEADING.some((item) => item.plans.some(spills))),
-    note(`The added time for which most ${TRAINING.length ? "training " : ""}cases reach each target. A curve ends where most can go no lower.`),
+    note(`The added time for which most ${TRAINING.length ? "training " : ""}cases reach each target. A curve ends where most can go no lower.`,
+      LEVERS.map(caveat)),
     curvesChart("Added time against memory saved", x, curves, []).nodes);
 }
 

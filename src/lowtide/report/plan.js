@@ -47,7 +47,7 @@ function ownersCards(item, ...pictures) {
   ];
   const gaps = (size) => (size > 0 ? [[`(${GAPS})`, bar([size / most, "var(--bound)"]), bytes(size)]] : []);
   return pictures.map((each) => card(`${each.name}: the peak by ${item.abstract ? "node" : "module"}`, each.basis,
-    note(`Most is alive ${each.peak_in}.`), bars([...each.owners.map(line), ...gaps(gapsOf(each))]),
+    note(`The tensors take most memory ${each.peak_in}.`), bars([...each.owners.map(line), ...gaps(gapsOf(each))]),
     legend(DATA.kinds.map((name, kind) => each.at_peak[kind] > 0 && swatch(kindColour(kind), name)))));
 }
 
@@ -71,16 +71,17 @@ function boundsCard(item, planned, solves) {
     { name: "State and inputs", size: row.resident_mem_usage * GIB, colour: "bound" },
   ].filter(({ size }) => size > 0);
   const most = Math.max(...levels.map(({ size }) => size));
+  const problemOf = (solve) => PROBLEMS[solve.problem] ?? solve.problem;
   const line = (solve) => {
     const amount = solve.problem in DATA.levers ? timeOf(item) : bytes;
-    return [PROBLEMS[solve.problem] ?? solve.problem, amount(solve.bound), gapOf(solve), solve.method];
+    return [problemOf(solve), amount(solve.bound), gapOf(solve), solve.method];
   };
   return card(`${planned.name}: bounds and gaps`, planned.basis,
     bars(levels.map(({ name, size, colour }) => [name, bar([size / most, `var(--${colour})`]), bytes(size)])),
     solves.length > 0 && [
       table(["Solved", "Bound", "Gap", "By"], solves.map(line)),
       note("No plan goes below a bound. A gap is the share of the memory, or of the added time, that is not proven necessary. ",
-        `The bounds hold for: ${solves.map((solve) => solve.bound_for).join("; ")}.`),
+        solves.map((solve) => `The bound for “${problemOf(solve)}” holds for ${solve.bound_for}. `)),
     ]);
 }
 

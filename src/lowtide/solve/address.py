@@ -98,7 +98,7 @@ def place(
     if plan.arena_peak_bytes is not None:  # it was placed before, and its time holds those releases
         time_s = costs.total_s + sum(added_s(graph, costs, plan.instructions))
     elapsed_s = clock_s() - started_s
-    solve = Solve("address", best.method, best.promise_bytes, plan.peak_bytes, "layouts of these steps", elapsed_s)
+    solve = Solve("address", best.method, best.promise_bytes, plan.peak_bytes, "every layout of this plan", elapsed_s)
     return replace(
         plan,
         instructions=_addressed(graph, plan.instructions, addresses, best),
