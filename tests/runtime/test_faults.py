@@ -17,15 +17,20 @@ from lowtide.device.spill import FileStore
 from tests.loops import assert_same, batches, classifier, mlp, snapshot, training
 
 
-@pytest.fixture
-def spilling(tmp_path, monkeypatch):
-    """A loop one step in, whose plan spills weights and optimizer state."""
-    monkeypatch.setenv("LOWTIDE_SPILL_DIR", str(tmp_path))
+def one_step_in(budget, folder, monkeypatch):
+    monkeypatch.setenv("LOWTIDE_SPILL_DIR", str(folder))
     torch.manual_seed(0)
     model = nn.Sequential(nn.BatchNorm1d(256), mlp(width=256, dropout=0.1))
     loop = classifier(model, torch.optim.Adam, batches(2, rows=1024, width=256))
-    step = lowtide.optimize(loop.step, *loop.state, budget="min", spill=True, timeout=2)
+    step = lowtide.optimize(loop.step, *loop.state, budget=budget, spill=True, timeout=2)
     step(*loop.batches[0])
+    return loop, step
+
+
+@pytest.fixture
+def spilling(tmp_path, monkeypatch):
+    """The state and the largest operator together exceed the budget, so the plan must spill state."""
+    loop, step = one_step_in("6MiB", tmp_path, monkeypatch)
     assert "exp_avg" in str(step.plan) or ".weight" in str(step.plan)
     return loop, step
 
@@ -112,8 +117,8 @@ def test_a_fault_among_the_updates_says_how_many_were_applied(spilling, tmp_path
     assert sum(not torch.equal(old, new) for old, new in zip(before, model.parameters(), strict=True)) == len(updated)
 
 
-def test_state_is_away_while_a_new_shape_is_profiled_and_back_after_ctrl_c(spilling, tmp_path, monkeypatch):
-    loop, step = spilling
+def test_state_is_away_while_a_new_shape_is_profiled_and_back_after_ctrl_c(tmp_path, monkeypatch):
+    loop, step = one_step_in("min", tmp_path, monkeypatch)
     before, away = snapshot(loop), []
 
     def interrupted_profile(*_):
