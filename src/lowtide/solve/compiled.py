@@ -11,12 +11,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite.binding import parse_bitcode
 from numba.core import caching, event
+from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 from lowtide.core.progress import working
@@ -103,15 +105,24 @@ class _Locator(caching._CacheLocator):
 class _CacheImpl(caching.CompileResultCacheImpl):
     _locator_classes = (_Locator,)
 
+    def rebuild(self, *args: Any) -> Any:
+        """Most of a loaded kernel's memory is its LLVM module, needed only to compile a caller. Keep it packed."""
+        loaded = super().rebuild(*args)
+        library = loaded.library
+        library._get_module_for_linking = partial(parse_bitcode, library._shared_module.as_bitcode())
+        library._shared_module = None
+        return loaded
+
 
 class _Cache(caching.FunctionCache):
     _impl_class = _CacheImpl
 
-    def load_overload(self, *args: Any) -> Any:
-        """The first load in a process sets up numba's whole runtime, which would use up a short timeout."""
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba's own would first import its whole compiler and SciPy's BLAS. Compiled code needs only the runtime."""
         _TIMER.on_start(None)
         try:
-            return super().load_overload(*args)
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:  # noqa: BLE001  (a damaged pickle may raise anything)
             with suppress(OSError):
                 self.flush()  # so that what is compiled next replaces it
