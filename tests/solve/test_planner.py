@@ -1,5 +1,7 @@
 from dataclasses import replace
 from fractions import Fraction
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +14,7 @@ from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Role
 from lowtide.core.plan import Action
 from lowtide.core.simulate import eager_plan
-from lowtide.solve import compiled, planner
+from lowtide.solve import compiled
 from lowtide.solve.limits import Limits
 from lowtide.solve.planner import make_plan
 from tests.graphs import Builder, problems, training_chain
@@ -75,18 +77,30 @@ def test_the_lowest_plan_still_recomputes_where_giving_pages_back_would_be_too_s
     assert plan.time_s <= 2 * costs.total_s and plan.promise_bytes < 0.7 * plan.order_bound_bytes
 
 
-def test_a_stall_during_a_short_search_does_not_refuse_a_budget(monkeypatch):
-    problem, real = training_chain(12), planner.fastest
+def stall(monkeypatch, reading):
+    """The solvers' clock jumps by a minute when it is read for this time."""
+    readings, monotonic = count(), compiled.time.monotonic
+    stalled = SimpleNamespace(monotonic=lambda: monotonic() + 60 * (next(readings) >= reading))
+    monkeypatch.setattr(compiled, "time", stalled)
+
+
+@pytest.mark.parametrize("reading", [1, 5, 13, 21, 45])
+def test_a_stall_during_a_short_search_does_not_refuse_a_budget(monkeypatch, reading):
+    problem = training_chain(12)
     budget_bytes = plan_for(problem, Budget(lowest=True)).promise_bytes * 5 // 4
-
-    def after_a_stall(*args):
-        monkeypatch.setattr(planner, "fastest", real)
-        monkeypatch.setattr(compiled._TIMER, "total_s", compiled._TIMER.total_s - 60)
-        return real(*args)
-
-    monkeypatch.setattr(planner, "fastest", after_a_stall)
+    stall(monkeypatch, reading)
     plan = plan_for(problem, budget_bytes, timeout_s=0.5)
-    assert plan.cut_short and plan.promise_bytes <= budget_bytes < plan.eager_peak_bytes
+    assert plan.promise_bytes <= budget_bytes < plan.eager_peak_bytes
+
+
+@pytest.mark.parametrize("reading", [1, 5, 13, 21, 45])
+def test_a_stall_during_a_short_search_does_not_leave_the_lowest_peak_at_eagers(monkeypatch, reading):
+    problem = training_chain(12)
+    unhurried, ordered = plan_for(problem, Budget(lowest=True)), plan_for(problem, Budget())
+    stall(monkeypatch, reading)
+    plan = plan_for(problem, Budget(lowest=True), timeout_s=0.5)
+    assert plan.peak_bytes < ordered.peak_bytes
+    assert plan.cut_short or plan.instructions == unhurried.instructions
 
 
 def test_a_looser_budget_is_not_slower():

@@ -29,7 +29,8 @@ LOWEST_TIME_RATIO = 2.0
 _LEAST_S = 1.0
 """A budget gets this long whatever the timeout: a late plan is better than none."""
 _LAST_TRY_S = 5.0
-"""A short search that the clock stopped gets this long again before it refuses: the machine may have stalled."""
+"""A short search that the clock stopped with nothing to show gets this long again: the machine may have stalled."""
+_SHORT_S = _LAST_TRY_S / 2
 _TIGHTENINGS = 5
 _RETRY_EFFORT = 0.1
 _GAP_ROOM = 0.004
@@ -77,7 +78,7 @@ def make_plan(
             refusal._plan = finished(cast(Plan, refusal._plan))
             raise
     elif budget.lowest:
-        plan = planner.lowest(limits, LOWEST_TIME_RATIO * costs.total_s)
+        plan = planner.lowest_or_late(limits, LOWEST_TIME_RATIO * costs.total_s)
     else:
         plan = address.place(graph, costs, ordered, limits) if placing else ordered
     check(graph, plan, costs, budget_bytes)
@@ -93,6 +94,10 @@ def first_that_fits(candidates: Iterable[Candidate], plan_for: Callable[[Candida
         except BudgetError as refusal:
             refusals.append(refusal.with_traceback(None))
     raise min(refusals, key=lambda refusal: refusal.minimum_bytes)
+
+
+def _last_try(limits: Limits) -> Limits:
+    return replace(limits, deadline_s=clock_s() + _LAST_TRY_S)
 
 
 @dataclass(frozen=True)
@@ -111,13 +116,20 @@ class _Planner:
         return address.place(self.graph, self.costs, plan, limits.share(0.5), enough_bytes)
 
     def within_or_late(self, budget_bytes: int, limits: Limits) -> Plan:
-        cuts, is_short = limits.cuts, limits.remaining_s < _LAST_TRY_S / 2
+        cuts, is_short = limits.cuts, limits.remaining_s < _SHORT_S
         try:
             return self.within(budget_bytes, limits)
         except BudgetError:
             if not is_short or limits.cuts == cuts or budget_bytes < self.searches[-1].floor.size_bytes:
                 raise
-        return self.within(budget_bytes, replace(limits, deadline_s=clock_s() + _LAST_TRY_S))
+        return self.within(budget_bytes, _last_try(limits))
+
+    def lowest_or_late(self, limits: Limits, most_s: float) -> Plan:
+        cuts, is_short = limits.cuts, limits.remaining_s < _SHORT_S
+        plan = self.lowest(limits, most_s)
+        if is_short and limits.cuts > cuts and plan.peak_bytes >= self.ordered.peak_bytes:
+            return self.lowest(_last_try(limits), most_s)
+        return plan
 
     def within(self, budget_bytes: int, limits: Limits) -> Plan:
         if self.ordered.peak_bytes <= budget_bytes:
