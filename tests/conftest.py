@@ -5,11 +5,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from lowtide.formats.files import cache_folder
+from tests.clock import ignore_stalls
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=50, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+ignore_stalls()
 
 
 def pytest_sessionstart():
@@ -17,8 +19,9 @@ def pytest_sessionstart():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    """A collection that walked all the imported libraries would take half a second, out of a short search."""
+def pytest_runtest_setup():
+    """A collection that walked all the libraries imported so far would take half a second."""
+    gc.collect()
     gc.freeze()
 
 
