@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowtide.core.costs import Roofline, estimate
+from lowtide.core.costs import ROOFLINES, Roofline, estimate
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Operator
 from lowtide.device.cpu import Cpu
@@ -94,6 +94,21 @@ def test_an_estimate_follows_the_rate_of_its_own_type_where_one_was_measured():
     for target, time_s in (("exp", 0.01), ("add", 0.002), ("neg", 0.001)):
         rates.add(operator(target, 10**6), time_s)
     assert [rates.time_s(operator(target, 10**9)) for target in ("exp", "sin")] == pytest.approx([10, 2])
+
+
+@given(st.integers(1, 1000), st.booleans(), st.floats(1e-4, 10), st.sampled_from(["neg", "exp"]))
+def test_a_stall_in_a_tiny_operator_changes_no_estimate(moved_bytes, arithmetic, time_s, target):
+    nominal = ROOFLINES["cpu"]
+    rates, large = Rates(nominal), Operator(0, target="exp", flops=10**9 * arithmetic, moved_bytes=10**7)
+    rates.add(Operator(0, target=target, flops=100 * moved_bytes * arithmetic, moved_bytes=moved_bytes), time_s)
+    assert rates.time_s(large) == nominal.time_s(large)
+
+
+def test_large_operators_are_still_measured_after_a_stall_in_a_tiny_one(monkeypatch):
+    time_s = Cpu.time_s
+    monkeypatch.setattr(Cpu, "time_s", lambda self, run: time_s(self, run) + 0.01)
+    graph = graph_of(lambda x: (x.expand(2**18, 8).cos(), x.sin()), torch.ones(8))
+    assert profile(graph, ProfileSettings(transfers=False)).basis == "measured"
 
 
 def test_a_gpus_estimate_knows_that_16_bit_products_are_quicker():

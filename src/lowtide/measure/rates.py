@@ -24,9 +24,11 @@ class Rates:
         """Nominal and measured times, in rising order."""
 
     def add(self, operator: Operator, time_s: float) -> None:
-        if time_s <= _TELLING_S:
+        paper_s = self._nominal.time_s(operator)
+        # A tiny operator that took long has stalled. At its rate, no large one would seem quick enough to measure.
+        if time_s <= _TELLING_S or paper_s <= 2 * self._nominal.launch_s:
             return
-        insort(self._by_type[operator.target], (self._nominal.time_s(operator), time_s))
+        insort(self._by_type[operator.target], (paper_s, time_s))
         if operator.flops > 10 * operator.moved_bytes:
             insort(self._arithmetic, operator.flops / self._nominal.speedup(operator) / time_s)
         elif operator.moved_bytes and not operator.flops:
@@ -34,8 +36,7 @@ class Rates:
 
     def time_s(self, operator: Operator) -> float:
         nominal = self._nominal
-        # Where the nominal time is mostly the launch, the ratio to it is noise.
-        if largest := [pair for pair in self._by_type[operator.target][-_LARGEST:] if pair[0] > 2 * nominal.launch_s]:
+        if largest := self._by_type[operator.target][-_LARGEST:]:
             return nominal.time_s(operator) * statistics.median(real_s / paper_s for paper_s, real_s in largest)
         flops_per_s = statistics.median(self._arithmetic or [nominal.flops_per_s])
         bytes_per_s = statistics.median(self._traffic or [nominal.bytes_per_s])
