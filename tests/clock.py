@@ -1,9 +1,10 @@
-"""A clock for the solvers. Most tests give them under a second, so a stall of the machine would change their plans."""
+"""Clocks that leave out stalls of the machine, which would change the plans of short searches and profiles."""
 
 import threading
 import time
 from types import SimpleNamespace
 
+from lowtide.device import cpu
 from lowtide.solve import compiled
 
 LONGEST_TICK_S = 0.05
@@ -21,3 +22,8 @@ def ignore_stalls():
             return now_s
 
     compiled.time = SimpleNamespace(monotonic=monotonic)
+
+
+def time_operators_by_cpu_time():
+    """For the rest of this process."""
+    cpu.time = SimpleNamespace(perf_counter=time.thread_time)

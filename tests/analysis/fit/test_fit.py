@@ -89,14 +89,17 @@ import json, lowtide
 from lowtide.device.resident import PeakMeter
 from lowtide.zoo.build import build
 from lowtide.zoo.spec import choose
+from tests.clock import ignore_stalls, time_operators_by_cpu_time
 
+ignore_stalls()
+time_operators_by_cpu_time()  # the limit on the slowdown decides the batch
 SOURCE, BUDGET, OPTIONS = "tests.analysis.factories:mlp", 48 * 2**20, {"depth": 3}
-found = lowtide.fit(SOURCE, BUDGET, options=OPTIONS, timeout=20)
+found = lowtide.fit(SOURCE, BUDGET, options=OPTIONS, timeout=120)
 
 def peak_bytes(batch_size, planned):
     meter = PeakMeter()
     work = build(*choose(SOURCE, batch_size=batch_size, options=OPTIONS))
-    step = lowtide.optimize(work.step, *work.state, budget=BUDGET, timeout=20) if planned else work.step
+    step = lowtide.optimize(work.step, *work.state, budget=BUDGET, timeout=60) if planned else work.step
     for _ in range(2):
         step(*work.args)
     return meter.peak_bytes
