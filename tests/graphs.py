@@ -1,6 +1,7 @@
 """Small graphs for the tests: built by hand, or drawn at random with every feature of the format."""
 
 import random
+from dataclasses import replace
 
 from hypothesis import strategies as st
 
@@ -35,7 +36,7 @@ class Builder:
 
 
 def random_problem(seed, operator_count):
-    """State, inputs, in-place writes, overwrites, random operators, side effects and workspaces."""
+    """State, inputs, in-place writes, overwrites, random operators, side effects, workspaces and shortcuts."""
     rng, builder = random.Random(seed), Builder()
 
     def size():
@@ -70,6 +71,7 @@ def random_problem(seed, operator_count):
             temporaries += builder.run(reads, [size() for _ in range(rng.choice([1, 1, 1, 2]))], **flags)
     results = rng.sample(temporaries, min(len(temporaries), rng.randint(0, 2)))
     transfers = Transfers(2000.0, 3000.0, 0.01, overlap=rng.random() < 0.3, refault_bytes_per_s=1e6)
+    builder.costs = [replace(c, shortcut_s=c.time_s / 4) if rng.random() < 0.2 else c for c in builder.costs]
     return builder.finish(state + inputs + results, transfers=transfers)
 
 

@@ -77,6 +77,13 @@ def test_the_lowest_plan_still_recomputes_where_giving_pages_back_would_be_too_s
     assert plan.time_s <= 2 * costs.total_s and plan.promise_bytes < 0.7 * plan.order_bound_bytes
 
 
+def test_the_lowest_plan_still_recomputes_where_a_repeat_is_quicker_than_a_first_run():
+    graph, costs = training_chain(24)
+    costs = replace(costs, operators=tuple(replace(cost, shortcut_s=cost.time_s / 2) for cost in costs.operators))
+    plan = plan_for((graph, costs), Budget(lowest=True))
+    assert plan.time_s <= 2 * costs.total_s and plan.promise_bytes < 0.5 * plan.order_bound_bytes
+
+
 def stall(monkeypatch, reading):
     """The solvers' clock jumps by a minute when it is read for this time."""
     readings, monotonic = count(), compiled.time.monotonic

@@ -47,6 +47,14 @@ def test_a_chain_keeps_every_rule_and_counts_bytes_as_the_checker_does(levers, p
     assert search.floor.size_bytes <= plan.peak_bytes <= plan.eager_peak_bytes
 
 
+@pytest.mark.parametrize("levers", [REMAT, JOINT])
+@given(problems(60), st.sampled_from([1.0, 1.02, 1.1, 1.3]))
+def test_a_descent_stays_within_its_time(levers, problem, slowdown):
+    most_s = slowdown * problem[1].total_s
+    plan = Search(*problem, levers).descend(eager_plan(*problem), Limits.after(600), most_s, effort=0.01)
+    assert plan.time_s <= most_s * (1 + 1e-9)
+
+
 @pytest.mark.parametrize(("levers", "size"), [(REMAT, 7), (SPILL, 5), (JOINT, 4)])
 def test_the_search_finds_the_best_plan_of_small_graphs(levers, size):
     for search, eager, budget_bytes in tight_cases(12, size, levers):

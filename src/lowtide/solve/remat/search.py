@@ -77,7 +77,8 @@ class Search:
         """
         tasks, floor_bytes = self.tasks, self.floor.size_bytes
         lowest = self._found(tasks, start)
-        cap = most_s / tasks.unit_s + LEAST_TIME * (len(self.graph.operators) + 2.5)
+        # Only added time compares: a task takes as long as a repeat, and a first run may take longer.
+        cap = tasks.least_time + (most_s - self.costs.total_s) / tasks.unit_s + LEAST_TIME / 2
         rounds = max(1, min(4, int(effort * _TARGET_MOVES / (SWEEPS * tasks.event_count))))
         rng, stride = Random(limits.seed), 0.7
         for _ in range(_DESCENT_TARGETS):
