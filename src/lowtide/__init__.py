@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lowtide.core.errors import BudgetError, CaptureError, InputError
+from lowtide.core.support import require_posix as _require_posix
+from lowtide.core.support import require_torch as _require_torch
 
 if TYPE_CHECKING:
     from lowtide.analysis.compare import compare
@@ -31,6 +33,8 @@ def __getattr__(name: str) -> Any:
     """Imports torch only for a program that needs it."""
     if name not in _HOMES:
         raise AttributeError(f"module 'lowtide' has no attribute {name!r}")
+    _require_posix()
+    _require_torch(import_module("torch").__version__)
     return getattr(import_module(f"lowtide.{_HOMES[name]}"), name)
 
 

@@ -2,15 +2,18 @@
 
 import ctypes
 import itertools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo.eval_frame
 import torch._tensor_str
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -35,6 +38,8 @@ RNN_OWNERS = torch, torch._VF
 UNPACK_SEQUENCES = torch._VF, "_pad_packed_sequence"
 TENSOR_TEXT = torch._tensor_str, "_tensor_str"
 """The function that formats a tensor's elements."""
+SHARING_METHODS = "_share_fd_cpu_", "_share_filename_cpu_", "_share_cuda_"
+"""Those of a storage that let another process see it."""
 TRITON_TRIAL = "_bench"
 """The method with which Triton's tuner times one configuration."""
 COMPILER_CALLBACK = torch._dynamo.eval_frame, "_callback_from_stance"
@@ -45,10 +50,12 @@ NEEDS_REAL_KERNEL = (
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.UnsupportedOperatorException,
 )
+OPERATORS = OpOverload, OpOverloadPacket, CustomOpDef
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 TensorBase = torch._C.TensorBase
 storage_of = TensorBase.untyped_storage
 without_modes = _disable_current_modes
+is_profiling = torch._C._autograd._profiler_enabled
 show_to_profiler = torch._C._autograd._enable_record_function
 set_grad_enabled = torch._C._set_grad_enabled
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -57,6 +64,9 @@ without_torch_function = torch._C.DisableTorchFunction
 negated_view = torch._neg_view
 push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+data_address = torch.UntypedStorage.data_ptr
+has_storage = torch._C._has_storage
+reference_count: Callable[[torch.Tensor], int] = TensorBase._use_count  # type: ignore[attr-defined]
 set_allocator_settings = torch._C._accelerator_setAllocatorSettings
 spin = torch.cuda._sleep
 """Keeps the GPU's current stream busy for this many clock cycles."""
@@ -84,6 +94,24 @@ def bare_dispatch() -> Any:
     return torch._C._ForceDispatchKeyGuard(_USUAL_KEYS, _BARE_EXCLUDED)
 
 
+def kernel_dispatch(counts_versions: bool = False) -> Any:
+    """A context with the dispatch keys that a kernel finds in eager, where autocast is off."""
+    excluded = _AUTOCAST_KEYS | _AUTOGRAD_KEYS
+    return torch._C._ForceDispatchKeyGuard(
+        _USUAL_KEYS, excluded if counts_versions else excluded.add(_Key.ADInplaceOrView)
+    )
+
+
+def autocast_at_entry(operator: OpOverload) -> tuple[bool, bool]:
+    """Inside a dispatch mode: whether this kernel would find autocast on, for the CPU and for CUDA."""
+    with torch.overrides.enable_reentrant_dispatch():
+        cpu, cuda = (
+            torch.is_autocast_enabled(kind.lower()) and not _has_kernel(operator, f"Autocast{kind}")
+            for kind in ("CPU", "CUDA")
+        )
+    return cpu, cuda
+
+
 def without_tracker() -> Any:
     """A context in which operators pass by the compiled tracker."""
     return torch._C._ExcludeDispatchKeyGuard(_NO_KEYS.add(_TRACKER_KEY))
@@ -107,8 +135,44 @@ def bindings(operator: OpOverload) -> list[Any]:
 @cache
 def is_composite(operator: OpOverload, backend: str = "CPU") -> bool:
     """Whether eager runs it as other operators. A few, such as `silu_backward`, have a kernel of their own too."""
-    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    has = partial(_has_kernel, operator)
     return has("CompositeImplicitAutograd") and not any(map(has, (backend, "CompositeExplicitAutograd")))
+
+
+def _has_kernel(operator: OpOverload, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def has_fake_kernel(operator: OpOverload) -> bool:
+    return _has_kernel(operator, "Meta")
+
+
+def has_native_kernel(operator: OpOverload) -> bool:
+    """Whether C++ has registered all of its kernels for the CPU and for CUDA."""
+    keys = r"^(?:CPU|CUDA|CompositeExplicitAutograd\w*)(?:\[alias\])?: registered at (.*?):\d+"
+    files = re.findall(keys, torch._C._dispatch_dump(operator.name()), re.MULTILINE)
+    return bool(files) and all(Path(file).suffix in (".cpp", ".cc", ".cxx", ".cu", ".h", ".hip") for file in files)
+
+
+def has_effects(operator: OpOverload) -> bool:
+    """Whether its author has said that it does more than compute."""
+    from torch._higher_order_ops import effects
+
+    return effects._get_effect(operator) is not None
+
+
+def namespace_of(operator: Any) -> str:
+    """Of any of `OPERATORS`."""
+    if isinstance(operator, OpOverloadPacket):
+        return operator._qualified_op_name.partition("::")[0]
+    return operator._namespace
+
+
+def count_compiled_frame() -> None:
+    """Inside a function from `torch.compile(fullgraph=True)`, which since 2.12 raises if it has compiled nothing."""
+    put = getattr(torch._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if put and (count := put(-1)) >= 0:
+        put(count + 1)
 
 
 def run_composite(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -125,6 +189,26 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def address_of(storage: torch.UntypedStorage) -> int:
+    """What `storage_address` gives for its tensors."""
+    return storage._cdata
+
+
+def has_accumulator(tensor: torch.Tensor) -> bool:
+    """Whether autograd's node for this leaf's gradient exists, and so holds it."""
+    if not (tensor.requires_grad and tensor.is_leaf) or tensor.is_inference():
+        return False
+    count = reference_count(tensor)
+    with usual_dispatch(), torch.inference_mode(False), torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(tensor).node
+    return node is not None and reference_count(tensor) == count
+
+
+def tensor_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors, and other holders in C++, it has."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The live tables of its own parameters and buffers."""
     return module._parameters, module._buffers
@@ -134,14 +218,21 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def saved_tensors(node: Any) -> list[Any]:
-    """The handles of what an autograd node keeps for backward."""
-    found = []
-    for name in dir(node):
-        if name.startswith("_raw_saved_"):
-            with suppress(RuntimeError):  # backward has freed them
-                found += tree_leaves(getattr(node, name))
-    return found
+def saved_behind(nodes: Iterable[Any]) -> Iterator[Any]:
+    """The handles of all that these autograd nodes, and those before them, keep for backward."""
+    waiting, seen = list(nodes), set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            for name in _saved_names(type(node)):
+                with suppress(RuntimeError):  # backward has freed them
+                    yield from tree_leaves(getattr(node, name))
+
+
+@cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def hollow_out(storage: torch.UntypedStorage, size_bytes: int) -> None:
@@ -186,6 +277,34 @@ def unhooked_step(kind: type[torch.optim.Optimizer]) -> Callable[..., Any]:
     while getattr(step, "hooked", False):
         step = step.__wrapped__
     return step
+
+
+class StepSlot:
+    """Where the wrapper that calls an optimizer's hooks finds its class's own `step`. Setting `step` replaces that."""
+
+    def __init__(self, cell: Any) -> None:
+        vars(self).update(_cell=cell, step=cell.cell_contents)
+
+    def __setattr__(self, name: str, step: Callable[..., Any]) -> None:
+        vars(self)[name] = self._cell.cell_contents = step  # type: ignore[attr-defined]
+
+
+def step_slot(kind: type[torch.optim.Optimizer]) -> StepSlot | None:
+    """None if this class's `step` is no longer PyTorch's own."""
+    wrapper: Any = kind.step
+    while wrapper is not None and getattr(wrapper, "__code__", None) is not _HOOKS_CODE:
+        wrapper = getattr(wrapper, "__wrapped__", None)
+    return wrapper and _own_step_slot(wrapper)
+
+
+_HOOKS_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+@cache
+def _own_step_slot(wrapper: Any) -> StepSlot | None:
+    cell = wrapper.__closure__[_HOOKS_CODE.co_freevars.index("func")]
+    file = getattr(getattr(cell.cell_contents, "__code__", None), "co_filename", "")
+    return StepSlot(cell) if file.startswith(f"{Path(torch.__file__).parent}/") else None
 
 
 def kernel_switches() -> dict[str, Switch]:

@@ -1,12 +1,12 @@
 """Triton launches as operators. With no GPU, PyTorch stands for the kernel, and Triton's compiler is real."""
 
+from traceback import walk_stack
 from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.nn import functional
 
-from lowtide.capture import patches
 from lowtide.planning.recording import record
 from tests.loops import assert_trains_as_eager, batches, classifier, mlp, training
 
@@ -23,7 +23,7 @@ def launches(monkeypatch):
 
     def run(kernel, *args, grid, warmup, **_):
         if not warmup:
-            seen.append(patches.current() is not None)
+            seen.append(not any("lowtide plan" in frame.f_code.co_filename for frame, _ in walk_stack(None)))
             tensors = [item.data_ptr() and item.detach().view(-1) for item in args if torch.is_tensor(item)]
             tensors[2][: args[3]] = tensors[0] * tensors[1] * args[4]
 

@@ -177,10 +177,10 @@ def test_with_no_gpu_attention_is_assumed_to_keep_no_scores_and_cudnns_recurrent
 
 def test_a_kernel_that_scratch_data_could_make_assert_is_not_run_on_a_gpu():
     def function(x, mask, index):
-        return x.sin(), x.masked_fill(mask, 0), x[index], x.masked_scatter(mask, x[:1])
+        return x.sin(), x.masked_fill(mask, 0), x[index], x.masked_scatter(mask, x[:1]), x.index_fill(0, index, 1)
 
     graph = record(function, (), (torch.ones(4), torch.ones(4, dtype=bool), torch.zeros(2, dtype=int)), {})
-    assert [takes_any_data(each.target, each.call) for each in graph.operators] == [True, True, True, False]
+    assert [takes_any_data(each.target, each.call) for each in graph.operators] == [True, True, True, True, False]
 
 
 def test_clipping_on_a_gpu_is_recorded_with_eagers_foreach_kernels():

@@ -5,6 +5,7 @@ import errno
 import os
 import signal
 import threading
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ import lowtide
 from lowtide.device.arena import arena
 from lowtide.device.spill import FileStore
 from tests.loops import assert_same, batches, classifier, mlp, snapshot, training
+
+ADAM = import_module("torch.optim.adam")
 
 
 def one_step_in(budget, folder, monkeypatch):
@@ -79,9 +82,9 @@ def test_ctrl_c_among_the_updates_waits_until_the_step_is_complete(spilling, tmp
     twin = copy.deepcopy(loop.state)
     with torch.random.fork_rng():
         training(twin[1], lambda x, y: nn.functional.cross_entropy(twin[0](x), y))(*loop.batches[1])
-    update = torch.optim.Adam.step.__wrapped__
+    update = ADAM.adam
     monkeypatch.setattr(
-        torch.optim.Adam.step, "__wrapped__", lambda self: (signal.raise_signal(signal.SIGINT), update(self))
+        ADAM, "adam", lambda *args, **named: (signal.raise_signal(signal.SIGINT), update(*args, **named))
     )
     with pytest.raises(KeyboardInterrupt):
         step(*loop.batches[1])
@@ -94,14 +97,14 @@ def test_a_fault_among_the_updates_says_how_many_were_applied(spilling, tmp_path
     loop, step = spilling
     model, _ = loop.state
     before = [p.detach().clone() for p in model.parameters()]
-    update, read, updated, faults = torch.optim.Adam.step.__wrapped__, FileStore.read, [], []
+    update, read, updated, faults = ADAM.adam, FileStore.read, [], []
 
-    def failing_update(self):
+    def failing_update(parameters, *args, **named):
         if updated:
             faults.append(True)
             raise MemoryError
-        updated.extend(self.param_groups[0]["params"])
-        update(self)
+        updated.extend(parameters)
+        update(parameters, *args, **named)
 
     def failing_read(*args):
         if len(faults) == 1:  # a second fault, while state is on its way back
@@ -109,7 +112,7 @@ def test_a_fault_among_the_updates_says_how_many_were_applied(spilling, tmp_path
             raise OSError("once")
         read(*args)
 
-    monkeypatch.setattr(torch.optim.Adam.step, "__wrapped__", failing_update)
+    monkeypatch.setattr(ADAM, "adam", failing_update)
     monkeypatch.setattr(FileStore, "read", failing_read)
     with pytest.raises((MemoryError, OSError), match=f"of {len(before)} optimizer updates had been applied"):
         step(*loop.batches[1])

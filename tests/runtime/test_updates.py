@@ -1,4 +1,5 @@
 from functools import partial
+from importlib import import_module
 
 import accelerate
 import pytest
@@ -156,9 +157,7 @@ def test_updates_are_grouped_as_far_as_the_budget_allows(monkeypatch):
         step = lowtide.optimize(loop.step, *loop.state, budget=budget, timeout=1)
         step(*loop.batches[0])
         with monkeypatch.context() as patch:
-            patch.setattr(
-                optim.Adam.step, "__wrapped__", lambda self: sizes.append(len(self.param_groups[0]["params"]))
-            )
+            patch.setattr(import_module("torch.optim.adam"), "adam", lambda given, *_, **__: sizes.append(len(given)))
             step(*loop.batches[0])
         assert sum(sizes) == 18
         return len(sizes), step.plan.arena_peak_bytes

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from lowtide.capture.optimizers import state_of
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import Segment
+from lowtide.capture.state import state_of
+from lowtide.capture.tracker import can_move, is_plain
+from lowtide.capture.undo import KEPT_BYTES
 from lowtide.core.graph import ALIGNMENTS_BYTES, ASSUMED_GPU, Graph, Operator, Phase, Role, Storage, allocation_bytes
 from lowtide.ir import kernels
 from lowtide.ir.calls import RELEASE, KernelCall, Layout, PythonCall, UpdateCall, View, layout_at, views, with_views
@@ -32,6 +34,12 @@ class Links:
     positions: dict[str, int] = field(default_factory=dict)
     """The node that issued each operator."""
     commits: set[str] = field(default_factory=set)
+    large_writes: set[str] = field(default_factory=set)
+    """Harmless writes that are too large to copy at every call, so they wait for as long as they can."""
+    committed: set[int] = field(default_factory=set)
+    """The numbers of the storages from outside that kernels write when they commit."""
+    rooms: dict[int, int] = field(default_factory=dict)
+    """By the position of a read, the storage that stands for the workspace of an operator which then runs at once."""
     numbers: dict[int, int] = field(default_factory=dict)
     """For each of the graph's storages that a call knows, its number there."""
     bases: dict[int, Layout] = field(default_factory=dict)
@@ -82,7 +90,7 @@ class _Builder:
         self._held: set[int] = set()
         self._on_host: set[int] = set()
         self._by_number: dict[int, int] = {}
-        self._by_slot: dict[tuple[int, int, str], int] = {}
+        self._by_slot: dict[tuple[int, int, str, int | None], int] = {}
         self._statistics_users: dict[int, int] = {}
         self._replaced: dict[int, int] = {}
         self._sizes, self._outside = segment.collect_sizes(), segment.collect_outside()
@@ -163,7 +171,7 @@ class _Builder:
         written = [self._storage(number) for number in writes]
         once = node.has_effects or uses_statistics or isinstance(call, PythonCall) or not self._held.isdisjoint(written)
         operator = Operator(
-            *("", reads, tuple(map(self._value, node.makes))),
+            *("", reads, (*map(self._value, node.makes), *self._room(node))),
             writes=tuple(map(self._next_version, written)),
             once=once,
             random=node.random,
@@ -177,7 +185,24 @@ class _Builder:
         )
         if node.meaning:
             self._note_collective(node, written[0])
-        return self._append(node.position, node.target.split(".")[1], operator)
+        self._append(node.position, node.target.split(".")[1], operator)
+        outside = {number for number in (*writes, *statistics) if self._storage(number) in self._held}
+        if node.position in self.flow.commits:
+            self.links.committed |= outside
+        elif any(
+            view.layout.span_bytes > KEPT_BYTES
+            for view in views(self.segment.call_of(node) if outside else ())
+            if view.value in outside
+        ):
+            self.links.large_writes.add(str(self.operators[-1].name))
+        return None
+
+    def _room(self, node: Node) -> tuple[int, ...]:
+        if not (size_bytes := self.segment.rooms.get(node.position)):
+            return ()
+        room = Storage(size_bytes, Role.ACTIVATION, f"{node.module} workspace".strip(), spillable=False)
+        at = self.links.rooms[node.position] = self._new(room, None, "", held=False)
+        return (self._current[at],)
 
     def _order(self, node: Node, statistics: Sequence[int]) -> tuple[tuple[int, ...], bool]:
         """Running statistics have no versions, and collectives share no tensor. Users of either keep eager's order."""
@@ -203,7 +228,7 @@ class _Builder:
             name, device = self._storages[operands[0]].name, member.parameter.layout.device
             state = [
                 self._slot(StateSlot(update.optimizer, parameter, key), size_bytes, number, f"{name}.{key}", device)
-                for key, size_bytes, number in entries
+                for key, size_bytes, number, _ in entries
             ]
             reads = list(dict.fromkeys(operands + state))
             changed = [at for at in reads if at in state or self.links.numbers[at] in written]
@@ -221,17 +246,25 @@ class _Builder:
             self._append(node.position, "update", operator)
 
     def _slot(self, slot: StateSlot, size_bytes: int, number: int | None, name: str, device: str) -> int:
-        key = id(slot.optimizer), id(slot.parameter), slot.key
+        key = id(slot.optimizer), id(slot.parameter), slot.key, number
         if key not in self._by_slot and number in self._by_number:  # the step has used it, or slots share a storage
             at = self._by_slot[key] = self._by_number[number]
             total_bytes = self._storages[at].size_bytes + size_bytes * (at in self.links.homes)
             self._storages[at] = replace(self._storages[at], size_bytes=max(size_bytes, total_bytes), spillable=False)
         elif key not in self._by_slot:
-            at = self._by_slot[key] = self._new(Storage(size_bytes, Role.OPTIMIZER_STATE, name), number, device, True)
+            storage = Storage(size_bytes, Role.OPTIMIZER_STATE, name, self._can_move(slot, number))
+            at = self._by_slot[key] = self._new(storage, number, device, held=True)
             self.links.homes[at] = slot
             if number is not None and (base := self._base(number)):
                 self.links.bases[at] = base
         return self._by_slot[key]
+
+    def _can_move(self, slot: StateSlot, number: int | None) -> bool:
+        tracker = self.segment.tracker
+        tensor = (
+            state_of(slot.optimizer).get(slot.parameter, {}).get(slot.key) if number is None else self._outside[number]
+        )
+        return not isinstance(tensor, torch.Tensor) or can_move(tracker, tracker.in_owner(tensor))
 
     def release(self, position: int, numbers: list[int]) -> None:
         reads = tuple(map(self._value, numbers))
@@ -301,7 +334,7 @@ def _state_tensors(segment: Segment) -> list[tuple[StateSlot, torch.Tensor]]:
         for parameter, state in state_of(optimizer).items()
         if isinstance(state, dict)
         for key, item in state.items()
-        if isinstance(item, torch.Tensor) and item.layout is torch.strided
+        if isinstance(item, torch.Tensor) and is_plain(item)
     }
     return list(found.values())
 

@@ -1,6 +1,6 @@
 """Follows one call of a step: turns each operator that its Python issues into a node, and gives it pending results.
 
-An operator whose results cannot be told without data runs at once, on real operands; see `access`.
+An operator whose results cannot be told without data runs at once, on real operands; see `at_once`.
 """
 
 import threading
@@ -11,19 +11,21 @@ from typing import Any, NamedTuple, NoReturn, Protocol, cast
 import torch
 
 from lowtide import private
-from lowtide.capture import access, generators
+from lowtide.capture import access, at_once, generators
+from lowtide.capture.at_once import Cause, Issue
 from lowtide.capture.frames import calling_module, user_line
 from lowtide.capture.nodes import Issued
 from lowtide.capture.paths import Node, Paths
 from lowtide.capture.segment import Purpose, Segment
-from lowtide.capture.shapes import Allowance, New, Operand, Rejected, Shape, masked, shape_of
+from lowtide.capture.shapes import Aliases, Allowance, New, Operand, Rejected, Shape, Unwatched, masked, shape_of
 from lowtide.capture.sizes import Sizes
 from lowtide.capture.tracker import UNKNOWN, Handling, has_own_dispatch, is_plain
+from lowtide.core import interrupts
 from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Phase
-from lowtide.ir import kernels, scratch, switches
-from lowtide.ir.calls import KernelCall, Layout, View
-from lowtide.ir.tensors import find_operator, layout_of, tensors_in, with_flags
+from lowtide.ir import kernels, libraries, scratch, switches
+from lowtide.ir.calls import KernelCall, Layout, Named, View
+from lowtide.ir.tensors import find_operator, layout_of, name_of, tensors_in, with_flags
 from lowtide.private import OpOverload
 
 aten, own = torch.ops.aten, torch.ops.lowtide
@@ -53,6 +55,12 @@ class Executor(Protocol):
     def stop(self) -> None:
         """Drop the running plan and its memory. Nothing that was issued is lost."""
 
+    def before_writing(self, tensors: Sequence[torch.Tensor]) -> None:
+        """These real tensors are about to be written outside any plan."""
+
+    def measured(self, run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
+        """Its result, and the most memory that it held beside that."""
+
 
 class Follower(private.TorchDispatchMode):
     def __init__(self, paths: Paths, executor: Executor, purpose: Purpose, allowance: Allowance) -> None:
@@ -64,8 +72,6 @@ class Follower(private.TorchDispatchMode):
         """What has ended the call. It is kept, since the step's own code may catch it and carry on."""
         self.phase: Phase | None = None
         """Set for operators that belong to no module."""
-        self.shared: list[tuple[torch.Tensor, Callable[[], object]]] = []
-        """Parameters and buffers that another library has a view of, and a weak reference to each view."""
         self.optimizer_steps = 0
         """How many the step has begun, under `Purpose.REPLAY`."""
         self.first_states: dict[int, generators.Draw] = {}
@@ -73,6 +79,7 @@ class Follower(private.TorchDispatchMode):
         self._allowance, self._thread = allowance, threading.get_ident()
         self._first_autograd_node = private.autograd_node_number()
         self._describe: Callable[[list[View]], Node] | None = None
+        self._described_visible = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -127,97 +134,157 @@ class Follower(private.TorchDispatchMode):
                 return private.run_composite(func, args, kwargs)
             finally:
                 private.pop_mode(None)
+        autocast = self._autocast(func, given)
         with self.own_work():
-            if func is own.launch.default:
-                return self._launch()
-            if func is own.issue.default:
-                return self._issue_described(*args)
-            if func is aten.lift_fresh.default and self.purpose is Purpose.REPLAY:
+            result = self._handle(Issue(func, args, kwargs, autocast), given)
+        interrupts.poll()
+        return result
+
+    def _handle(self, issue: Issue, given: list[torch.Tensor]) -> Any:
+        func, args, kwargs = issue.func, issue.args, issue.kwargs
+        if func is own.launch.default:
+            return self.executor.launch()
+        if func is own.issue.default:
+            return self._issue_described(*args)
+        if func is aten.lift_fresh.default:
+            if self.purpose is Purpose.REPLAY:
                 return self._literal(args[0])
-            if func.namespace == "profiler" and str(args[0]).startswith("Optimizer.step#"):
-                self.optimizer_steps += 1
-            if kernels.needs_no_data(func):
-                if self.purpose is Purpose.RECORD:  # so that a view's backward is charged to this module
-                    self._locate(Node())
-                if func.overloadpacket is aten.set_:  # it compares the two storages' pointers
-                    pending = [tensor for tensor in given if is_plain(tensor) and self.tracker.status(tensor)[1]]
-                    access.expose(self, pending, f"{func} needs a tensor's memory")
-                return func(*args, **kwargs)
-            if self.purpose is not Purpose.REPLAY and kernels.holds_lengths(func, args, kwargs):
-                return func(*args, **kwargs)
-            return self.issue(func, args, kwargs, given)
+            self.tracker.judge(
+                [each for each in given if is_plain(each) and private.storage_of(each).resizable()], False
+            )
+        if func.namespace == "profiler" and str(args[0]).startswith("Optimizer.step#"):
+            self.optimizer_steps += 1
+        if kernels.needs_no_data(func):
+            if self.purpose is Purpose.RECORD:  # so that a view's backward is charged to this module
+                self._locate(Node())
+            if func.overloadpacket is aten.set_:  # it compares the two storages' pointers
+                access.expose(
+                    self, [each for each in given if self._has_no_bytes(each)], f"{func} needs a tensor's memory"
+                )
+            if torch.Tag.inplace_view in func.tags and (number := self.tracker.find(args[0])) != UNKNOWN:
+                self.tracker.forget_version(number)  # it counts as a write
+            return func(*args, **kwargs)
+        if self.purpose is not Purpose.REPLAY and kernels.holds_lengths(func, args, kwargs):
+            self.tracker.judge([lengths := func(*args, **kwargs)], False)
+            return lengths
+        return self.issue(issue)
+
+    def _has_no_bytes(self, tensor: torch.Tensor) -> bool:
+        return is_plain(tensor) and (self.tracker.status(tensor).hollow or self.tracker.in_holder(tensor) is not tensor)
+
+    def _autocast(self, func: OpOverload, given: list[torch.Tensor]) -> Named:
+        """As this kernel would find it."""
+        if not kernels.heeds_autocast(func) or kernels.needs_no_data(func):
+            return ()
+        bits = self.tracker.autocast_bits()
+        is_on = private.autocast_at_entry(func) if bits == UNKNOWN else (bool(bits & 1), bool(bits & 2))
+        kinds = [kind for kind, on in zip(("cpu", "cuda"), is_on, strict=True) if on]
+        if not libraries.is_foreign(func):
+            kinds = [kind for kind in kinds if any(t.device.type == kind and t.is_floating_point() for t in given)]
+        return tuple((kind, name_of(torch.get_autocast_dtype(kind))) for kind in kinds)
 
     def _handling(self, func: OpOverload, cuda: bool) -> Handling:
         if private.is_composite(func, "CUDA" if cuda else "CPU"):
             return Handling.COMPOSITE
         if not kernels.needs_no_data(func):
-            return Handling.KERNEL
-        noted = self.purpose is Purpose.REPLAY and (func is aten.lift_fresh.default or func.namespace == "profiler")
-        if self.purpose is Purpose.RECORD or noted or func.overloadpacket is aten.set_:
+            return Handling.AUTOCAST_KERNEL if kernels.heeds_autocast(func) else Handling.KERNEL
+        is_literal = func is aten.lift_fresh.default
+        noted = self.purpose is Purpose.REPLAY and (is_literal or func.namespace == "profiler")
+        if self.purpose is Purpose.RECORD or noted or torch.Tag.inplace_view in func.tags:
             return Handling.PYTHON
-        return Handling.NATIVE
+        return Handling.LITERAL if is_literal else Handling.NATIVE
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
         """The step gets a copy, so that each replay finds the constant as it was."""
-        copy = self.issue(aten.clone.default, (tensor,), {}, [tensor], remember=False)
+        copy = self.issue(Issue(aten.clone.default, (tensor,), {}), remember=False)
         self.segment.literals.add(self.tracker.find(tensor))
         return copy
 
-    def issue(
-        self, func: OpOverload, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor], remember: bool = True
-    ) -> Any:
-        if subclass := next((type(tensor).__name__ for tensor in given if has_own_dispatch(tensor)), None):
-            self.refuse(f"the tensor subclass {subclass} cannot be planned. Use plain tensors")
-        if func is aten.index.Tensor and (indices := access.without_masks(self, *args)):
-            return self.issue(func, (args[0], indices), {}, tensors_in(args[0], indices), remember=False)
-        if cause := access.why_now(self, func, args, kwargs, given):
-            return access.run_now(self, func, args, kwargs, cause)
+    def issue(self, issue: Issue, remember: bool = True) -> Any:
+        func, args, kwargs, given = issue.func, issue.args, issue.kwargs, issue.given
+        self._require_supported(given, kwargs.get("device"))
+        access.await_state(self, given)
+        if func is aten.index.Tensor and (indices := at_once.without_masks(self, *args)):
+            return self.issue(Issue(func, (args[0], indices), {}), remember=False)
+        if cause := at_once.why_now(self, issue):
+            return at_once.run_now(self, issue, cause)
         try:
-            issued = Issued(func, *kernels.deferrable(func, args, kwargs))
+            issued = Issued(func, *kernels.deferrable(func, args, kwargs), issue.autocast)
         except TypeError as what:
-            return access.run_now(self, func, args, kwargs, f"{func} takes {what}")
-        call, now, table = issued.call, switches.current(), self.paths.sizes
-        question = func, masked(call.args), masked(call.kwargs), call.grad, now
-        if (shape := table.shapes.get(question)) is None:
-            shape = table.shapes[question] = shape_of(str(func), call, now, self._allowance)
-        if isinstance(shape, Rejected) and self.purpose is not Purpose.RUN:
-            raise RuntimeError(shape)
+            return at_once.run_now(self, issue, Cause(f"{func} takes {what}"))
+        now, table = switches.current(), self.paths.sizes
+        shape = self._shape_of(issued, now)
+        if isinstance(shape, Unwatched):
+            with generators.noting_draws(scratch.device_of(issued.call)) as drawn:
+                result = at_once.run_now(self, issue, Cause(f"{func} has not run before"))
+            shape.settle(bool(drawn))
+            return result
         if isinstance(shape, str):
-            return access.run_now(self, func, args, kwargs, shape)
-        self._note_devices([view.layout for view in scratch.operands(call)], shape)
+            return at_once.run_now(self, issue, Cause(shape, exposes=isinstance(shape, Aliases)))
+        self._note_devices([view.layout for view in scratch.operands(issued.call)], shape)
         if access.on_other_stream(self):
-            return access.run_now(self, func, args, kwargs, "the step changes CUDA's current stream")
+            return at_once.run_now(self, issue, Cause("the step changes CUDA's current stream"))
+        visible = list(filter(self.is_visible, given))
+        made_bytes = sum(leaf.size_bytes for leaf in shape.leaves if isinstance(leaf, New))
+        if visible and not issue.written and at_once.reads_little(self, issue, visible, made_bytes):
+            return at_once.run_now(self, issue, Cause(f"{func} reads a little of what another library shares"))
 
-        borrowed = [tensor for tensor in given if access.has_borrowed_memory(self, tensor)]
-        copies = {id(tensor): access.snapshot(self, tensor) for tensor in borrowed}
+        copies = {id(tensor): access.snapshot(self, tensor) for tensor in visible}
         uses = {id(tensor): self.use(copies.get(id(tensor), tensor)) for tensor in given}
         used = [uses[id(tensor)] for tensor in issued.operands]
         layouts = tuple([each.layout for each in used])
         sizes = table.interned((shape, layouts), lambda: issued.sizes(shape, layouts, now, table))
-        count, random = self.tracker.cursor()[1], kernels.is_random(func, args, kwargs)
+        count, random = self.tracker.cursor()[1], issue.is_random
         key = sizes.form, count, *[(each.number, each.is_base) for each in used]
         if (node := self.segment.node.children.get(key)) is None:
             changes = switches.changes(self.segment.switches, now)
-            node = self.add(key, issued.node(shape, [each.number for each in used], count, changes, random))
+            numbers = [each.number for each in used]
+            node = self.add(key, issued.node(shape, numbers, count, changes, random, issue.is_pure))
         coefficients = repr(tuple(issued.coefficients))
         if varies := coefficients != repr(node.coefficients):
             self.segment.coefficients[node.position] = tuple(issued.coefficients)
-        repeats = remember and not (varies or random or borrowed)
+        repeats = (
+            remember and not (varies or random or visible) and kernels.unawaited_source(func, args, kwargs) is None
+        )
         self.tracker.move_to(node.id, sizes.id, table.form((sizes.form, coefficients)) if repeats else UNKNOWN)
+        self._guard(node, compare=not libraries.is_foreign(func))
         result = self._pending(shape.results, issued.operands)
         if random:
             self._draw(node, sizes, kernels.bound(func, args, kwargs).get("generator"))
-        self._launch()
+        self.executor.launch()
         return tuple(result) if len(private.schema(func).returns) > 1 else result
 
-    def _launch(self) -> None:
-        self.executor.launch()
-        if self.shared and not self._describe:
-            access.settle_shared(self)
+    def _require_supported(self, given: list[torch.Tensor], device: Any) -> None:
+        if subclass := next((type(tensor).__name__ for tensor in given if has_own_dispatch(tensor)), None):
+            self.refuse(f"the tensor subclass {subclass} cannot be planned. Use plain tensors")
+        kinds = {tensor.device.type for tensor in given} | ({torch.device(device).type} if device else set())
+        if unknown := kinds - {"cpu", "cuda", "meta"}:
+            self.refuse(f"the step uses the device {min(unknown)!r}. lowtide plans for the CPU and for CUDA")
+
+    def _shape_of(self, issued: Issued, now: switches.Switches) -> Shape | str | Unwatched:
+        call, known = issued.call, self.paths.sizes.shapes
+        question = issued.func, masked(call.args), masked(call.kwargs), call.grad, call.autocast, now
+        if (shape := known.get(question)) is None:
+            found = shape_of(str(issued.func), call, now, self._allowance)
+            if isinstance(found, Unwatched) and self.purpose is Purpose.RUN:
+                return found
+            shape = known[question] = found.shape if isinstance(found, Unwatched) else found
+        if isinstance(shape, Rejected) and self.purpose is not Purpose.RUN:
+            raise RuntimeError(shape)
+        return shape
+
+    def is_visible(self, tensor: torch.Tensor) -> bool:
+        """A replay has no Python that could look, and a recording runs nothing."""
+        return self.purpose is Purpose.RUN and self.paths.visibility.is_visible(tensor)
+
+    def _guard(self, node: Node, compare: bool) -> None:
+        """Another library's operator may count its writes before it makes them."""
+        if (node.writes or node.statistics) and self.purpose is not Purpose.RECORD:
+            self.tracker.guard([*node.writes, *node.statistics], compare)
 
     def use(self, tensor: torch.Tensor) -> Use:
-        _, pending, held, _, hollow = self.tracker.status(tensor)
-        if hollow and not (pending or held) and self.purpose is not Purpose.RECORD:
+        status = self.tracker.status(tensor)
+        if status.hollow and not status.in_use and self.purpose is not Purpose.RECORD:
             access.require_data(self, tensor)
         number, origin_bytes, is_base = self.tracker.use(tensor)
         return Use(number, layout_of(tensor, origin_bytes), is_base)
@@ -273,32 +340,40 @@ class Follower(private.TorchDispatchMode):
             return [self._pending(part, operands) for part in result]
         if isinstance(result, Operand):
             return operands[result.place]
-        if not isinstance(result, New):
-            return result
-        shape, stride, offset, dtype, device, *_ = result.layout
-        made = self.tracker.make(shape, stride, offset, result.size_bytes, getattr(torch, dtype), torch.device(device))
-        return with_flags(made, result.layout)
+        return self.new_pending(*result) if isinstance(result, New) else result
+
+    def new_pending(self, layout: Layout, size_bytes: int) -> torch.Tensor:
+        shape, stride, offset, dtype, device, *_ = layout
+        made = self.tracker.make(shape, stride, offset, size_bytes, getattr(torch, dtype), torch.device(device))
+        return with_flags(made, layout)
 
     def issue_described(
         self, tensors: list[torch.Tensor], signature: str, describe: Callable[[list[View]], Node], payload: object
-    ) -> None:
-        """Issue an update or a collective. Equal signatures on equal tensors mean equal work."""
-        self._describe = describe
+    ) -> bool:
+        """Issue an update or a collective. Equal signatures on equal tensors mean equal work.
+
+        Returns whether one of the tensors is visible. The segment must then end before the step's Python goes on.
+        """
+        self._describe, self._described_visible = describe, False
         try:
             with private.below_autograd(), private.without_torch_function():
                 private.entry_point(own.issue.default)(tensors, signature)
         finally:
             self._describe = None
         self.segment.payloads[self.segment.node.position] = payload
+        return self._described_visible
 
     def _issue_described(self, tensors: list[torch.Tensor], signature: str) -> None:
         assert self._describe is not None and all(map(is_plain, tensors))
         self._note_devices(list(map(layout_of, tensors[:1])), Shape([], 0))
         if access.on_other_stream(self):
             self.refuse("an optimizer or a collective runs on another CUDA stream than the step began on")
+        access.await_state(self, tensors)
+        self._described_visible = any([*map(self.is_visible, tensors)])
         used = [self.use(tensor) for tensor in tensors]
         form = self.paths.sizes.form((signature, switches.current(), *[each.layout for each in used]))
         key = form, self.tracker.cursor()[1], *[(each.number, each.is_base) for each in used]
         node = self.segment.node.children.get(key) or self.add(key, self._describe([View(*u[:2]) for u in used]))
         self.tracker.move_to(node.id, 0, form)
+        self._guard(node, compare=True)
         self.executor.launch()

@@ -4,13 +4,15 @@ import linecache
 import sys
 import sysconfig
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from types import FrameType
 
 import torch
+
+from lowtide.core import interrupts
 
 _OWN = (str(Path(__file__).parent.parent), str(Path(torch.__file__).parent))
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -32,11 +34,11 @@ def _stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def run_step(function: object, args: tuple, kwargs: dict) -> object:
+def run_step(function: Callable[..., object], args: tuple, kwargs: dict) -> object:
     """Calls the step. This frame marks where the user's stack begins."""
     outer = _CALLS.set(Counter())
     try:
-        return function(*args, **kwargs)  # type: ignore[operator]
+        return interrupts.allowed(function, *args, **kwargs)
     finally:
         _CALLS.reset(outer)
 

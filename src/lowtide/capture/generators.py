@@ -5,14 +5,15 @@ and as often as the plan likes, on a private generator in the state that was sav
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from lowtide import private
 from lowtide.capture.tracker import TWISTER_WORDS, Tracker
-from lowtide.ir import scratch
+from lowtide.ir import kernels, scratch
 from lowtide.ir.calls import KernelCall, views
 
 _FIXED_DRAWS = re.compile(
@@ -32,7 +33,19 @@ class Draw:
 
 
 def draws_fixed_amount(operator: private.OpOverload) -> bool:
-    return bool(_FIXED_DRAWS.fullmatch(operator.overloadpacket.__name__.strip("_")))
+    is_known = operator.namespace == "aten" and _FIXED_DRAWS.fullmatch(operator.overloadpacket.__name__.strip("_"))
+    return bool(is_known) or kernels.has_dropout(operator)
+
+
+@contextmanager
+def noting_draws(device: torch.device) -> Iterator[list[Draw]]:
+    """Afterwards the list has each default generator that was drawn from, as it was before."""
+    watched = {scratch.default_generator(each) for each in (torch.device("cpu"), device)}
+    before, drawn = [Draw(generator, generator.get_state()) for generator in watched], list[Draw]()
+    try:
+        yield drawn
+    finally:
+        drawn += [draw for draw in before if not torch.equal(draw.state, draw.generator.get_state())]
 
 
 def skipper(target: str, call: KernelCall, tracker: Tracker, make_room: Callable[[], None]) -> Callable[..., None]:

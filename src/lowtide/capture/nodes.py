@@ -10,7 +10,7 @@ import torch
 from lowtide.capture.paths import Node
 from lowtide.capture.shapes import New, Operand, Shape, kind_of, masked
 from lowtide.capture.sizes import Sizes, SizeTable
-from lowtide.ir import kernels
+from lowtide.ir import kernels, libraries
 from lowtide.ir.calls import (
     FIRST_OWN_EXTENT,
     Extent,
@@ -29,14 +29,14 @@ from lowtide.private import OpOverload
 class Issued:
     """One kernel's arguments as plain data. `TypeError` if one of them has no such form."""
 
-    def __init__(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], autocast: Named) -> None:
         self.func, self.operands = func, list[torch.Tensor]()
         self.coefficients, self.extents = list[Any](), list[Any]()
         kinds = kernels.argument_kinds(func)
         plain = [self._plain(item, kind) for item, kind in zip(args, kinds.values(), strict=False)]
         named = [(name, self._plain(item, kinds[name])) for name, item in kwargs.items()]
         grad = kernels.reads_grad_mode(func) and torch.is_grad_enabled()
-        self.call = KernelCall(tuple(plain), tuple(named), grad=grad)
+        self.call = KernelCall(tuple(plain), tuple(named), grad=grad, autocast=autocast)
         """Each tensor is a view of its index among the operands, at offset zero."""
 
     def _plain(self, item: Any, kind: type | None) -> Any:
@@ -63,6 +63,9 @@ class Issued:
         facts += [(leaf.size_bytes == leaf.layout.span_bytes,) * 3 for leaf in new]
         results = tuple([leaf if isinstance(leaf, Operand) else type(leaf) for leaf in shape.leaves])
         arguments = masked((self.call.args, self.call.kwargs), sizes=False)
+        facts += [
+            (bool(each),) * 3 for each in self.extents if isinstance(each, float) and libraries.is_foreign(self.func)
+        ]
         written = [operands[view.value] for view in self._written()]
         touched = () if "empty" in str(self.func) else (*layouts, *written)
         return Sizes(
@@ -71,14 +74,14 @@ class Issued:
             tuple([leaf.size_bytes for leaf in new]),
             shape.flops,
             sum(layout.span_bytes for layout in touched),
-            table.form((self.func, arguments, self.call.grad, switches, results, *facts)),
+            table.form((self.func, arguments, self.call.grad, self.call.autocast, switches, results, *facts)),
         )
 
     def _written(self) -> list[View]:
         named = kernels.bound(self.func, self.call.args, dict(self.call.kwargs))
         return [view for name in kernels.written_names(self.func) for view in views(named.get(name))]
 
-    def node(self, shape: Shape, numbers: Sequence[int], count: int, switches: Named, random: bool) -> Node:
+    def node(self, shape: Shape, numbers: Sequence[int], count: int, switches: Named, random: bool, pure: bool) -> Node:
         """`numbers` are the operands' storages, and `count` is the number of the first new one."""
         made = [at for at, leaf in enumerate(shape.leaves) if isinstance(leaf, New)]
         call = with_views(self.call, lambda view: view._replace(value=numbers[view.value]))
@@ -91,6 +94,6 @@ class Issued:
             statistics=tuple(view.value for view in kernels.silently_written(self.func, call.args)),
             makes=tuple(range(count, count + len(made))),
             random=random,
-            has_effects=not kernels.is_pure(self.func),
+            has_effects=not pure,
             coefficients=tuple(self.coefficients),
         )

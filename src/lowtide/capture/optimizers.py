@@ -1,14 +1,16 @@
 """Turns `optimizer.step()` of a `torch.optim` class into updates that a plan can place, one for each parameter.
 
-It is done in a step hook, so wrappers, schedulers and the user's own hooks run as they always do. The hook then
-hands the real `step` an optimizer with no parameters. Any other class is followed operator by operator.
+Only the class's own `step` is replaced, so wrappers, schedulers and hooks run as they always do. An update keeps the
+optimizer's Python as it stood at that moment, so the step may then change it freely. State that an update will make is
+*promised*: the optimizer gets tensors with no data at once, and to use one of them runs the update.
+
+Any other class is followed operator by operator, and so is an update that cannot be split.
 """
 
-from collections import UserDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,12 +20,17 @@ from lowtide import private
 from lowtide.capture import access
 from lowtide.capture.follower import Follower
 from lowtide.capture.paths import Node, StateEntry
+from lowtide.capture.state import state_of
+from lowtide.capture.tracker import Tracker, is_plain
+from lowtide.core import interrupts
 from lowtide.core.graph import Phase
 from lowtide.ir import switches
-from lowtide.ir.calls import UPDATE, Member, UpdateCall, View
+from lowtide.ir.calls import UPDATE, Layout, Member, Named, UpdateCall, View
 from lowtide.ir.optimizers import code_path, deciding_options, is_separable, options_of, probe_update, splits_alike
-from lowtide.ir.tensors import layout_of
+from lowtide.ir.tensors import conformed, layout_of, start_bytes_of, view_of
 
+State = dict[str, Any]
+"""An optimizer's entry for one parameter."""
 _SCALER_TENSORS = ("grad_scale", "found_inf")
 """What GradScaler leaves on a fused optimizer for the length of its step."""
 
@@ -33,118 +40,149 @@ class Update:
     """One group's update, with all that its Python state was when `step()` was called."""
 
     optimizer: Optimizer
+    step: Callable[[Optimizer], object]
+    settings: dict[str, Any]
+    """The optimizer's own attributes."""
     group: dict[str, Any]
     options: dict[str, Any]
     parameters: Sequence[torch.Tensor]
-    states: Sequence[dict[str, Any]]
-    """The optimizer's own entry for each parameter."""
+    states: Sequence[State]
+    promises: Mapping[int, State] | None
+    """By place, the tensors to fill with new state. None if `states` are the optimizer's own entries, and no copies."""
+
+    def state_for(self, place: int, entries: Sequence[StateEntry], outside: Mapping[int, torch.Tensor]) -> State:
+        """With the plan's tensors, since the optimizer's own are guarded."""
+        if self.promises is None:
+            return self.states[place]
+        state = dict(self.states[place])
+        for key, _, number, layout in entries:
+            if number is not None:
+                base = outside[number]
+                state[key] = base if layout is None else view_of(base, layout, start_bytes_of(base))
+        return state
+
+    def keep_promise(self, place: int, state: State, tracker: Tracker) -> None:
+        for key, promised in (self.promises or {}).get(place, {}).items():
+            tracker.fill(promised, conformed(state[key], layout_of(promised)))
+
+    def apply(self, members: Sequence[tuple[State, torch.Tensor, torch.Tensor]], tensors: Named) -> None:
+        """Run the optimizer's own `step` on these (state, parameter, gradient), which are the plan's tensors."""
+        twin, options = object.__new__(type(self.optimizer)), dict(self.options)
+        vars(twin).update(self.settings, state={})
+        for name, tensor in tensors:
+            key, _, place = name.partition(".")
+            if name in _SCALER_TENSORS:
+                setattr(twin, name, tensor)
+            else:
+                options[key] = (
+                    [tensor if str(n) == place else x for n, x in enumerate(options[key])] if place else tensor
+                )
+        try:
+            for state, parameter, gradient in members:
+                if gradient.dtype is not parameter.dtype:
+                    parameter.grad_dtype = None
+                parameter.grad, twin.state[parameter] = gradient, state
+            twin.param_groups = [options | {"params": [parameter for _, parameter, _ in members]}]
+            self.step(twin)
+        finally:
+            for _, parameter, _ in members:
+                parameter.grad = None
 
 
-def without_parameters(optimizer: Optimizer) -> Optimizer:
-    """Another object of the same class and settings, whose groups and state can be set without anyone seeing it."""
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), param_groups=[], state={})
-    for name in _SCALER_TENSORS:
-        vars(twin).pop(name, None)
-    return twin
-
-
-class _UnmadeState(UserDict):
-    """An optimizer's state while its first update waits. Any use of it makes that update run."""
-
-    def __init__(self, state: Any, before_use: Callable[[], None]) -> None:
-        self.real, self._before_use = state, before_use
-
-    @property
-    def data(self) -> Any:  # type: ignore[override]
-        self._before_use()
-        return self.real
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.data[key]
-
-
-def state_of(optimizer: Optimizer) -> dict[Any, dict[str, Any]]:
-    state: Any = vars(optimizer).get("state", {})
-    return state.real if isinstance(state, _UnmadeState) else state
+class _StateIsPending(Exception):
+    """The step has given the optimizer state that it has yet to compute."""
 
 
 class Updates:
-    def __init__(self, follower: Follower, is_followed: Callable[[], bool]) -> None:
-        """`is_followed` says whether the step's own code is running, in this thread."""
-        self._follower, self._is_followed = follower, is_followed
-        self._unmade: list[Optimizer] = []
+    def __init__(self, follower: Follower) -> None:
+        self._follower, self._promised = follower, list[tuple[State, State]]()
         self.count = 0
         """How many calls of `step()` have become updates."""
 
-    @contextmanager
-    def standing_in(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for optimizer in filter(is_separable, optimizers):
-                hooks.callback(optimizer.register_step_pre_hook(self._before_step).remove)
-            hooks.callback(self.reveal_state)
-            yield
-
-    def reveal_state(self) -> None:
-        while self._unmade:
-            optimizer = self._unmade.pop()
-            optimizer.state = state_of(optimizer)  # type: ignore[assignment]
-
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (
-            not self._is_followed()
-            or args[0] is not optimizer
-            or len(args) + len(kwargs) > 2
-            or {*kwargs} - {"closure"}
-        ):
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    def step(self, real: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        follower = self._follower
+        is_declared = any(optimizer is each for each in follower.segment.declared.optimizers)
+        if not (is_declared and is_separable(optimizer)) or len(args) + len(kwargs) > 1 or {*kwargs} - {"closure"}:
+            return interrupts.allowed(real, optimizer, *args, **kwargs)
+        closure = args[0] if args else kwargs.get("closure")
         with torch.enable_grad():
-            loss = closure() if closure else None
+            loss = interrupts.allowed(closure) if closure else None
         groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in optimizer.param_groups]
+        groups = [(group, members) for group, members in groups if members]
         usual = not torch.is_autocast_enabled("cpu") and not torch.is_autocast_enabled("cuda")
-        if not usual or any(p.grad.layout is not torch.strided for _, members in groups for p in members):
-            return (optimizer, lambda: loss), {}
-        if not all(splits_alike(group, members, state_of(optimizer)) for group, members in groups):
-            return (optimizer, lambda: loss), {}
+        with follower.own_work():
+            splits = usual and all(_splits(follower.tracker, optimizer, group, members) for group, members in groups)
+        if not splits:
+            return interrupts.allowed(real, optimizer, lambda: loss)
+        is_seen = False
         for group, members in groups:
-            if members:
-                self._issue(optimizer, group, members)
+            try:
+                is_seen |= self._issue(real, optimizer, group, members)
+            except _StateIsPending:
+                with follower.own_work():
+                    access.end_segment(follower, "the step gives an optimizer new state and then updates")
+                is_seen |= self._issue(real, optimizer, group, members)
         self.count += 1
-        if self._follower.shared:
-            with self._follower.own_work():
-                access.settle_shared(self._follower)
-        return (without_parameters(optimizer), lambda: loss), {}
+        if is_seen:
+            with follower.own_work():
+                access.end_segment(follower, "another library can see what an optimizer updates")
+        return loss
 
-    def _issue(self, optimizer: Optimizer, group: dict[str, Any], parameters: list[torch.Tensor]) -> None:
+    def _issue(
+        self, step: Callable[..., Any], optimizer: Optimizer, group: dict[str, Any], parameters: list[torch.Tensor]
+    ) -> bool:
+        """Returns whether one of its tensors is visible."""
         follower, state, options = self._follower, state_of(optimizer), deciding_options(group)
-        states = [state.get(parameter, {}) for parameter in parameters]
-        kept = [[(key, item) for key, item in each.items() if isinstance(item, torch.Tensor)] for each in states]
+        states = [dict(state.get(parameter, ())) for parameter in parameters]
+        kept = [{key: item for key, item in each.items() if isinstance(item, torch.Tensor)} for each in states]
+        if promised := follower.segment.promised:  # by an earlier `step()`, which will have run by then
+            waiting = [[private.storage_address(tensor) in promised for tensor in each.values()] for each in kept]
+            if any(any(each) and not all(each) for each in waiting):
+                raise _StateIsPending
+            kept = [{} if any(flags) else each for each, flags in zip(kept, waiting, strict=True)]
         named = _tensor_options(optimizer, group)
         tensors: list[Any] = [*parameters, *[p.grad for p in parameters], *named.values()]
-        tensors += [tensor for each in kept for _, tensor in each]
-        keys = tuple(tuple([key for key, _ in each]) for each in kept)
-        signature = f"{type(optimizer).__name__} {id(optimizer)} {hash((*map(id, parameters), keys))}"
-        describe = partial(self._node, type(optimizer).__name__, options, list(named), keys)
-        update = Update(optimizer, group, options_of(group), parameters, states)
+        tensors += [tensor for each in kept for tensor in each.values()]
+        keys, name = tuple(map(tuple, kept)), type(optimizer).__name__
+        signature = f"{name} {id(optimizer)} {hash((*map(id, parameters), keys))} {code_path(options)} {list(named)}"
+        settings = {key: item for key, item in vars(optimizer).items() if key not in _SCALER_TENSORS}
+        promises: dict[int, State] = {}
+        update = Update(optimizer, step, settings, group, options_of(group), parameters, states, promises)
         follower.phase = Phase.UPDATE
         try:
-            follower.issue_described(tensors, f"{signature} {code_path(options)} {list(named)}", describe, update)
+            is_seen = follower.issue_described(
+                tensors, signature, partial(self._node, name, options, list(named), keys), update
+            )
         finally:
             follower.phase = None
         if not group.get("fused"):
             torch.autograd.graph.increment_version(parameters)
-        unmade = [at for at, each in enumerate(follower.segment.node.state) if each and each[0].number is None]
-        for at in unmade:  # in eager's order
-            states[at] = state.setdefault(parameters[at], states[at])
-        if unmade and optimizer not in self._unmade:
-            self._unmade.append(optimizer)
-            optimizer.state = _UnmadeState(state, self._before_use)  # type: ignore[assignment]
+        for at, entries in enumerate(follower.segment.node.state):
+            if entries and not states[at]:
+                promises[at] = self._promise(state.setdefault(parameters[at], {}), entries)
+        return is_seen
 
-    def _before_use(self) -> None:
-        if self._is_followed():
-            with self._follower.own_work():
-                access.end_segment(self._follower, "the step uses an optimizer's state before its first update has run")
+    def _promise(self, state: State, entries: Sequence[StateEntry]) -> State:
+        """Returns other objects for the same tensors, which the step cannot point elsewhere."""
+        follower, tracker = self._follower, self._follower.tracker
+        with follower.own_work():
+            made = {key: follower.new_pending(layout, size_bytes) for key, size_bytes, _, layout in entries if layout}
+            for tensor in made.values():
+                tracker.retire(tensor)
+                follower.segment.promised.add(private.storage_address(tensor))
+            state.update(made)
+            self._promised.append((state, own := {key: tracker.in_owner(tensor) for key, tensor in made.items()}))
+        return own
+
+    def withdraw_promises(self) -> None:
+        """After a failure, those that were not kept."""
+        for state, promised in self._promised:
+            for key, tensor in promised.items():
+                if self._follower.tracker.status(tensor).hollow:
+                    state.pop(key, None)
+
+    def forget(self) -> None:
+        self._promised.clear()
 
     def _node(
         self, name: str, options: Any, tensor_names: list[str], keys: Sequence[Sequence[str]], used: list[View]
@@ -152,19 +190,57 @@ class Updates:
         count, segment = len(keys), self._follower.segment
         parameters, gradients, rest = used[:count], used[count : 2 * count], iter(used[2 * count :])
         tensors = tuple((each, next(rest)) for each in tensor_names)
-        state, writes = [], [view.value for view in parameters]
+        state, writes, outside = [], [view.value for view in parameters], segment.collect_outside()
         for parameter, gradient, own in zip(parameters, gradients, keys, strict=True):
-            sizes, writes_gradient = probe_update(name, options, parameter.layout._replace(offset=0))
-            entries = [StateEntry(key, (view := next(rest)).layout.span_bytes, view.value) for key in own]
-            state.append(tuple(entries or (StateEntry(key, size, None) for key, size in sizes.items())))
-            writes += [entry.number for entry in entries if entry.number is not None]
+            layouts, writes_gradient = probe_update(name, options, parameter.layout._replace(offset=0))
+            views = {key: next(rest) for key in own}
+            if not all(view.value in outside for view in views.values()):
+                raise _StateIsPending
+            entries = [_entry(key, view, outside[view.value]) for key, view in views.items()]
+            state.append(tuple(entries or (StateEntry(key, x.span_bytes, None, x) for key, x in layouts.items())))
+            writes += [view.value for view in views.values()]
             writes += [gradient.value] * (writes_gradient or "grad_scale" in tensor_names)
-        if any(entry.number in segment.flow.makers for each in state for entry in each):
-            self._follower.refuse("the step gives an optimizer new state and then updates. Load the state outside it")
         members = tuple(Member(p, options, g, at) for at, (p, g) in enumerate(zip(parameters, gradients, strict=True)))
         call = UpdateCall(name, members, tensors, switches=switches.changes(segment.switches, switches.current()))
         reads = tuple(dict.fromkeys(view.value for view in used))
         return Node(UPDATE, call, reads, tuple(dict.fromkeys(writes)), has_effects=True, state=tuple(state))
+
+
+def _entry(key: str, view: View, base: torch.Tensor) -> StateEntry:
+    is_base = view.layout == layout_of(base)._replace(offset=0)
+    return StateEntry(key, view.layout.span_bytes, view.value, None if is_base else view.layout)
+
+
+def _splits(tracker: Tracker, optimizer: Optimizer, group: dict[str, Any], parameters: list[torch.Tensor]) -> bool:
+    """Whether these can be updated a few at a time, in place or from no state at all, with the same bits."""
+    state = state_of(optimizer)
+    entries = [state.get(parameter, {}) for parameter in parameters]
+    tensors: list[Any] = [*parameters, *[parameter.grad for parameter in parameters]]
+    tensors += [item for entry in entries for item in entry.values() if isinstance(item, torch.Tensor)]
+    if not tracker.are_plain(tensors) or not splits_alike(group, parameters, state) or _overlap(tensors):
+        return False
+    made = partial(_state_layouts, type(optimizer).__name__, deciding_options(group))
+    usual = made(parameters[0])
+    pairs = zip(parameters, entries, strict=True)
+    return all(not entry or _has_all(entry, usual) or _has_all(entry, made(parameter)) for parameter, entry in pairs)
+
+
+def _has_all(entry: State, keys: Iterable[str]) -> bool:
+    return all(isinstance(entry.get(key), torch.Tensor) for key in keys)
+
+
+def _state_layouts(name: str, options: Named, parameter: torch.Tensor) -> dict[str, Layout]:
+    return probe_update(name, options, layout_of(parameter)._replace(offset=0))[0]
+
+
+def _overlap(tensors: Sequence[torch.Tensor]) -> bool:
+    addresses = list(map(private.storage_address, tensors))
+    if len(set(addresses)) == len(addresses):
+        return False
+    spans = sorted(
+        zip(addresses, map(start_bytes_of, tensors), (layout_of(t).span_bytes for t in tensors), strict=True)
+    )
+    return any(one[0] == other[0] and one[1] + one[2] > other[1] for one, other in pairwise(spans))
 
 
 def future_state_bytes(optimizers: Sequence[Optimizer]) -> int:
@@ -172,9 +248,9 @@ def future_state_bytes(optimizers: Sequence[Optimizer]) -> int:
     total_bytes = 0
     for optimizer in (each for each in optimizers if is_separable(each) and not state_of(each)):
         for group in optimizer.param_groups:
-            name, options = type(optimizer).__name__, deciding_options(group)
-            layouts = [layout_of(each)._replace(offset=0) for each in group["params"] if each.requires_grad]
-            total_bytes += sum(sum(probe_update(name, options, layout)[0].values()) for layout in layouts)
+            made = partial(_state_layouts, type(optimizer).__name__, deciding_options(group))
+            trained = (each for each in group["params"] if each.requires_grad and is_plain(each))
+            total_bytes += sum(layout.span_bytes for each in trained for layout in made(each).values())
     return total_bytes
 
 
@@ -186,26 +262,3 @@ def _tensor_options(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, to
             {f"{key}.{at}": part for at, part in enumerate(value)} if type(value) in (list, tuple) else {key: value}
         )
     return {name: item for name, item in found.items() if isinstance(item, torch.Tensor)}
-
-
-def apply_update(
-    update: Update, members: Sequence[tuple[int, torch.Tensor, torch.Tensor]], tensors: dict[str, torch.Tensor]
-) -> None:
-    """Run the optimizer's own `step` on these (place, parameter, gradient), which are the plan's tensors."""
-    twin, options = without_parameters(update.optimizer), dict(update.options)
-    for name, tensor in tensors.items():
-        key, _, place = name.partition(".")
-        if name in _SCALER_TENSORS:
-            setattr(twin, name, tensor)
-        else:
-            options[key] = [tensor if str(at) == place else x for at, x in enumerate(options[key])] if place else tensor
-    try:
-        for at, parameter, gradient in members:
-            if gradient.dtype is not parameter.dtype:
-                parameter.grad_dtype = None
-            parameter.grad, twin.state[parameter] = gradient, update.states[at]
-        twin.param_groups = [options | {"params": [parameter for _, parameter, _ in members]}]
-        private.unhooked_step(type(twin))(twin)
-    finally:
-        for _, parameter, _ in members:
-            parameter.grad = None

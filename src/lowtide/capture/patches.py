@@ -5,25 +5,36 @@ thread that is running a step's own code, and is the original for every other ca
 """
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
+from multiprocessing.pool import Pool
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
 
 from lowtide import private
-from lowtide.capture import access, assumed_gpu, triton
+from lowtide.capture import access, assumed_gpu, trees, triton
 from lowtide.capture.follower import Follower
-from lowtide.ir.tensors import bytes_of, tensors_in
+from lowtide.capture.optimizers import Updates
+from lowtide.capture.rollback import Checkpoint
+from lowtide.capture.segment import Purpose
+from lowtide.capture.tracker import has_data, is_plain
+from lowtide.core import interrupts
+from lowtide.ir.optimizers import is_separable
+from lowtide.ir.tensors import tensors_in
 
 Real = Callable[..., Any]
+_TORCH = f"{Path(torch.__file__).parent}/"
 
 
 class StandIn(Protocol):
@@ -39,29 +50,80 @@ class Running(Protocol):
     """A call of a step."""
 
     follower: Follower
+    updates: Updates
+    checkpoint: Checkpoint
     replicas: StandIn | None
     assumes_gpu: bool
 
 
 def _with_bytes(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
     with step.follower.own_work():
-        access.expose(step.follower, tensors_in(args), f"{real.__name__} needs a tensor's memory")
+        access.expose(step.follower, _tensors_of(step, args), f"{real.__name__} needs a tensor's memory")
         return real(*args, **kwargs)
 
 
-def _shared(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """What these return goes on seeing the tensor's memory, and can write to it."""
-    result = _with_bytes(step, real, tensor, *args, **kwargs)
+def _tensors_of(step: Running, args: Any) -> list[torch.Tensor]:
+    """A storage may have no data, and PyTorch then makes no tensor of it."""
+    storages = [each for each in args if isinstance(each, torch.UntypedStorage) and each.device.type in ("cpu", "cuda")]
+    return [*tensors_in(args), *map(step.follower.tracker.tensor_on, storages)]
+
+
+def _with_address(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    """Whoever has the address may use it for the rest of the call. PyTorch's own Python only compares addresses."""
+    caller = sys._getframe(2).f_code
+    if caller.co_filename.startswith(_TORCH) and "interface" not in caller.co_name:
+        return _with_bytes(step, real, *args, **kwargs)
+    return _given_away(step, real, *args, **kwargs)
+
+
+def _given_away(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    result = _with_bytes(step, real, *args, **kwargs)
     with step.follower.own_work():
-        access.share(step.follower, tensor, result)
+        for tensor in filter(is_plain, _tensors_of(step, args)):
+            step.follower.paths.visibility.lend(tensor, None)
     return result
 
 
-def _handing_over(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
-    """Work for another thread or process, such as saving a checkpoint, must find the weights up to date."""
+def _as_array(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    array = _with_bytes(step, real, tensor, *args, **kwargs)
     with step.follower.own_work():
-        access.apply_updates(step.follower)
-    return real(*args, **kwargs)
+        if is_plain(tensor) and private.storage_address(array.base) == private.storage_address(tensor):
+            step.follower.paths.visibility.lend(tensor, array.base)
+    return array
+
+
+def _as_capsule(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """The capsule gets a tensor of its own, which then lives exactly as long as the view."""
+    with step.follower.own_work():
+        access.expose(step.follower, [tensor], f"{real.__name__} needs a tensor's memory")
+        if not is_plain(tensor):
+            return real(tensor, *args, **kwargs)
+        holder = tensor.detach().requires_grad_(tensor.requires_grad)
+        step.follower.paths.visibility.lend(tensor, holder)
+        return real(holder, *args, **kwargs)
+
+
+def _is_shared(_: Running | None, real: Real, storage: torch.UntypedStorage, /) -> bool:
+    """PyTorch's own ends the process if the storage has no data. So this one stands for it in every thread."""
+    return real(storage) if has_data(storage) else storage.device.type == "cuda"
+
+
+def _handing_over(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    """Another thread or process may read or write anything, so all that the step has issued runs first."""
+    if step.follower.purpose is Purpose.RUN:
+        with step.follower.own_work():
+            step.follower.executor.end_segment()
+    return interrupts.allowed(real, *args, **kwargs)
+
+
+def _changing(step: Running, real: Real, owner: object, /, *args: Any, **kwargs: Any) -> Any:
+    """A failed call puts this object back."""
+    step.checkpoint.keep(owner)
+    return real(owner, *args, **kwargs)
+
+
+def _optimizer_step(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    return step.updates.step(real, *args, **kwargs)
 
 
 def _higher_order(step: Running, real: Real, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,13 +133,6 @@ def _higher_order(step: Running, real: Real, operator: Any, /, *args: Any, **kwa
 def _with_values(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     with step.follower.own_work():
         return real(*access.read(step.follower, [tensor], "the step reads a tensor's value"), *args, **kwargs)
-
-
-def _with_storages(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
-    with step.follower.own_work():
-        tensors = [bytes_of(each) for each in args if isinstance(each, torch.UntypedStorage)]
-        access.expose(step.follower, tensors, f"a storage's {real.__name__} needs its memory")
-        return real(*args, **kwargs)
 
 
 def _with_lengths(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
@@ -92,8 +147,7 @@ def _eagerly(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
     """These read the memory of tensors that they have made themselves."""
     with step.follower.own_work():
         access.expose(step.follower, tensors_in(args, list(kwargs.values())), f"{real.__name__} needs real tensors")
-    with private.without_modes(), private.without_tracker():
-        return real(*args, **kwargs)
+    return _plainly(step, real, *args, **kwargs)
 
 
 def unfollowed(real: Real, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,12 +156,19 @@ def unfollowed(real: Real, /, *args: Any, **kwargs: Any) -> Any:
         return real(*args, **kwargs)
     with step.follower.own_work():
         step.follower.executor.end_segment()
+    return _plainly(step, real, *args, **kwargs)
+
+
+def _plainly(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
     _thread.step = None
     try:
         with private.without_modes(), private.without_tracker():
-            return real(*args, **kwargs)
+            result = interrupts.allowed(real, *args, **kwargs)
     finally:
         _thread.step = step
+    with step.follower.own_work():
+        step.follower.tracker.vouch(trees.nearest_tensors(result), 0)
+    return result
 
 
 def _uncompiled(step: Running, real: Real, callback: Any, /) -> Any:
@@ -117,6 +178,7 @@ def _uncompiled(step: Running, real: Real, callback: Any, /) -> Any:
             "since a plan must see each operator. It gives eager's bits, not the compiled ones.",
             stacklevel=1,
         )
+        private.count_compiled_frame()
     return None
 
 
@@ -126,7 +188,7 @@ def _triton_launch(
     with step.follower.own_work():
         launch = None if warmup else triton.describe(kernel, args, grid, kwargs)
     if launch is None:
-        return real(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        return (real if warmup else partial(_eagerly, step, real))(kernel, *args, grid=grid, warmup=warmup, **kwargs)
     with private.below_autograd(), private.without_torch_function():
         triton.OPERATOR(*launch.operands)
     return launch.compiled
@@ -158,20 +220,28 @@ def _recurrent(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-_POINTERS = ("data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_")
+_POOL_METHODS = "apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"
 TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
-    *((torch.Tensor, name, _with_bytes) for name in _POINTERS if hasattr(torch.Tensor, name)),
+    *((torch.Tensor, name, _with_bytes) for name in ("untyped_storage", "apply_", "map_", "map2_")),
+    *((torch.Tensor, name, _with_address) for name in ("data_ptr", "const_data_ptr") if hasattr(torch.Tensor, name)),
+    *((torch.UntypedStorage, name, _with_bytes) for name in ("copy_", "fill_", "resize_")),
+    (torch.UntypedStorage, "data_ptr", _with_address),
+    *((torch.UntypedStorage, name, _given_away) for name in private.SHARING_METHODS),
+    (torch.UntypedStorage, "is_shared", _is_shared),
     (torch.Tensor, "tolist", _with_values),
     (*private.TENSOR_TEXT, _with_values),
     # `torch.tensor([a, b])` calls these where no operator is followed.
     *((torch.Tensor, name, _with_values) for name in ("__float__", "__int__", "__index__", "__complex__")),
-    *((torch.Tensor, name, _shared) for name in ("numpy", "__dlpack__")),
-    *((owner, "to_dlpack", _shared) for owner in (torch, torch.utils.dlpack)),
-    (threading.Thread, "start", _handing_over),
-    (ThreadPoolExecutor, "submit", _handing_over),
-    (BaseProcess, "start", _handing_over),
+    (torch.Tensor, "numpy", _as_array),
+    (torch.Tensor, "__dlpack__", _as_capsule),
+    *((owner, "to_dlpack", _as_capsule) for owner in (torch, torch.utils.dlpack)),
+    *((owner, "start", _handing_over) for owner in (threading.Thread, BaseProcess)),
+    *((owner, "submit", _handing_over) for owner in (ThreadPoolExecutor, ProcessPoolExecutor)),
+    *((Pool, name, _handing_over) for name in _POOL_METHODS),
+    (os, "fork", _handing_over),
+    (LRScheduler, "__setattr__", _changing),
+    *((torch.amp.GradScaler, name, _changing) for name in ("scale", "unscale_", "step", "update")),
     (private.HigherOrderOperator, "__call__", _higher_order),
-    *((torch.UntypedStorage, name, _with_storages) for name in ("copy_", "fill_", "resize_", "data_ptr")),
     (torch, "ctc_loss", _eagerly),
     *((owner, name, _eagerly) for owner in (torch, torch.Tensor) for name in ("quantile", "nanquantile")),
     (torch, "tensor_split", _with_lengths),
@@ -216,6 +286,8 @@ def applied(step: Running) -> Iterator[None]:
     table, outer = TABLE + ASSUMED_GPU_TABLE * step.assumes_gpu, getattr(_thread, "step", None)
     if found := triton.classes():
         table += (found[0], "run", _triton_launch), (found[1], private.TRITON_TRIAL, _triton_trial)
+    kinds = {type(optimizer) for optimizer in step.follower.segment.declared.optimizers if is_separable(optimizer)}
+    table += tuple((slot, "step", _optimizer_step) for slot in set(map(private.step_slot, kinds)))
     with _lock:
         for owner, name, replacement in table:
             if not _users.get((owner, name)):
@@ -240,6 +312,8 @@ def _patched(real: Real, replacement: Callable[..., Any]) -> Real:
     @wraps(real)
     def patched(*args: Any, **kwargs: Any) -> Any:
         step = current()
-        return real(*args, **kwargs) if step is None else replacement(step, real, *args, **kwargs)
+        if step is None and replacement is not _is_shared:
+            return real(*args, **kwargs)
+        return replacement(step, real, *args, **kwargs)
 
     return patched

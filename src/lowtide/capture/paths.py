@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 from lowtide.capture.sizes import SizeTable
 from lowtide.capture.tracker import new_tracker
+from lowtide.capture.visibility import Visibility
 from lowtide.core.graph import Call, Phase
+from lowtide.ir.calls import Layout
 
 
 class StateEntry(NamedTuple):
@@ -21,6 +23,8 @@ class StateEntry(NamedTuple):
     size_bytes: int
     number: int | None
     """None until the first update has made it."""
+    layout: Layout | None
+    """None if it is the tensor that its storage was first used with."""
 
 
 class Bucket(NamedTuple):
@@ -76,6 +80,9 @@ class Node:
 class Paths:
     def __init__(self) -> None:
         self.tracker, self.sizes = new_tracker(), SizeTable()
+        self.visibility = Visibility(self.tracker)
+        self.workspaces: dict[Hashable, tuple[int, int]] = {}
+        """For an operator that runs at once, and a class of sizes: the bytes of its operands, and of its workspace."""
         self.nodes: list[Node] = []
         self.gpu: int | None = None
         self._roots: dict[Hashable, Node] = {}

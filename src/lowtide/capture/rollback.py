@@ -3,135 +3,112 @@
 The step's Python has then put pending tensors into modules, gradients and optimizers, and they will never have data.
 """
 
-import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from lowtide import private
 from lowtide.capture.generators import Draw
-from lowtide.capture.optimizers import state_of
 from lowtide.capture.segment import Segment
+from lowtide.capture.state import state_of
 from lowtide.capture.tracker import is_plain
+from lowtide.capture.undo import Applied
 from lowtide.core.errors import LowtideError
 from lowtide.ir.scratch import default_generator
 
-KEPT_BYTES = 2**16
-"""A tensor up to this size, such as a running mean, is copied before a plan writes to it early."""
-
-
-class Applied:
-    """What plans have really done in one segment."""
-
-    def __init__(self) -> None:
-        self.writes: set[int] = set()
-        """The positions of the harmless writes that have run."""
-        self.committed = self.wrote_large = False
-        self.updates = self.updates_begun = self.update_count = 0
-        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def keep(self, *tensors: torch.Tensor) -> None:
-        for tensor in tensors:
-            if tensor.nbytes > KEPT_BYTES:
-                self.wrote_large = True
-            elif not self.updates_begun:
-                self.copies.append((tensor, tensor.clone()))
-
-    def commit(self, update_count: int) -> None:
-        self.committed, self.update_count = True, update_count
-
-
-class _Gradient(NamedTuple):
-    tensor: weakref.ref[torch.Tensor]
-    dtype: torch.dtype
-    stride: tuple[int, ...] | None
-    offset: Any
-
-    @classmethod
-    def of(cls, gradient: torch.Tensor) -> "_Gradient":
-        place = (gradient.stride(), gradient.storage_offset()) if is_plain(gradient) else (None, 0)
-        return cls(weakref.ref(gradient), gradient.dtype, *place)
+_OTHER_PYTHON = "The step's other Python has run, and is not taken back: a counter has counted."
 
 
 class Checkpoint:
-    """The declared state at the start of a segment. It copies tables, and no tensor."""
+    """The declared state at the start of a call, or after the latest segment that cannot be taken back.
+
+    It copies tables, and no tensor.
+    """
 
     def __init__(self, segment: Segment, earlier_line: str = "") -> None:
-        """`earlier_line` is where the segment before this one ended."""
-        declared, self._tracker, self._earlier_line = segment.declared, segment.tracker, earlier_line
-        self._declared = declared
-        tables: list[dict[Any, Any]] = []
-        for optimizer in declared.optimizers:
-            state = state_of(optimizer)
-            tables += *optimizer.param_groups, state, *(each for each in state.values() if type(each) is dict)
+        """`earlier_line` is where that segment ended."""
+        self._declared, self._tracker, self._earlier_line = segment.declared, segment.tracker, earlier_line
         self._tables, self._contents = list[dict[Any, Any]](), list[dict[Any, Any]]()
+        self._owners: dict[int, object] = {}
         self._data: list[torch.Tensor] = []
-        self._keep(tables)
-        # Held weakly, since the step may drop them to make room.
-        self._gradients = {at: _Gradient.of(gradient) for at, gradient in declared.gradients().items()}
-        self._gradient_numbers = segment.gradient_numbers()
+        for optimizer in self._declared.optimizers:
+            self.keep(optimizer)
         devices = [torch.device("cpu"), *([] if segment.stream is None else [segment.stream.device])]
         self.draws = [Draw(generator, generator.get_state()) for generator in map(default_generator, devices)]
         self.applied = Applied()
+        self.applied.note_gradients(self._declared.gradients(), hold=False)
 
-    def keep_modules(self) -> None:
-        """Before the step's Python runs. A replay has none, and changes no module."""
-        self._keep([table for each in self._declared.modules for table in (vars(each), *private.own_tensors(each))])
+    def before_python(self) -> None:
+        """A replay has none, so it changes no module, and cannot be refused."""
+        modules = self._declared.modules
+        self._keep_tables([table for each in modules for table in (vars(each), *private.own_tensors(each))])
         self._data = [tensor.data for tensor in self._declared.tensors]
+        self.applied.note_gradients(self._declared.gradients(), hold=True)
 
-    def _keep(self, tables: list[dict[Any, Any]]) -> None:
+    def keep(self, owner: object) -> None:
+        """Before the step changes an optimizer, a scheduler or a scaler."""
+        if id(owner) not in self._owners:
+            self._owners[id(owner)], own = owner, vars(owner)
+            self._keep_tables([own, *own.values()])
+            if isinstance(owner, Optimizer):
+                self._keep_tables([*owner.param_groups, *state_of(owner).values()])
+            elif isinstance(own.get("optimizer"), Optimizer):
+                self.keep(own["optimizer"])
+
+    def _keep_tables(self, tables: list[Any]) -> None:
         plain = [table for table in tables if isinstance(table, dict)]  # a scripted module's are not
         self._tables += plain
         self._contents += [table.copy() for table in plain]
 
+    @property
+    def can_be_restored(self) -> bool:
+        return not (self.applied.updates_begun or self.applied.has_lost_bytes)
+
     def has_rebound_tensors(self) -> bool:
-        """Whether the step has put other tensors into a module or an optimizer."""
+        """Whether the step has put other tensors into a module or an optimizer, apart from the state of an update."""
         changed = (
             item
             for table, before in zip(self._tables, self._contents, strict=True)
             for key, item in table.items()
             if item is not before.get(key)
         )
+        made = (
+            leaf for leaf in private.tree_leaves(list(changed)) if isinstance(leaf, torch.Tensor) and is_plain(leaf)
+        )
         moved = zip(self._declared.tensors, self._data, strict=True)
-        return any(self._is_pending(leaf) for item in changed for leaf in private.tree_leaves(item)) or any(
+        return any(self._tracker.status(tensor).pending for tensor in made) or any(
             is_plain(old) and private.storage_address(now) != private.storage_address(old) for now, old in moved
         )
 
-    def _is_pending(self, item: object) -> bool:
-        return isinstance(item, torch.Tensor) and is_plain(item) and self._tracker.status(item)[4]
-
-    def _gradient(self, at: int) -> torch.Tensor | None:
-        """The step may have dropped the tensor while a node still holds its bytes."""
-        reference, dtype, stride, offset = self._gradients[at]
-        if (gradient := reference()) is not None or stride is None:
-            return gradient
-        for whole in self._tracker.whole(self._gradient_numbers[at]):
-            shape = self._declared.tensors[at].shape
-            return whole.new_empty(0, dtype=dtype).set_(private.storage_of(whole), offset, shape, stride)
-        return None
+    def _is_hollow(self, item: object) -> bool:
+        return isinstance(item, torch.Tensor) and is_plain(item) and self._tracker.status(item).hollow
 
     def restore(self, first_draws: list[Draw]) -> list[str]:
         """Returns what is not as it was, in words."""
-        applied, lost = self.applied, 0
-        for table, content in zip(self._tables, self._contents, strict=True):
-            if not applied.updates_begun or any(map(self._is_pending, private.tree_leaves(list(table.values())))):
+        applied = self.applied
+        applied.end_segment(self._tracker)
+        self._tracker.lift_guards()
+        for table, content in reversed(list(zip(self._tables, self._contents, strict=True))):
+            if not applied.updates_begun or any(map(self._is_hollow, private.tree_leaves(list(table.values())))):
                 table.clear()
                 table.update(content)
-        for at, tensor in enumerate(self._declared.tensors):
-            if self._data and self._is_pending(tensor):
-                tensor.data = self._data[at]
-            if tensor.is_leaf and at < self._declared.parameter_count:
-                tensor.grad = self._gradient(at) if at in self._gradients else None
-                lost += at in self._gradients and tensor.grad is None
-        for tensor, copy in reversed(applied.copies) if not applied.updates_begun else ():
-            tensor.copy_(copy)
+        if not applied.updates_begun:
+            applied.put_back()
+        for tensor, data in zip(self._declared.tensors, self._data, strict=False):
+            if self._is_hollow(tensor) or (not applied.updates_begun and is_plain(data) and not tensor.is_set_to(data)):
+                tensor.data = data
+        gradients = applied.gradients()
+        for at, tensor in enumerate(self._declared.tensors[: self._declared.parameter_count]):
+            if tensor.is_leaf:
+                tensor.grad = gradients.get(at)
         for draw in (*first_draws, *self.draws):
             draw.generator.set_state(draw.state)
         facts = {
             f"all that the step did before {self._earlier_line} had been applied": self._earlier_line,
-            "the step had dropped the gradients that it began with": lost,
-            "the step had added to gradients, or written to other tensors in place": applied.wrote_large
-            or (applied.committed and not applied.updates_begun),
+            "the step had dropped the gradients that it began with": any(each is None for each in gradients.values()),
+            "the step had added to gradients, or written to other tensors in place": applied.has_lost_bytes
+            and not applied.updates_begun,
             f"{applied.updates} of {applied.update_count} optimizer updates had been applied"
             + ", and more had begun" * (applied.updates_begun > applied.updates)
             + ", so some weights are a step ahead" * (applied.updates < applied.update_count): applied.updates_begun,
@@ -139,11 +116,12 @@ class Checkpoint:
         return [fact for fact, holds in facts.items() if holds]
 
 
-def explain(error: BaseException, facts: list[str]) -> None:
+def explain(error: BaseException, facts: list[str], python_ran: bool) -> None:
     """A refusal says in its own message what was applied. Any other error gets a note."""
     if not isinstance(error, LowtideError):
         whole = "lowtide: the step was interrupted, and all state is whole and in memory"
         unchanged = ". No optimizer update had been applied, so the weights are as before the step."
         error.add_note(f"{whole}. But {'; '.join(facts)}." if facts else whole + unchanged)
-    elif facts:
-        error.args = (f"{str(error).rstrip('.')}. By then, {'; '.join(facts)}.", *error.args[1:])
+    elif facts or python_ran:
+        state = f"By then, {'; '.join(facts)}" if facts else "Modules, optimizers and schedulers are as before the call"
+        error.args = (f"{str(error).rstrip('.')}. {state}.{f' {_OTHER_PYTHON}' * python_ran}", *error.args[1:])

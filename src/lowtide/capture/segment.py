@@ -20,6 +20,9 @@ from lowtide.core.graph import Call, Role
 from lowtide.ir import switches
 from lowtide.ir.calls import View, layout_at, with_views
 
+COUNTED_BYTES = 2**16
+"""Memory that an operator takes outside the plan is left out of it below this size."""
+
 
 class Purpose(Enum):
     RUN = auto()
@@ -54,6 +57,10 @@ class Segment:
         self.literals: set[int] = set()
         """Storages from outside that hold constants which the step has made itself."""
         self.snapshots: dict[object, torch.Tensor] = {}
+        self.promised: set[int] = set()
+        """The addresses of the optimizer state that an update has yet to make."""
+        self.rooms: dict[int, int] = {}
+        """By the position of a read, the workspace of the operator that then runs at once."""
         self._sizes = [paths.sizes.by_id[0]]
         self._flow = Dataflow()
         self._exposed: dict[int, Watched] = {}
@@ -103,18 +110,27 @@ class Segment:
         self.outside.update(zip(*self.tracker.take_held(), strict=True))
         return self.outside
 
-    def watch_exposed(self, whole: torch.Tensor) -> None:
-        number, size_bytes, _ = self.tracker.watch([whole])
-        self._exposed[number] = Watched(size_bytes, Role.ACTIVATION, False, None)
+    def watch(self, tensor: torch.Tensor, least_bytes: int = 0, role: Role = Role.ACTIVATION) -> int:
+        """Count a real tensor against the budget while it lives, unless it is smaller than this. Returns its number."""
+        number, size_bytes, _ = self.tracker.watch([tensor])
+        if size_bytes >= max(least_bytes, self._exposed[number].size_bytes if number in self._exposed else 0):
+            self._exposed[number] = Watched(size_bytes, role, False, None)
+        return number
+
+    def leave_room(self, position: int, size_bytes: int) -> None:
+        if size_bytes:
+            self.rooms[position] = size_bytes
 
     def watched(self) -> dict[int, Watched]:
         parameters, count = self.declared.parameter_count, len(self.declared.tensors)
         roles = [Role.PARAMETER] * parameters + [Role.BUFFER] * (count - parameters)
         roles += [Role.ACTIVATION] * self._carried_count + [Role.GRADIENT] * len(self._gradient_owners)
         owners = [*range(count), *[None] * self._carried_count, *self._gradient_owners]
-        found = dict(self._exposed)
+        found: dict[int, Watched] = {}
         for at, (role, owner) in enumerate(zip(roles, owners, strict=True)):
             number, size_bytes, movable = self._facts[3 * at : 3 * at + 3]
+            if number == UNKNOWN:  # such as a sparse tensor
+                continue
             if number not in found:
                 found[number] = Watched(size_bytes, role, bool(movable), owner)
             elif found[number].role is Role.ACTIVATION:  # a carried storage, which holds gradients
@@ -122,13 +138,7 @@ class Segment:
             elif not found[number].movable and (whole := self.tracker.whole(number)):  # a flat buffer of several
                 total_bytes = min(whole[0].numel(), found[number].size_bytes + size_bytes)
                 found[number] = found[number]._replace(size_bytes=total_bytes)
-        found.pop(UNKNOWN, None)
-        return found
-
-    def gradient_numbers(self) -> dict[int, int]:
-        """The storage of each gradient that existed at the start, by the place of its parameter."""
-        first = 3 * (len(self.declared.tensors) + self._carried_count)
-        return dict(zip(self._gradient_owners, self._facts[first::3], strict=True))
+        return self._exposed | found
 
     def deaths(self) -> dict[int, int]:
         pairs = self.tracker.deaths()

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide import private
+from lowtide.capture.generators import noting_draws
 from lowtide.capture.tracker import is_plain
-from lowtide.ir import kernels, scratch, switches
+from lowtide.ir import kernels, libraries, scratch, switches
 from lowtide.ir.calls import Extent, KernelCall, Layout, Number, View, views
-from lowtide.ir.tensors import arguments, find_operator, flat, layout_of, tensor_in, tensors_in
+from lowtide.ir.tensors import arguments, find_operator, flat, layout_of, span_of, tensor_in, tensors_in
 
 _LOCK = threading.RLock()
 
@@ -34,6 +35,21 @@ class New(NamedTuple):
 
 class Rejected(str):
     """What a fake kernel says of arguments that it takes to be wrong."""
+
+
+class Aliases(str):
+    """Says that a kernel returns part of an operand, or writes to one though its schema is silent."""
+
+
+@dataclass(frozen=True)
+class Unwatched:
+    """Another library's kernel that takes no scratch data, so nobody knows yet whether it draws random numbers."""
+
+    shape: "Shape"
+    pattern: object
+
+    def settle(self, draws: bool) -> None:
+        _faults[self.pattern] = _DRAWS if draws else ""
 
 
 class Operand(NamedTuple):
@@ -53,6 +69,9 @@ class Shape:
         return _leaves(self.results)
 
 
+_NOTHING = Shape(None, 0)
+
+
 @dataclass(frozen=True)
 class Allowance:
     """What may be spent on running a kernel to check its layouts."""
@@ -64,16 +83,21 @@ class Allowance:
 
 _trusted: dict[object, bool] = {}
 _examples: dict[object, Shape] = {}
+_faults: dict[object, str] = {}
+"""For each pattern of another library's that has been watched: why it cannot run later, if it cannot."""
+_DRAWS = "an operator from another library draws random numbers"
 
 
-def shape_of(target: str, call: KernelCall, now: switches.Switches, allowance: Allowance) -> Shape | str:
+def shape_of(target: str, call: KernelCall, now: switches.Switches, allowance: Allowance) -> Shape | str | Unwatched:
     """`call` has each operand as a view of its own index. A string says why the kernel cannot run later."""
     with _LOCK:
         pattern = _pattern(target, call, now)
+        if libraries.is_foreign(find_operator(target)):
+            return _foreign(target, call, pattern, allowance)
         if _trusted.get(pattern, True) and (alike := _like(_examples.get(pattern), target, call)):
             return alike
         shape = _faked(target, call)
-        shape = _checked(target, call, now, shape, allowance) if isinstance(shape, Shape) else shape
+        shape = _checked(target, call, pattern, shape, allowance) if isinstance(shape, Shape) else shape
         if isinstance(shape, Shape) and _like(shape, target, call, must_equal=True):
             _examples[pattern] = shape
         return shape
@@ -153,7 +177,7 @@ def _described(kernel: private.OpOverload, result: Any, given: Sequence[torch.Te
     operands = {id(tensor): at for at, tensor in enumerate(given)} if writes else {}
     new = [tensor for tensor in tensors_in(result) if id(tensor) not in operands]
     if not all(tensor.layout is torch.strided and tensor.device.type in ("cpu", "cuda") for tensor in new):
-        return f"{kernel} makes a tensor that is sparse, or not on the CPU or a GPU"
+        return Aliases(f"{kernel} makes a tensor that is sparse, or not on the CPU or a GPU")
     if len(set(map(private.storage_address, new))) < len(new):
         return f"the results of {kernel} share their memory"
     return (_with_specs(result, operands),)
@@ -173,37 +197,75 @@ def _leaves(item: Any) -> list[Any]:
     return [leaf for part in item for leaf in _leaves(part)] if isinstance(item, list) else [item]
 
 
-def _checked(target: str, call: KernelCall, now: switches.Switches, shape: Shape, allowance: Allowance) -> Shape | str:
-    new, given = [leaf for leaf in shape.leaves if isinstance(leaf, New)], scratch.operands(call)
-    pattern = _pattern(target, call, now)
-    layouts = [each.layout for each in new] + [each.layout for each in given]
-    simple = len(shape.leaves) == 1 and "loss" not in target and all(layout.is_contiguous for layout in layouts)
-    if not new or _trusted.get(pattern, simple) or not kernels.is_pure(kernel := find_operator(target)):
+def _checked(target: str, call: KernelCall, pattern: object, shape: Shape, allowance: Allowance) -> Shape | str:
+    new = [leaf.layout for leaf in shape.leaves if isinstance(leaf, New)]
+    is_dense = all(layout.is_contiguous for layout in (*new, *(view.layout for view in scratch.operands(call))))
+    simple = len(shape.leaves) == 1 and "loss" not in target and is_dense and not call.autocast
+    if not new or _trusted.get(pattern, simple):
         return shape
-    size_bytes = sum(layout.span_bytes for layout in layouts)
-    device = scratch.device_of(replace(call, results=tuple(View(0, each.layout) for each in new)))
-    unsafe = device.type == "cuda" and not (torch.cuda.is_available() and scratch.takes_any_data(target, call))
-    if unsafe or size_bytes > allowance.max_bytes or shape.flops > allowance.max_flops:
+    return _tried(target, call, pattern, shape, allowance) or shape
+
+
+def _foreign(target: str, call: KernelCall, pattern: object, allowance: Allowance) -> Shape | str | Unwatched:
+    shape = _faults.get(pattern) or (
+        _faked(target, call) if private.schema(find_operator(target)).returns else _NOTHING
+    )
+    if isinstance(shape, str):
+        return str(shape) if isinstance(shape, Rejected) else shape  # it may just have no fake kernel
+    if pattern in _faults and _trusted.get(pattern, True):
         return shape
+    if tried := _tried(target, call, pattern, shape, allowance):
+        _faults[pattern] = tried if isinstance(tried, str) else ""
+        return tried
+    return f"the fake kernel of {target} is wrong" if pattern in _faults else Unwatched(shape, pattern)
+
+
+def _tried(target: str, call: KernelCall, pattern: object, shape: Shape, allowance: Allowance) -> Shape | str | None:
+    """What the real kernel does on scratch data. None if it cannot be run."""
+    new, kernel = [leaf.layout for leaf in shape.leaves if isinstance(leaf, New)], find_operator(target)
+    size_bytes = sum(layout.span_bytes for layout in (*new, *(view.layout for view in scratch.operands(call))))
+    whole = replace(call, results=tuple(View(0, layout) for layout in new))
+    if size_bytes > allowance.max_bytes or shape.flops > allowance.max_flops or not scratch.can_run(target, whole):
+        return None
     allowance.make_room()
-    generator = torch.Generator(device)
+    generator = torch.Generator(scratch.device_of(whole))
     try:
         args, kwargs = scratch.scratch_arguments(target, call, {}, generator=generator)
-        result = scratch.runner(target, call, args, kwargs, generator)()
-    except (RuntimeError, IndexError, ValueError):  # it may want special data, such as a definite matrix
-        return shape
+        run = scratch.runner(target, call, args, kwargs, generator)
+        result, fault = _watched(run, kernel, args, kwargs, generator) if libraries.is_foreign(kernel) else (run(), "")
+    except (RuntimeError, LookupError, ValueError, ArithmeticError, AssertionError):  # it may want special data
+        return None
+    if fault:
+        return fault
     operands = tensors_in(args, list(kwargs.values()))
     returned = [tensor for tensor in tensors_in(result) if not kernels.written_names(kernel)]
-    if not all(map(is_plain, returned)) or {*map(private.storage_address, returned)} & {
-        *map(private.storage_address, operands)
-    }:
+    addresses = {*map(private.storage_address, operands)}
+    if not all(is_plain(tensor) and private.storage_address(tensor) not in addresses for tensor in returned):
         _trusted[pattern] = False
-        return f"{target} returns part of an operand"
+        return Aliases(f"{target} returns part of an operand")
     real = _described(kernel, result, operands)
     if isinstance(real, str) or len(flat(result)) != len(shape.leaves):
-        return shape
+        return f"{target} returns other tensors than its fake kernel" if libraries.is_foreign(kernel) else None
     _trusted.setdefault(pattern, real[0] == shape.results)
     return Shape(real[0], shape.flops)
+
+
+def _watched(
+    run: Callable[[], Any], kernel: private.OpOverload, args: Any, kwargs: dict[str, Any], generator: torch.Generator
+) -> tuple[Any, str]:
+    """Its result, and what it has done that its schema does not say."""
+    named, written = kernels.bound(kernel, args, kwargs), kernels.written_names(kernel)
+    spans = [span_of(tensor) for name, item in named.items() if name not in written for tensor in tensors_in(item)]
+    before = [span.clone() for span in spans]
+    try:
+        with noting_draws(generator.device) as drawn:
+            result = run()
+    finally:
+        for draw in drawn:
+            draw.generator.set_state(draw.state)
+    if not all(map(torch.equal, spans, before)):
+        return result, Aliases(f"{kernel} writes to an operand that its schema only reads")
+    return result, _DRAWS if drawn else ""
 
 
 def kind_of(layout: Layout) -> object:
@@ -222,6 +284,7 @@ def kind_of(layout: Layout) -> object:
 
 def _pattern(target: str, call: KernelCall, now: switches.Switches) -> object:
     """All of a call but its sizes."""
+    is_foreign = libraries.is_foreign(kernel := find_operator(target))
 
     def plain(item: Any) -> Any:
         if isinstance(item, View):
@@ -230,6 +293,8 @@ def _pattern(target: str, call: KernelCall, now: switches.Switches) -> object:
             return plain(item.value)
         if isinstance(item, tuple):
             return tuple(map(plain, item))
+        if is_foreign and isinstance(item, float):
+            return float, bool(item)
         return masked(item) if type(item) is not int else min(item, 4) if item >= 0 else item
 
-    return target, plain(call.args), plain(call.kwargs), call.grad, now, len(list(views(call.args)))
+    return kernel, plain(call.args), plain(call.kwargs), call.grad, call.autocast, now, len(list(views(call.args)))

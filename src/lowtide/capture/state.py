@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from lowtide import private
 
 ModulesAndOptimizers = Sequence[nn.Module | Optimizer]
+_NATIVE_OWNERS = torch.jit.ScriptModule, nn.parallel.DistributedDataParallel
 
 
 def innermost(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
@@ -22,6 +24,11 @@ def innermost(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
                 if isinstance(part, Optimizer) and id(part) not in found:
                     waiting.append(found.setdefault(id(part), part))
     return list(found.values())
+
+
+def state_of(optimizer: Optimizer) -> dict[Any, dict[str, Any]]:
+    """Nothing for a wrapper that only passes on another's."""
+    return vars(optimizer).get("state", {})
 
 
 class Declared:
@@ -50,9 +57,21 @@ class Declared:
         found = [tensor.grad if tensor.is_leaf else None for tensor in self.tensors[: self.parameter_count]]
         return {at: gradient for at, gradient in enumerate(found) if gradient is not None}
 
+    def optimizer_tensors(self) -> list[torch.Tensor]:
+        """Their state, and those of their options that are tensors."""
+        tables = [table for each in self.optimizers for table in (*state_of(each).values(), *each.param_groups)]
+        items = (item for table in tables if isinstance(table, dict) for item in table.values())
+        return [item for item in items if isinstance(item, torch.Tensor)]
+
+    def bound(self) -> set[int]:
+        """The ids of the tensors that PyTorch's own C++ holds: a scripted module's, and those of DDP's reducer."""
+        kinds = {kind for kind in set(map(type, self.modules)) if issubclass(kind, _NATIVE_OWNERS)}
+        owners = [module for module in self.modules if type(module) in kinds] if kinds else []
+        return {id(tensor) for owner in owners for tensor in (*owner.parameters(), *owner.buffers())}
+
     def state_count(self) -> tuple[int, ...]:
         """How many parameters each optimizer has state for."""
-        return tuple(len(vars(optimizer).get("state", ())) for optimizer in self.optimizers)
+        return tuple(len(state_of(optimizer)) for optimizer in self.optimizers)
 
     @cached_property
     def _prefixed(self) -> list[tuple[nn.Module, str]]:

@@ -8,10 +8,11 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "sharing.h"
+
 namespace {
 
 using c10::DispatchKey;
-using c10::StorageImpl;
 using Ints = std::vector<int64_t>;
 using Tensors = std::vector<at::Tensor>;
 
@@ -24,15 +25,6 @@ struct Flag {
   friend bool& forbids_access(StorageImpl& storage) { return storage.*flag; }
 };
 template struct Flag<&StorageImpl::throw_on_immutable_data_ptr_>;
-
-StorageImpl& storage_of(const at::Tensor& tensor) {
-  return *tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-}
-
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized() && tensor.has_storage() &&
-         !tensor.key_set().has(DispatchKey::Python) && (tensor.is_cpu() || tensor.is_cuda());
-}
 
 // Outlives its call for as long as one of that call's storages has no data.
 struct Clock {
@@ -50,12 +42,30 @@ struct Life {
   }
 };
 
+// What tells that another thread has written to a storage from outside.
+struct Witness {
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+  c10::VariableVersion counter;
+  uint32_t version;
+};
+
 struct Entry {
   c10::weak_intrusive_ptr<StorageImpl> storage;  // so that its address is not reused
-  bool pending = false, held = false, retired = false;
+  bool pending = false, visible = false, held = false, retired = false;
   int64_t origin_bytes = 0, seen_at = NONE;
   int64_t size_bytes = 0;  // from outside: the most that one tensor in it has spanned
   size_t base = 0;         // a hash of the layout that it was made with, or first used with
+  at::Tensor alias;        // what plans use
+  std::optional<Witness> witness;
+  c10::Storage guarded;  // the user's storage, while its bytes are in the alias's
+
+  // No tensor is left in it, though a checkpoint may hold it through its Python object.
+  bool is_dead() const { return storage.expired() || storage.use_count() == python_references(*storage._unsafe_get_target()); }
+};
+
+struct Verdict {
+  c10::weak_intrusive_ptr<StorageImpl> storage;
+  bool visible;
 };
 
 struct NewTensor {
@@ -63,6 +73,7 @@ struct NewTensor {
   int64_t offset, size_bytes;
   c10::ScalarType dtype;
   c10::Device device;
+  bool conj = false, neg = false;
 };
 
 at::Tensor tensor_on(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayRef shape, c10::IntArrayRef stride,
@@ -88,17 +99,17 @@ size_t layout_hash(const at::Tensor& tensor) {
   return hash;
 }
 
-// The same bytes under a shape that the step's Python cannot change.
-at::Tensor alias_of(const at::Tensor& tensor) {
+// The same layout in this storage. The step's Python cannot change it.
+at::Tensor alias_in(c10::Storage storage, const at::Tensor& tensor) {
   auto alias =
-      tensor_on(tensor.storage(), tensor.scalar_type(), tensor.sizes(), tensor.strides(), tensor.storage_offset());
+      tensor_on(std::move(storage), tensor.scalar_type(), tensor.sizes(), tensor.strides(), tensor.storage_offset());
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   return alias;
 }
 
 // Moves the bytes of `source` into a storage that has none.
-void fill(const at::Tensor& tensor, const at::Tensor& source) {
+void move_bytes(const at::Tensor& tensor, const at::Tensor& source) {
   auto &to = storage_of(tensor), &from = storage_of(source);
   TORCH_CHECK(from.nbytes() >= to.nbytes() || !tensor.numel(), "lowtide: a result is smaller than it was recorded");
   forbids_access(to) = false;
@@ -108,21 +119,101 @@ void fill(const at::Tensor& tensor, const at::Tensor& source) {
 }
 
 struct Storages {
-  std::string message;  // what an access to a pending storage raises
+  std::string no_data, unwritten;  // what an access raises: to a pending storage, and to a guarded one
   std::shared_ptr<Clock> clock = std::make_shared<Clock>();
   std::vector<Entry> entries;
-  std::unordered_map<StorageImpl*, int64_t> numbers;
+  std::unordered_map<StorageImpl*, int64_t> numbers, numbers_of_holders;
+  std::unordered_map<StorageImpl*, Verdict> verdicts;  // they last for a call, and the rest for a segment
+  bool trusts_all = false;
   Ints watched, newly_held;
-  Tensors aliases;
+  int64_t changed = NONE;
 
   void forget_storages() {
-    clock = std::make_shared<Clock>();
-    entries.clear(), numbers.clear(), watched.clear(), newly_held.clear(), aliases.clear();
+    lift_guards();
+    clock = std::make_shared<Clock>(), changed = NONE;
+    entries.clear(), numbers.clear(), watched.clear(), newly_held.clear();
+  }
+
+  void judge(const at::Tensor& tensor, bool visible) {
+    if (!is_plain(tensor)) return;
+    verdicts.insert_or_assign(&storage_of(tensor), Verdict{tensor.storage().getWeakStorageImpl(), visible});
+    if (int64_t number = find(tensor); number != NONE) entries[number].visible = visible;
+  }
+
+  // Trusts those that are surely private. Returns the places of the others.
+  Ints vouch(const c10::List<at::Tensor>& tensors, int64_t holders) {
+    Ints doubts;
+    for (size_t at = 0; at < tensors.size(); ++at) {
+      at::Tensor tensor = tensors.get(at);
+      if (!is_plain(tensor)) continue;
+      if (is_alone(tensor, 2 + holders)) judge(tensor, false);
+      else doubts.push_back(at);
+    }
+    return doubts;
+  }
+
+  bool is_visible(const at::Tensor& tensor) {
+    auto found = verdicts.find(&storage_of(tensor));
+    return found != verdicts.end() ? found->second.visible : !trusts_all && !is_alone(tensor, 1);
   }
 
   int64_t add(const at::Tensor& tensor, bool pending) {
-    entries.push_back({tensor.storage().getWeakStorageImpl(), pending});
+    entries.push_back({tensor.storage().getWeakStorageImpl(), pending, !pending && is_visible(tensor)});
     return numbers[&storage_of(tensor)] = entries.size() - 1;
+  }
+
+  // From now on a write to it is pending. Its bytes move to a storage that only plans know, so nobody sees stale ones.
+  void guard(int64_t number, bool compare) {
+    auto& entry = entries[number];
+    if (!entry.held || entry.retired || entry.guarded) return;
+    if (compare && has_changed(entry)) changed = number;
+    entry.witness.reset();
+    entry.guarded = entry.alias.storage();
+    auto& own = *entry.guarded.unsafeGetStorageImpl();
+    bool hollow = forbids_access(own);
+    own.release_data_and_set_meta_custom_data_ptr_error_msg_(unwritten);  // it only forbids access
+    auto holder = c10::make_intrusive<StorageImpl>(StorageImpl::use_byte_size_t(), own.nbytes(),
+                                                   own.set_data_ptr(c10::DataPtr(nullptr, own.device())),
+                                                   own.allocator(), own.resizable() && own.allocator());
+    if (hollow) holder->release_data_and_set_meta_custom_data_ptr_error_msg_(no_data);
+    numbers_of_holders[holder.get()] = number;
+    entry.alias.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(holder));
+  }
+
+  void lift_guards() {
+    for (auto [holder, number] : std::exchange(numbers_of_holders, {})) {
+      auto& entry = entries[number];
+      auto& own = *entry.guarded.unsafeGetStorageImpl();
+      own.set_data_ptr_noswap(holder->set_data_ptr(c10::DataPtr(nullptr, own.device())));
+      if (holder->allocator()) own.set_allocator(holder->allocator()), own.set_resizable(holder->resizable());
+      forbids_access(own) = forbids_access(*holder);
+      holder->release_data_and_set_meta_custom_data_ptr_error_msg_(no_data);
+      entry.alias.unsafeGetTensorImpl()->set_storage_keep_dtype(std::exchange(entry.guarded, {}));
+    }
+  }
+
+  // The same tensor in the storage that has its bytes.
+  at::Tensor in_holder(const at::Tensor& tensor) {
+    int64_t number = find(tensor);
+    return number != NONE && entries[number].guarded ? alias_in(entries[number].alias.storage(), tensor) : tensor;
+  }
+
+  // The same tensor in the user's storage.
+  at::Tensor in_owner(const at::Tensor& tensor) {
+    auto found = numbers_of_holders.find(&storage_of(tensor));
+    return alias_in(found == numbers_of_holders.end() ? tensor.storage() : entries[found->second].guarded, tensor);
+  }
+
+  // A tensor keeps its counter when it is given other data, and that counter then says nothing of this storage.
+  static bool has_changed(const Entry& entry) {
+    if (!entry.witness || entry.witness->counter.current_version() == entry.witness->version) return false;
+    auto tensor = entry.witness->tensor.lock();
+    return !tensor || tensor->unsafe_storage().unsafeGetStorageImpl() == entry.storage._unsafe_get_target();
+  }
+
+  int64_t first_changed() {
+    auto found = std::ranges::find_if(entries, has_changed);
+    return found == entries.end() ? changed : found - entries.begin();
   }
 
   int64_t find(const at::Tensor& tensor) {
@@ -147,8 +238,8 @@ struct Storages {
       auto& storage = storage_of(tensor);
       watched.push_back(find_or_add(tensor));
       entries[watched.back()].size_bytes = std::max(entries[watched.back()].size_bytes, span);
-      // Shared memory has no allocator.
-      bool own = (storage.resizable() && storage.allocator()) || forbids_access(storage);
+      bool own = storage.resizable() && storage.allocator() && !entries[watched.back()].visible;
+      own |= forbids_access(storage);
       facts.insert(facts.end(), {watched.back(), span, own && span == static_cast<int64_t>(storage.nbytes())});
     }
     return facts;
@@ -157,8 +248,8 @@ struct Storages {
   void note_deaths() {
     std::lock_guard guard(clock->lock);
     std::erase_if(watched, [&](int64_t number) {
-      if (entries[number].storage.expired()) clock->deaths.insert(clock->deaths.end(), {number, clock->position});
-      return entries[number].held || entries[number].storage.expired();
+      if (entries[number].is_dead()) clock->deaths.insert(clock->deaths.end(), {number, clock->position});
+      return entries[number].held || entries[number].is_dead();
     });
   }
 
@@ -169,8 +260,12 @@ struct Storages {
     auto& entry = entries[number];
     if (!entry.pending && !entry.held) {
       entry.held = true, entry.origin_bytes = tensor.storage_offset() * tensor.element_size();
-      entry.base = layout_hash(tensor);
-      newly_held.push_back(number), aliases.push_back(alias_of(tensor));
+      entry.base = layout_hash(tensor), entry.alias = alias_in(tensor.storage(), tensor);
+      newly_held.push_back(number);
+      if (const auto& counter = tensor.unsafeGetTensorImpl()->version_counter(); !tensor.is_inference()) {
+        const auto& root = tensor.is_view() ? tensor._base() : static_cast<const at::TensorBase&>(tensor);
+        entry.witness = {decltype(Witness::tensor)(root.getIntrusivePtr()), counter, counter.current_version()};
+      }
     }
     if (!entry.pending) entry.size_bytes = std::max(entry.size_bytes, span_bytes(tensor));
     return {number, entry.origin_bytes, entry.base == layout_hash(tensor)};
@@ -187,8 +282,9 @@ struct Storages {
     c10::DataPtr nothing(nullptr, new Life{clock, static_cast<int64_t>(entries.size())}, &Life::end, what.device);
     auto storage = c10::make_intrusive<StorageImpl>(StorageImpl::use_byte_size_t(), what.size_bytes, std::move(nothing),
                                                     nullptr, false);
-    storage->release_data_and_set_meta_custom_data_ptr_error_msg_(message);  // it only forbids access
+    storage->release_data_and_set_meta_custom_data_ptr_error_msg_(no_data);
     auto tensor = tensor_on(std::move(storage), what.dtype, what.shape, what.stride, what.offset);
+    if (what.conj || what.neg) tensor._set_conj(what.conj), tensor._set_neg(what.neg);
     auto& entry = entries[add(tensor, true)];
     entry.size_bytes = what.size_bytes, entry.base = layout_hash(tensor);
     return tensor;
@@ -199,14 +295,14 @@ struct Storages {
     Ints found;
     for (size_t number = 0; number < entries.size(); ++number) {
       const auto& entry = entries[number];
-      if (!entry.held && !entry.retired && !entry.storage.expired()) found.push_back(number);
+      if (!entry.held && !entry.retired && !(entry.pending ? entry.storage.expired() : entry.is_dead())) found.push_back(number);
     }
     return found;
   }
 
   // The storage's bytes, whole; an empty list if it has died.
   Tensors whole(int64_t number) {
-    auto storage = entries[number].storage.lock();
+    auto storage = entries.at(number).storage.lock();
     if (!storage) return {};
     int64_t size_bytes = storage->nbytes();
     return {tensor_on(std::move(storage), c10::kByte, {size_bytes}, {1}, 0)};
@@ -214,7 +310,8 @@ struct Storages {
 
   // If it is met again, it is a new storage from outside.
   void retire(const at::Tensor& tensor) {
-    entries[find(tensor)].retired = true;
+    auto& entry = entries.at(find(tensor));
+    entry.retired = true, entry.witness.reset(), entry.alias.reset();
     numbers.erase(&storage_of(tensor));
   }
 };

@@ -20,6 +20,10 @@
 
 #include "storages.h"
 
+namespace at::autocast {
+ScalarType get_autocast_dtype(DeviceType);  // its header declares every operator, which doubles the time to compile
+}
+
 namespace {
 
 using c10::IValue;
@@ -28,7 +32,7 @@ using Stack = torch::jit::Stack;
 
 constexpr auto KEY = DispatchKey::Fake;  // PyTorch reserves it for tensors with no data
 constexpr c10::DispatchKeySet BELOW(c10::DispatchKeySet::FULL_AFTER, KEY);
-enum Handling : int64_t { KERNEL, NATIVE, COMPOSITE, PYTHON };  // as in tracker.py
+enum Handling : int64_t { KERNEL, NATIVE, COMPOSITE, PYTHON, AUTOCAST_KERNEL, LITERAL };  // as in tracker.py
 
 using Source = std::variant<std::monostate, size_t, NewTensor>;  // undefined, one of the operands, or new
 using Result = std::variant<IValue, Source, std::vector<Source>>;
@@ -66,13 +70,17 @@ struct Tracker : torch::CustomClassHolder, Storages {
   std::unordered_map<c10::OperatorHandle, int64_t> handlings[2];  // for the CPU, and for CUDA
   Memo<Kernel> kernels;
   Memo<int64_t> next_nodes;
+  std::unordered_map<int64_t, std::pair<Ints, bool>> guards;  // by node
+  int64_t autocast = 0;                                       // as it stood at the latest question
+  bool has_visible = false;
 
   Tensors operands;
   std::string key, way;  // into `kernels` and into `next_nodes`
   Ints trail;            // the sizes of each node that Python has not been told of
   int64_t node = 0, calls = 0, wake = INT64_MAX, gpu = NONE, answered_sizes = 0, answered_form = NONE;
 
-  explicit Tracker(std::string text) : Storages{std::move(text)} {}
+  Tracker(std::string no_data, std::string unwritten) : Storages{std::move(no_data), std::move(unwritten)} {}
+  ~Tracker() override { lift_guards(); }
 
   // The handler is the mode on top of the stack. It is taken off, since PyTorch picks other formulas under any mode.
   void enter() {
@@ -147,7 +155,8 @@ struct Tracker : torch::CustomClassHolder, Storages {
     if (!entry.pending && !entry.held && entry.seen_at != calls) {  // `use` will note the same
       entry.origin_bytes = tensor.storage_offset() * tensor.element_size(), entry.base = layout, entry.seen_at = calls;
     }
-    append(way, number, entry.base == layout, storage_of(tensor).resizable());
+    append(way, number, entry.base == layout);
+    has_visible |= entry.visible;
     put('t', tensor.scalar_type(), tensor.device().index(), tensor.is_conj(), tensor.is_neg(),
         tensor.storage_offset() - entry.origin_bytes / tensor.element_size(), static_cast<int8_t>(tensor.dim()));
     for (auto part : {tensor.sizes(), tensor.strides()})
@@ -156,7 +165,14 @@ struct Tracker : torch::CustomClassHolder, Storages {
     return true;
   }
 
+  // One bit for the CPU, and one for CUDA.
+  static int64_t autocast_bits() {
+    auto excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
+    return !excluded.has(DispatchKey::AutocastCPU) + 2 * !excluded.has(DispatchKey::AutocastCUDA);
+  }
+
   void ask(const c10::OperatorHandle& op, Stack* stack) {
+    autocast = autocast_bits();
     c10::impl::ExcludeDispatchKeyGuard above(
         c10::DispatchKeySet(c10::DispatchKeySet::FULL) ^
         (c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::Python) |
@@ -182,7 +198,11 @@ struct Tracker : torch::CustomClassHolder, Storages {
   }
 
   void dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    switch (handling(op, keys.has_backend(c10::BackendComponent::CUDABit))) {
+    int64_t kind = handling(op, keys.has_backend(c10::BackendComponent::CUDABit));
+    switch (kind) {
+      case LITERAL:
+        if (auto& made = stack->back().toTensor(); is_plain(made) && storage_of(made).resizable()) judge(made, false);
+        [[fallthrough]];
       case NATIVE: {
         c10::impl::ExcludeDispatchKeyGuard self(KEY);
         return op.redispatchBoxed(keys & BELOW, stack);
@@ -193,13 +213,17 @@ struct Tracker : torch::CustomClassHolder, Storages {
         return note_deaths(), ask(op, stack);
     }
     // Gradients are watched last and dropped together, so one look as a rule tells whether any has gone.
-    if (!watched.empty() && (entries[watched.back()].held || entries[watched.back()].storage.expired())) note_deaths();
+    if (!watched.empty() && (entries[watched.back()].held || entries[watched.back()].is_dead())) note_deaths();
     size_t count = op.schema().arguments().size();
-    key.clear(), way.clear(), operands.clear(), ++calls;
+    key.clear(), way.clear(), operands.clear(), ++calls, has_visible = false;
     put(&op.schema());
     append(way, node, entries.size());
     put_switches();
+    if (kind == AUTOCAST_KERNEL && autocast_bits()) {
+      put('a', autocast_bits(), at::autocast::get_autocast_dtype(at::kCPU), at::autocast::get_autocast_dtype(at::kCUDA));
+    }
     bool keyed = std::ranges::all_of(torch::jit::last(*stack, count), [&](auto& item) { return put_argument(item); });
+    keyed &= !has_visible;
     Tensors given = std::move(operands);
     if (!op.schema().returns().empty() && op.schema().is_mutable()) {  // which operand it returns
       for (const auto& tensor : given) put(place_of(tensor, given));
@@ -214,6 +238,9 @@ struct Tracker : torch::CustomClassHolder, Storages {
     torch::jit::drop(*stack, count);
     for (const auto& result : kernel->results) stack->push_back(replay(result, given));
     node = *next;
+    if (auto found = guards.find(node); found != guards.end()) {
+      for (int64_t number : found->second.first) guard(number, found->second.second);
+    }
     trail.push_back(kernel->sizes);
     if (++clock->position >= wake) ask("lowtide::launch", {});
   }
@@ -225,15 +252,16 @@ struct Tracker : torch::CustomClassHolder, Storages {
   void learn(const c10::OperatorHandle& op, Stack* stack, std::string question, std::string from, const Tensors& given) {
     note_deaths();
     answered_form = NONE;
+    auto segment = clock;
     ask(op, stack);
     Kernel kernel{answered_sizes, std::exchange(answered_form, NONE), {}};
-    if (kernel.form == NONE || question.empty()) return;
+    if (kernel.form == NONE || question.empty() || clock != segment) return;
     auto source = [&](const at::Tensor& tensor) -> Source {
       if (!tensor.defined()) return {};
       if (size_t place = place_of(tensor, given); place < given.size()) return place;
       int64_t size_bytes = storage_of(tensor).nbytes();
-      return NewTensor{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(),
-                       size_bytes,           tensor.scalar_type(),   tensor.device()};
+      return NewTensor{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(), size_bytes,
+                       tensor.scalar_type(), tensor.device(),        tensor.is_conj(),        tensor.is_neg()};
     };
     for (const auto& item : torch::jit::last(*stack, op.schema().returns().size())) {
       if (item.isTensorList()) {
@@ -269,6 +297,15 @@ void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* st
   following ? following->dispatch(op, keys, stack) : op.redispatchBoxed(keys & BELOW, stack);
 }
 
+// False if another library has the key. To register all the same while this one loads would end the process.
+bool take_key() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  if (dispatcher.hasBackendFallbackForDispatchKey(KEY) || !dispatcher.getAllOpNamesForDispatchKey(KEY).empty()) return false;
+  auto* library = new torch::Library(torch::Library::IMPL, "_", KEY, "lowtide/capture/tracker.cpp", __LINE__);
+  library->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+  return true;
+}
+
 // Advances a Mersenne Twister (Matsumoto and Nishimura, 1998) by whole rounds, without tempering any output.
 void twist(const at::Tensor& words, int64_t rounds) {
   constexpr int N = 624, M = 397;
@@ -288,21 +325,50 @@ void twist(const at::Tensor& words, int64_t rounds) {
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(_, Fake, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>()); }
-
 TORCH_LIBRARY(lowtide_native, library) {
   using Self = const c10::intrusive_ptr<Tracker>&;
   pthread_atfork(nullptr, nullptr, [] { following = nullptr; });  // a DataLoader's worker may start inside a step
+  library.def("take_key", &take_key);
   library.class_<Tracker>("Tracker")
-      .def(torch::init<std::string>())
+      .def(torch::init<std::string, std::string>())
       .def("enter", &Tracker::enter)
       .def("leave", &Tracker::leave)
       .def("clear", &Tracker::clear)
+      .def("forget_verdicts", [](Self self, bool trusts_all) { self->verdicts.clear(), self->trusts_all = trusts_all; })
+      .def("vouch",
+           [](Self self, c10::List<at::Tensor> tensors, int64_t holders) { return self->vouch(tensors, holders); })
+      .def("are_plain", [](Self, const Tensors& tensors) { return std::ranges::all_of(tensors, is_plain); })
+      .def("origins",
+           [](Self, const Tensors& tensors) {
+             Ints found(tensors.size());
+             std::ranges::transform(tensors, found.begin(), origin_of);
+             return found;
+           })
+      .def("judge",
+           [](Self self, const Tensors& tensors, bool visible) {
+             for (const auto& tensor : tensors) self->judge(tensor, visible);
+           })
+      .def("guard",
+           [](Self self, const Ints& numbers, bool compare) {
+             self->guards[self->node] = {numbers, compare};
+             for (int64_t number : numbers) self->guard(number, compare);
+           })
+      .def("lift_guards", [](Self self) { self->lift_guards(); })
+      .def("in_holder", [](Self self, const at::Tensor& tensor) { return self->in_holder(tensor); })
+      .def("in_owner", [](Self self, const at::Tensor& tensor) { return self->in_owner(tensor); })
+      .def("first_changed", [](Self self) { return self->first_changed(); })
+      .def("forget_version", [](Self self, int64_t number) { self->entries.at(number).witness.reset(); })
+      .def("autocast_bits", [](Self self) { return self->autocast; })
       .def("watch", [](Self self, const Tensors& tensors) { return self->watch(tensors); })
       .def("use", [](Self self, const at::Tensor& tensor) { return self->use(tensor); })
       .def("find", [](Self self, const at::Tensor& tensor) { return self->find(tensor); })
       .def("alive", [](Self self) { return self->alive(); })
       .def("whole", [](Self self, int64_t number) { return self->whole(number); })
+      .def("tensor_on",
+           [](Self, c10::Storage storage) {
+             int64_t size_bytes = storage.nbytes();
+             return tensor_on(std::move(storage), c10::kByte, {size_bytes}, {1}, 0);
+           })
       .def("retire", [](Self self, const at::Tensor& tensor) { return self->retire(tensor); })
       .def("make",
            [](Self self, Ints shape, Ints stride, int64_t offset, int64_t size_bytes, c10::ScalarType dtype,
@@ -312,10 +378,11 @@ TORCH_LIBRARY(lowtide_native, library) {
       .def("status",
            [](Self self, const at::Tensor& tensor) {
              int64_t number = self->find(tensor);
-             auto& storage = storage_of(tensor);
-             bool known = number != NONE;
-             return std::tuple(number, known && self->entries[number].pending, known && self->entries[number].held,
-                               storage.resizable(), forbids_access(storage));
+             bool hollow = forbids_access(storage_of(tensor));
+             if (number == NONE) return std::tuple(number, false, false, self->is_visible(tensor), hollow);
+             auto& entry = self->entries[number];
+             if (entry.guarded) hollow = forbids_access(storage_of(entry.alias));
+             return std::tuple(number, entry.pending, entry.held, entry.visible, hollow);
            })
       .def("cursor", [](Self self) { return std::tuple(self->node, static_cast<int64_t>(self->entries.size())); })
       .def("start_at", [](Self self, int64_t root) { self->node = root; })
@@ -329,22 +396,29 @@ TORCH_LIBRARY(lowtide_native, library) {
       .def("wake_at", [](Self self, int64_t position) { self->wake = position; })
       .def("follow_streams_of", [](Self self, int64_t gpu) { self->gpu = gpu; })
       .def("take_held",
-           [](Self self) { return std::tuple(std::exchange(self->newly_held, {}), std::exchange(self->aliases, {})); })
+           [](Self self) {
+             Tensors aliases;
+             for (int64_t number : self->newly_held) aliases.push_back(self->entries[number].alias);
+             return std::tuple(std::exchange(self->newly_held, {}), aliases);
+           })
       .def("deaths",
            [](Self self) {
              self->note_deaths();
              std::lock_guard guard(self->clock->lock);
              return self->clock->deaths;
            })
-      .def("lend", [](Self, const at::Tensor& tensor) { storage_of(tensor).set_resizable(false); })
       .def("forget_sizes", [](Self self) { self->kernels = {}; })
-      .def("forget_paths", [](Self self) { self->next_nodes = {}; })
-      .def("fill", [](Self, const at::Tensor& tensor, const at::Tensor& source) { fill(tensor, source); })
+      .def("forget_paths", [](Self self) { self->next_nodes = {}, self->guards.clear(); })
+      .def("fill",
+           [](Self self, const at::Tensor& tensor, const at::Tensor& source) {
+             move_bytes(tensor, source);
+             self->judge(tensor, false);
+           })
       .def("hollow_out",
            [](Self self, const at::Tensor& tensor) {
              auto& storage = storage_of(tensor);
              storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
-             storage.release_data_and_set_meta_custom_data_ptr_error_msg_(self->message);
+             storage.release_data_and_set_meta_custom_data_ptr_error_msg_(self->no_data);
            })
       .def("twist", [](Self, const at::Tensor& words, int64_t rounds) { twist(words, rounds); });
 }

@@ -1,17 +1,21 @@
 """Sends a step's operators to a handler, and numbers the storages that they use.
 
 A pending tensor is a plain tensor whose storage has a size and no data. Any access to that data raises `NO_DATA`.
+A storage from outside is *guarded* while a write to it is pending: its bytes are then in a *holder* that only plans
+know, and any access raises `UNWRITTEN`.
+
 The compiled tracker (tracker.cpp) answers by itself on paths that it has seen. The class here is its interface, and
 stands in for it where there is no compiler: it then sends every operator to the handler.
 """
 
+import threading
 import warnings
 import weakref
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,15 +24,21 @@ from lowtide import private
 from lowtide.core.extras import compiler_command
 from lowtide.device.compiler import compiled
 from lowtide.ir.calls import Layout
-from lowtide.ir.tensors import bytes_of, layout_of, start_bytes_of, tensor_in
+from lowtide.ir.tensors import layout_of, start_bytes_of, tensor_in
 
 NO_DATA = (
     "lowtide: this tensor has no data. Its planned step has not computed it yet, or failed before it did. "
     "Inside a step, only PyTorch's operators and a tensor's Python methods can reach its data"
 )
+UNWRITTEN = (
+    "lowtide: a planned step has put off a write to this tensor, such as an optimizer's update, so another thread or "
+    "a C++ extension would see stale data. Wake that thread after the step, or hand it the work inside the step with "
+    "a pool's submit(), which lowtide sees"
+)
 UNKNOWN = -1
 NEVER = 2**62
 TWISTER_WORDS = 624
+_LOADING = threading.Lock()
 _SOURCE = Path(__file__).with_name("tracker.cpp")
 
 _MESSAGES = torch.library.Library("lowtide", "DEF")
@@ -48,11 +58,42 @@ class Handling(IntEnum):
     """Run it, and follow the operators that it calls."""
     PYTHON = 3
     """Always ask the handler."""
+    AUTOCAST_KERNEL = 4
+    """As `KERNEL`, but the answer depends on autocast too."""
+    LITERAL = 5
+    """As `NATIVE`, for a tensor that the step has just made from Python's numbers."""
+
+
+class Origin(IntEnum):
+    """Of a storage's memory."""
+
+    ALLOCATOR = 0
+    FOREIGN = 1
+    """It lies in an object of another library's."""
+    OTHER = 2
+    """Such as a mapping of a file, or shared memory."""
+
+
+class Status(NamedTuple):
+    """Of a tensor's storage."""
+
+    number: int
+    pending: bool
+    held: bool
+    """It is from outside, and a node uses it."""
+    visible: bool
+    hollow: bool
+    """It has no data: it is pending or spilled, or a failed call has left it."""
+
+    @property
+    def in_use(self) -> bool:
+        return self.pending or self.held
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
-    return dense and (tensor.is_cpu or tensor.is_cuda) and not has_own_dispatch(tensor)
+    on_device = tensor.is_cpu or tensor.is_cuda
+    return dense and on_device and not has_own_dispatch(tensor) and private.has_storage(tensor)
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
@@ -68,10 +109,25 @@ class _Entry:
     origin_bytes: int = 0
     size_bytes: int = 0
     base: Layout | None = None
+    alias: Any = None
+    witness: tuple[weakref.ref[torch.Tensor], int] | None = None
+    """A tensor in it, and that tensor's version when a node first used it."""
+    guarded: torch.UntypedStorage | None = None
+
+    def is_dead(self) -> bool:
+        """No tensor is left in it, though a checkpoint may hold it."""
+        return (storage := self.storage()) is None or not (self.pending or private.tensor_count(storage))
+
+    def has_changed(self) -> bool:
+        if self.witness is None or (tensor := self.witness[0]()) is None:
+            return False
+        return private.version(tensor) != self.witness[1] and private.storage_of(tensor) is self.storage()
 
 
 class Tracker:
     def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self.forget_verdicts(False)
         self.clear()
 
     def enter(self) -> None:
@@ -82,7 +138,8 @@ class Tracker:
 
     def clear(self) -> None:
         """Forget all storages, and number the next one zero."""
-        self._entries: list[_Entry] = []
+        self.lift_guards()
+        self._entries, self._watched, self._changed = [], list[int](), UNKNOWN
         self._numbers: dict[int, int] = {}
         self._deaths: list[int] = []
         self._held: tuple[list[int], list[torch.Tensor]] = [], []
@@ -104,6 +161,79 @@ class Tracker:
         self._numbers.pop(address, None)
         self._deaths += number, self._position
 
+    def _note_deaths(self) -> None:
+        dead = {number for number in self._watched if self._entries[number].is_dead()}
+        self._deaths += (each for number in sorted(dead) for each in (number, self._position))
+        self._watched = [number for number in self._watched if number not in dead and not self._entries[number].held]
+
+    def forget_verdicts(self, trusts_all: bool) -> None:
+        """Before a call. A storage with no verdict is visible, unless `trusts_all` or it is surely private."""
+        self._verdicts, self._trusts_all = weakref.WeakKeyDictionary[torch.UntypedStorage, bool](), trusts_all
+
+    def judge(self, tensors: list[torch.Tensor], visible: bool) -> None:
+        self._verdicts.update((private.storage_of(tensor), visible) for tensor in filter(is_plain, tensors))
+
+    def vouch(self, tensors: list[torch.Tensor], holders: int) -> list[int]:
+        """Trust those that are surely private, if each has this many holders beside Python. The places of the rest."""
+        return [at for at, tensor in enumerate(tensors) if is_plain(tensor)]
+
+    def are_plain(self, tensors: list[torch.Tensor]) -> bool:
+        return all(map(is_plain, tensors))
+
+    def origins(self, tensors: list[torch.Tensor]) -> list[int]:
+        """Python cannot see what has made a storage that cannot be resized. Only a parameter's may lie in a file."""
+        found: list[int] = []
+        for tensor, storage in zip(tensors, map(private.storage_of, tensors), strict=True):
+            if storage.resizable() and (tensor.is_cuda or not (has_data(storage) and storage.is_shared())):
+                found.append(Origin.ALLOCATOR)
+            else:
+                found.append(Origin.OTHER if isinstance(tensor, torch.nn.Parameter) else Origin.FOREIGN)
+        return found
+
+    def _is_visible(self, storage: torch.UntypedStorage) -> bool:
+        return self._verdicts.get(storage, not self._trusts_all)
+
+    def guard(self, numbers: list[int], compare: bool) -> None:
+        """The latest node writes to these. With `compare`, that has not changed their versions yet."""
+        for number in numbers:
+            if (entry := self._entries[number]).held and not entry.retired and entry.guarded is None:
+                self._changed = number if compare and entry.has_changed() else self._changed
+                own = private.storage_of(entry.alias)
+                holder, size_bytes = torch.UntypedStorage(0, device=own.device), own.nbytes()
+                private.swap_data(holder, own)
+                private.hollow_out(own, size_bytes)
+                private.forbid_access(own, UNWRITTEN)
+                entry.witness, entry.guarded, entry.alias.data = None, own, _tensor_on(holder, layout_of(entry.alias))
+
+    def lift_guards(self) -> None:
+        for entry in self._entries:
+            if (own := entry.guarded) is not None:
+                private.swap_data(own, private.storage_of(entry.alias))
+                entry.guarded, entry.alias.data = None, _tensor_on(own, layout_of(entry.alias))
+
+    def in_holder(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same tensor in the storage that has its bytes."""
+        if (number := self.find(tensor)) == UNKNOWN or self._entries[number].guarded is None:
+            return tensor
+        return _tensor_on(private.storage_of(self._entries[number].alias), layout_of(tensor))
+
+    def in_owner(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same tensor in the user's storage."""
+        storage = private.storage_of(tensor)
+        owners = (e.guarded for e in self._entries if e.guarded is not None and private.storage_of(e.alias) is storage)
+        return _tensor_on(next(owners, storage), layout_of(tensor))
+
+    def first_changed(self) -> int:
+        """A storage that a node has used, and that something unfollowed has written to since; or `UNKNOWN`."""
+        return next((at for at, entry in enumerate(self._entries) if entry.has_changed()), self._changed)
+
+    def forget_version(self, number: int) -> None:
+        self._entries[number].witness = None
+
+    def autocast_bits(self) -> int:
+        """Inside the handler: one bit if autocast was on for the CPU, and the next for CUDA. Or `UNKNOWN`."""
+        return UNKNOWN
+
     def watch(self, tensors: list[torch.Tensor]) -> list[int]:
         """Three numbers a tensor: its storage's, the bytes that it spans, and whether it can leave memory."""
         facts: list[int] = []
@@ -113,7 +243,10 @@ class Tracker:
                 continue
             entry, span_bytes = self._entries[number := self._find_or_add(tensor)], layout_of(tensor).span_bytes
             entry.size_bytes = max(entry.size_bytes, span_bytes)
-            facts += number, span_bytes, is_movable(tensor)
+            storage = private.storage_of(tensor)
+            own = bool(_ban(storage)) or (storage.resizable() and not self._is_visible(storage))
+            facts += number, span_bytes, own and storage.nbytes() == span_bytes
+            self._watched.append(number)
         return facts
 
     def use(self, tensor: torch.Tensor) -> tuple[int, int, bool]:
@@ -124,8 +257,10 @@ class Tracker:
         entry, layout = self._entries[number := self._find_or_add(tensor)], layout_of(tensor)
         if not entry.pending and not entry.held:
             entry.held, entry.origin_bytes, entry.base = True, start_bytes_of(tensor), layout
+            entry.alias = _tensor_on(private.storage_of(tensor), layout)
+            entry.witness = weakref.ref(private.base_of(tensor)), private.version(tensor)
             self._held[0].append(number)
-            self._held[1].append(_tensor_on(private.storage_of(tensor), layout))
+            self._held[1].append(entry.alias)
         entry.size_bytes = max(entry.size_bytes, layout.span_bytes)
         return number, entry.origin_bytes, layout == entry.base
 
@@ -148,31 +283,37 @@ class Tracker:
         entry.size_bytes, entry.base = size_bytes, layout_of(tensor)
         return tensor
 
-    def status(self, tensor: torch.Tensor) -> tuple[int, bool, bool, bool, bool]:
-        """Its storage's number, and whether that is pending, held, resizable and without data."""
+    def status(self, tensor: torch.Tensor) -> Status:
         number, storage = self.find(tensor), private.storage_of(tensor)
-        entry = None if number == UNKNOWN else self._entries[number]
-        pending, held = (entry.pending, entry.held) if entry else (False, False)
-        return number, pending, held, storage.resizable(), _is_hollow(storage)
+        entry = _Entry(weakref.ref(storage), False) if number == UNKNOWN else self._entries[number]
+        holder = storage if entry.guarded is None else private.storage_of(entry.alias)
+        visible = not entry.pending and self._is_visible(storage)
+        return Status(number, entry.pending, entry.held, visible, bool(_ban(holder)))
 
     def alive(self) -> list[int]:
         """The storages that are neither dead, held nor retired."""
         entries = enumerate(self._entries)
-        return [at for at, each in entries if not each.held and not each.retired and each.storage() is not None]
+        return [at for at, each in entries if not (each.held or each.retired or each.is_dead())]
 
     def deaths(self) -> list[int]:
         """Pairs of a storage's number and the position at which it died."""
+        self._note_deaths()
         return list(self._deaths)
 
     def whole(self, number: int) -> list[torch.Tensor]:
         """All bytes of a storage as one tensor; nothing if it has died."""
         if (storage := self._entries[number].storage()) is None:
             return []
-        return [_tensor_on(storage, Layout((storage.nbytes(),), (1,), 0, "uint8", str(storage.device)))]
+        return [self.tensor_on(storage)]
+
+    def tensor_on(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """All its bytes, even if it has no data."""
+        return _tensor_on(storage, Layout((storage.nbytes(),), (1,), 0, "uint8", str(storage.device)))
 
     def retire(self, tensor: torch.Tensor) -> None:
         """If this storage is met again, it is a new one from outside."""
-        self._entries[self._numbers.pop(private.storage_address(tensor))].retired = True
+        entry = self._entries[self._numbers.pop(private.storage_address(tensor))]
+        entry.retired, entry.witness, entry.alias = True, None, None
 
     def cursor(self) -> tuple[int, int]:
         """The present node's id, and how many storages have numbers."""
@@ -183,6 +324,8 @@ class Tracker:
 
     def move_to(self, node: int, sizes: int, form: int) -> None:
         """One node on. Unless `form` is `UNKNOWN`, the same operator may get the same answer without asking."""
+        if self._watched and ((last := self._entries[self._watched[-1]]).held or last.is_dead()):
+            self._note_deaths()
         self._node, self._position = node, self._position + 1
         self._trail.append(sizes)
 
@@ -203,14 +346,10 @@ class Tracker:
     def forget_paths(self) -> None:
         """Drop what it remembers of nodes."""
 
-    def lend(self, tensor: torch.Tensor) -> None:
-        """Mark its storage as one that another library shares, as `numpy()` does."""
-        if tensor.is_cpu:
-            private.TensorBase.numpy(bytes_of(private.storage_of(tensor)))
-
     def fill(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
-        """Move the bytes of `source` into the storage of `tensor`, which has none."""
+        """Move the bytes of `source` into the storage of `tensor`, which has none. It is then private."""
         private.swap_data(private.storage_of(tensor), private.storage_of(source))
+        self.judge([tensor], False)
 
     def hollow_out(self, tensor: torch.Tensor) -> None:
         """Free its storage's data, and keep the size."""
@@ -226,51 +365,65 @@ class Tracker:
         words.copy_(torch.from_numpy(engine.state["state"]["key"].astype(np.int64)))
 
 
-def _is_hollow(storage: torch.UntypedStorage) -> bool:
+def has_data(storage: torch.UntypedStorage) -> bool:
+    return not _ban(storage)
+
+
+def _ban(storage: torch.UntypedStorage) -> str:
+    """What an access to its data raises, if anything."""
     try:
-        storage.data_ptr()
-    except RuntimeError:
-        return True
-    return False
+        private.data_address(storage)
+    except RuntimeError as error:
+        return UNWRITTEN if UNWRITTEN in str(error) else NO_DATA
+    return ""
 
 
 def _tensor_on(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
     """PyTorch asks for the pointer of a storage that it makes a tensor of, so the ban is lifted meanwhile."""
-    if not _is_hollow(storage):
+    if not (message := _ban(storage)):
         return tensor_in(storage, layout)
     private.hollow_out(storage, storage.nbytes())
     try:
         return tensor_in(storage, layout)
     finally:
-        private.forbid_access(storage, NO_DATA)
+        private.forbid_access(storage, message)
 
 
-def is_movable(tensor: torch.Tensor) -> bool:
-    """Whether it has a storage to itself, which can be emptied and filled again."""
-    storage = private.storage_of(tensor)
-    own = _is_hollow(storage) or (storage.resizable() and (tensor.is_cuda or not storage.is_shared()))
-    return own and storage.nbytes() == layout_of(tensor).span_bytes
+def can_move(tracker: Tracker, tensor: torch.Tensor) -> bool:
+    """Whether it has a private storage to itself, which can be emptied and filled again."""
+    status = tracker.status(tensor)
+    return (status.hollow or not status.visible) and private.storage_of(tensor).nbytes() == layout_of(tensor).span_bytes
 
 
 def new_tracker() -> Tracker:
-    if not _has_compiled_tracker():
-        return Tracker()
-    compiled_tracker = torch.classes.lowtide_native.Tracker(NO_DATA)
-    methods = {name: getattr(compiled_tracker, name) for name in vars(Tracker) if not name.startswith("_")}
     tracker = Tracker()
-    vars(tracker).update(methods)
+    if _has_compiled_tracker():
+        native = torch.classes.lowtide_native.Tracker(NO_DATA, UNWRITTEN)
+        methods = {name: getattr(native, name) for name in vars(Tracker) if not name.startswith("_")}
+        status = methods["status"]
+        vars(tracker).update(methods, status=lambda tensor: Status(*status(tensor)))
     return tracker
 
 
-@cache
 def _has_compiled_tracker() -> bool:
+    with _LOADING:
+        return _load_compiled_tracker()
+
+
+@cache
+def _load_compiled_tracker() -> bool:
     try:
         torch.classes.load_library(str(compiled(_SOURCE, "tracker", "c10", "torch_cpu")))
-    except OSError as cause:
-        warnings.warn(
-            f"lowtide follows steps in Python ({cause}), which costs more time for each operator. "
-            f"For the fast way it needs a C++ compiler: run `{compiler_command()}`, or set CXX.",
-            stacklevel=2,
+    except OSError as error:
+        cause, way_out = (
+            str(error),
+            f" For the fast way it needs a C++ compiler: run `{compiler_command()}`, or set CXX.",
         )
-        return False
-    return True
+    else:
+        if torch.ops.lowtide_native.take_key():
+            return True
+        cause, way_out = "another library has taken PyTorch's dispatch key `Fake`", ""
+    warnings.warn(
+        f"lowtide follows steps in Python ({cause}), which costs more time for each operator.{way_out}", stacklevel=2
+    )
+    return False

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator
+from itertools import islice
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from lowtide.private import SUPPORTED_NODES
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device)
 MAX_DEPTH = 64
+_NEAREST_OBJECTS = 1000
 
 
 def children(item: Any) -> dict[Any, Any] | None:
@@ -67,6 +69,17 @@ def walk(item: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any, 
         yield from walk(
             part, f"{path}[{key!r}]" if isinstance(item, dict | list | tuple) else f"{path}.{key}", depth + 1
         )
+
+
+def nearest_tensors(item: Any) -> list[torch.Tensor]:
+    """Those among the first few objects of a tree, which may be of any size."""
+    found, waiting = [], [item]
+    for each in waiting:  # it grows
+        if isinstance(each, torch.Tensor):
+            found.append(each)
+        elif (room := _NEAREST_OBJECTS - len(waiting)) > 0:
+            waiting += each[:room] if type(each) in (list, tuple) else islice((children(each) or {}).values(), room)
+    return found
 
 
 def mapped(item: Any, convert: Callable[[Any], Any], stop: type | tuple[type, ...], depth: int = 0) -> Any:

@@ -6,11 +6,18 @@ import sys
 from collections.abc import Sequence
 
 from lowtide import __version__
-from lowtide.cli import check, compare, fit, pack, plan, profile
 from lowtide.core.errors import LowtideError
+from lowtide.core.support import require_posix
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        require_posix()
+    except LowtideError as error:
+        print(error, file=sys.stderr)
+        return error.exit_code
+    from lowtide.cli import check, compare, fit, pack, plan, profile
+
     parser = argparse.ArgumentParser(prog="lowtide", description="Fit a PyTorch step in less memory.")
     parser.add_argument("--version", action="version", version=f"lowtide {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)

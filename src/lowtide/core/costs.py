@@ -35,6 +35,14 @@ class Cost:
         return self.time_s if self.shortcut_s is None else self.shortcut_s
 
     @property
+    def placed_bytes(self) -> int:
+        """How much of its workspace its requests lie in. The rest is for memory that it takes from the system."""
+        placed = (
+            r.offset_bytes + r.size_bytes for r in self.requests if r.result is None and r.offset_bytes is not None
+        )
+        return max(placed, default=0)
+
+    @property
     def result_requests(self) -> set[int]:
         """The places of the requests that are its results. A temporary may borrow a result's bytes before it."""
         return set({r.result: at for at, r in enumerate(self.requests) if r.result is not None}.values())

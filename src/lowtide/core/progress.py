@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from lowtide.core import interrupts
+
 _QUIET_S, _TICK_S = 1.0, 0.25
 _thread = threading.local()
 
@@ -21,6 +23,7 @@ class Task:
     count: str = ""
 
     def advance(self, done: int, total: int) -> None:
+        interrupts.poll()
         self.count = f" ({done + 1:,} of {total:,})"
 
 
@@ -42,6 +45,7 @@ def working(label: str) -> Iterator[Task]:
         ended.set()
         if display:
             display.join()
+    interrupts.poll()
 
 
 def _is_terminal(stream: object) -> bool:

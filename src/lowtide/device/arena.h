@@ -7,7 +7,9 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -35,7 +37,11 @@ std::atomic<int64_t> missed_bytes{0};
 
 thread_local const Request* script;
 thread_local std::vector<bool> served;
-thread_local std::vector<Event>* trace;
+struct Trace {
+  std::vector<Event> events;
+  Trace* outer;  // it gains these events when this one stops
+};
+thread_local Trace* trace;
 
 void* take(const Range& arena, int64_t offset, size_t size) {
   std::lock_guard guard(lock);
@@ -66,7 +72,7 @@ void* planned(const Range& arena, int64_t size) {
 }
 
 void note(void* data, size_t size) {
-  if (trace && data) trace->push_back({reinterpret_cast<int64_t>(data), static_cast<int64_t>(size)});
+  if (trace && data) trace->events.push_back({reinterpret_cast<int64_t>(data), static_cast<int64_t>(size)});
 }
 
 // The caller has the lock.
@@ -86,13 +92,13 @@ void lowtide_arm(const Request* requests) {
 
 int64_t lowtide_missed_bytes() { return missed_bytes; }
 
-void lowtide_start_trace() { trace = new std::vector<Event>; }
+void lowtide_start_trace() { trace = new Trace{{}, trace}; }
 
-int64_t lowtide_trace_length() { return trace->size(); }
+int64_t lowtide_trace_length() { return trace->events.size(); }
 
 void lowtide_stop_trace(Event* events, int64_t count) {
-  std::copy_n(trace->begin(), count, events);
-  delete trace;
-  trace = nullptr;
+  std::unique_ptr<Trace> own(std::exchange(trace, trace->outer));
+  std::copy_n(own->events.begin(), count, events);
+  if (trace) trace->events.insert(trace->events.end(), own->events.begin(), own->events.end());
 }
 }

@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import distributed
 
+from lowtide.core import interrupts
 from lowtide.core.errors import BudgetError, CaptureError, LowtideError
 from lowtide.distributed import reducer
 
@@ -214,6 +215,7 @@ class StoreAgreement(Agreement):
             waited_s = time.monotonic() - start_s
             if waited_s > timeout_s or (waited_s > 1 and self._farewell()):
                 return is_ready()
+            interrupts.poll()
             time.sleep(min(0.05, waited_s / 20))
         return True
 

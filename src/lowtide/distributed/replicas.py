@@ -37,7 +37,7 @@ class Replicas:
         self._call, self._follower, self._wrappers = call, (follower := call.follower), wrappers
         self._collectives = Collectives(follower, wrappers[0].process_group.size() if wrappers else ranks)
         self._plain = plain if ranks > 1 and not wrappers else ()
-        self._ranks, self._called = ranks, list[Any]()
+        self._ranks = ranks
         self._reducers: dict[nn.Module, _Reducer] = {}
 
     @contextmanager
@@ -53,12 +53,15 @@ class Replicas:
         follower = self._follower
         with follower.own_work():
             self._require_plannable(ddp)
-            if torch.is_grad_enabled() and ddp.process_group.size() > 2:
-                reducer.regroup_if_due(ddp)
+            if torch.is_grad_enabled():
+                if ddp.process_group.size() > 2:
+                    reducer.regroup_if_due(ddp)
+                # It holds the nodes that add up gradients, and those are tied to the stream that it was built on.
+                reducer.drop(ddp)
             buffers = reducer.synced_buffers(ddp)
-            unused = follower.purpose is Purpose.RUN and not any(any(follower.tracker.status(b)[1:3]) for b in buffers)
+            unused = follower.purpose is Purpose.RUN and not any(follower.tracker.status(b).in_use for b in buffers)
             if buffers and unused and not any(node.meaning for node in follower.segment.node.path()):
-                self._call.checkpoint.applied.keep(*buffers)
+                self._call.before_writing(buffers)
                 reducer.broadcast_buffers(ddp)  # at once, so that the plan can start before the Python has ended
                 buffers = []
         self._broadcast(buffers, ddp.process_group)
@@ -68,8 +71,6 @@ class Replicas:
         return private.tree_map_only(torch.Tensor, lambda tensor: tensor.to(place), (args, kwargs))
 
     def after_forward(self, _: object, ddp: Any, output: Any) -> Any:
-        if torch.is_grad_enabled() and ddp not in self._called:
-            self._called.append(ddp)
         ddp.require_forward_param_sync = torch.is_grad_enabled() and ddp.require_backward_grad_sync
         if ddp.require_forward_param_sync:
             with self._follower.own_work():
@@ -88,11 +89,8 @@ class Replicas:
             self._follower.refuse(cause)
 
     def backward(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (not self._reducers and not self._called) or private.in_backward():
+        if not self._reducers or private.in_backward():
             return real(*args, **kwargs)
-        with self._follower.own_work():
-            for ddp in self._called:
-                reducer.drop(ddp)
         result = real(*args, **kwargs)
         for module, each in self._reducers.items():
             if each.finish() and module in self._wrappers:

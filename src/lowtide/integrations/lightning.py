@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lowtide import private
 from lowtide.capture import patches
+from lowtide.core import interrupts
 from lowtide.integrations.attachment import Attachment, refuse_any, runner_for, unplanned, wrap
 
 
@@ -32,10 +33,10 @@ def attach(trainer: Any, attachment: Attachment) -> None:
 def _training_step(trainer: Any, attachment: Attachment, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     refuse_any({"a model from torch.compile": getattr(trainer.lightning_module, "_compiler_ctx", None)})
 
-    def training_step() -> Any:
-        return real(*args, **kwargs)
+    def training_step(*args: Any, **kwargs: Any) -> Any:
+        return interrupts.allowed(real, *args, **kwargs)
 
-    return runner_for(attachment, [trainer.strategy.model, *trainer.optimizers]).call(training_step, (), {})
+    return runner_for(attachment, [trainer.strategy.model, *trainer.optimizers]).call(training_step, args, kwargs)
 
 
 def _before_backward(trainer: Any, real: Callable[..., Any], loss: Any) -> None:

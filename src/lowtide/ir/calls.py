@@ -16,6 +16,8 @@ UPDATE, READ, RELEASE = "optimizer.step", "python.read", "python.release"
 """The targets of operators that are not kernels. Those of collectives begin with `core.graph.COLLECTIVE`."""
 FUSED = "lowtide.fused.default"
 """The target of a fused run, whose kernel is in `lowtide.fusion.kernel`."""
+TRITON = "lowtide.triton.default"
+"""The target of a Triton kernel's launch; see `lowtide.capture.triton`."""
 AnyCall = TypeVar("AnyCall", bound=Call)
 Named = tuple[tuple[str, Any], ...]
 
@@ -167,6 +169,8 @@ class KernelCall(Call):
     """The global switches that the step had changed when it issued this kernel."""
     varies: bool = False
     """Its coefficients were seen to differ between calls. Files leave it out."""
+    autocast: Named = ()
+    """The type for each kind of device on which autocast was on, if the kernel may heed that."""
 
     @property
     def is_narrow(self) -> bool:
@@ -284,11 +288,13 @@ def cost_key(target: str, call: Call | None, sizes: bool = True) -> str:
         if isinstance(item, Number | Extent):
             if not sizes:
                 return None
+            if isinstance(item, Number) and not target.startswith("aten."):  # such as a step count
+                return type(item.value).__name__ * bool(item.value)
             item = item.value
         return "float" if isinstance(item, float) and item and "pow" not in target else item
 
     if isinstance(call, KernelCall):
-        return repr((target, plain(call.args), plain(call.kwargs), call.grad, call.switches))
+        return repr((target, plain(call.args), plain(call.kwargs), call.grad, call.switches + call.autocast))
     if isinstance(call, UpdateCall):
         members = tuple((member.parameter, member.options) for member in call.members)
         return repr(

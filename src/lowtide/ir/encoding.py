@@ -30,7 +30,7 @@ def encode_call(call: Call) -> dict[str, Json]:
         case KernelCall():
             given = {"args": encode(call.args), "kwargs": _by_name(call.kwargs), "results": encode(call.results)}
             rare = {"grad": call.grad, "first_run_only": encode(call.first_run_only)}
-            return given | _present(rare | {"switches": _by_name(call.switches)})
+            return given | _present(rare | {"switches": _by_name(call.switches), "autocast": _by_name(call.autocast)})
         case UpdateCall():
             members = [
                 [encode(parameter), _by_name(options), *([encode(gradient), number] if gradient else [])]
@@ -59,7 +59,8 @@ def decode_call(target: str, data: Json) -> Call:
         if target in (READ, RELEASE):
             return PythonCall(decode(data["args"]))
         rare = data.get("grad", False), decode(data.get("first_run_only", [])), switches
-        return KernelCall(decode(data["args"]), _named(data["kwargs"]), decode(data["results"]), *rare)
+        given = decode(data["args"]), _named(data["kwargs"]), decode(data["results"])
+        return KernelCall(*given, *rare, autocast=_named(data.get("autocast", {})))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"the call of {target or 'an operator'} is damaged ({error!r:.60})") from None
 

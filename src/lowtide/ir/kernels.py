@@ -1,6 +1,7 @@
 """What PyTorch's schemas say about its operators, and what they leave out."""
 
 import math
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from lowtide.ir import libraries
 from lowtide.ir.calls import Extent, Number
 from lowtide.private import OpOverload, schema
 
@@ -21,6 +23,13 @@ _FUSED_ATTENTION = {
     "aten._native_multi_head_attention.default": (5, 7),
 }
 """The positions of each one's weight matrices."""
+_OTHER_DTYPE = {
+    f"aten.{name}.{overload}": place
+    for name, place in (("mm", 0), ("bmm", 0), ("addmm", 1), ("baddbmm", 1))
+    for overload in ("dtype", "dtype_out")
+}
+"""Products whose result has another type than their operands, and the position of the left operand."""
+_COPIES = aten._to_copy.default, aten.copy_.default
 _GRAD_MODE_READERS = {aten.mkldnn_rnn_layer.default}
 _SILENT_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "lift"}
 """Their results share the bytes of their first argument, though their schemas do not say so."""
@@ -33,8 +42,20 @@ _QUESTIONS = {
 """They need no tensor's data."""
 _UNTAGGED_POINTWISE = {"_to_copy", "copy_", "fill_", "zero_", "masked_fill", "masked_fill_", "gelu", "gelu_backward"}
 _MAX_LENGTHS = 2**14
-_PURE_LIBRARIES = ("aten", "torchvision", "bitsandbytes", "lowtide")
-"""Their operators depend on their arguments alone, and change nothing else. Any other may run any code."""
+_UNDECLARED_WRITES = dict.fromkeys(
+    ("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
+    ("running_mean", "running_var"),
+)
+_NEVER_WRITTEN = {"bitsandbytes.optimizer_update_8bit_blockwise.default": ("qmap1", "qmap2")}
+"""Tables that all parameters share. As writes they would keep the updates in eager's order."""
+_IGNORES_AUTOCAST = re.compile(
+    r"(_?(log_)?softmax|native_(dropout|(layer|batch|group)_norm)|mean|sum|var(_mean)?|a?max|a?min|cat|stack|repeat|clone"
+    r"|embedding|index(_select|_put|_add)?|gather|scatter(_add)?|constant_pad_nd|tri[lu]|flip|roll|sort|topk|arg(max|min)"
+    r"|(adaptive_)?(max|avg)_pool.*|upsample.*|bernoulli|uniform|normal|rand.*|arange|full|zeros|ones|empty.*|.*_like"
+    r"|new_.*|scalar_tensor|any|all|foreach_.*|fused_.*|amp_.*|nll_loss.*|slice|select|local_scalar_dense)"
+    r"(_(dense_)?backward(_data)?)?"
+)
+"""PyTorch's kernels that are known to call no operator which autocast changes. Any other may, as `affine_grid` does."""
 
 # Kernels that read each element before they write it, and the overload that writes into a given tensor.
 _WRITERS = {
@@ -82,8 +103,17 @@ def holds_lengths(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, A
     return kwargs.get("dtype") in (torch.int32, torch.int64) and len(args[0]) == 1 and args[0][0] <= _MAX_LENGTHS
 
 
-def is_pure(operator: OpOverload) -> bool:
-    return operator.namespace in _PURE_LIBRARIES and operator is not aten.from_file.default
+def is_pure(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return libraries.kind_of(operator, args, kwargs) is not libraries.Kind.IMPURE
+
+
+@cache
+def heeds_autocast(operator: OpOverload) -> bool:
+    """Whether its kernel may compute otherwise while autocast is on."""
+    if libraries.is_foreign(operator):
+        return True
+    ignores = is_pointwise(operator) or _IGNORES_AUTOCAST.fullmatch(operator.overloadpacket.__name__.strip("_"))
+    return operator.namespace == "aten" and not ignores
 
 
 @cache
@@ -93,10 +123,6 @@ def is_pointwise(operator: OpOverload) -> bool:
     return tagged and operator.namespace == "aten" and not any(each.is_out for each in schema(operator).arguments)
 
 
-def is_collective(operator: OpOverload) -> bool:
-    return "c10d" in operator.namespace
-
-
 @cache
 def argument_kinds(operator: OpOverload) -> dict[str, type | None]:
     """`Number` where a number changes a result's values alone, and `Extent` where it is a size."""
@@ -104,6 +130,11 @@ def argument_kinds(operator: OpOverload) -> dict[str, type | None]:
     numbers = ("Tensor", "number", "float", "Optional[number]", "Optional[float]", "Optional[Tensor]", "List[number]")
 
     def kind(argument: Any) -> type | None:
+        if libraries.is_foreign(operator):  # any of its numbers may be a size, if it has results to have one
+            is_numeric = re.fullmatch(
+                r"(Optional\[)?(List\[)?(int|SymInt|float|Scalar|number)\]*", argument.real_type.annotation_str
+            )
+            return (Extent if schema(operator).returns else Number) if is_numeric else None
         if "SymInt" in argument.real_type.str() or ("range" in name and str(argument.type) == "number"):
             return Extent
         is_launch_number = operator.namespace == "lowtide" and argument.name == "numbers"
@@ -135,7 +166,9 @@ def bound(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 @cache
 def written_names(operator: OpOverload) -> tuple[str, ...]:
-    return tuple(arg.name for arg in schema(operator).arguments if arg.alias_info and arg.alias_info.is_write)
+    declared = [arg.name for arg in schema(operator).arguments if arg.alias_info and arg.alias_info.is_write]
+    undeclared = _UNDECLARED_WRITES.get(operator.overloadpacket.__name__, ()) if operator.namespace == "aten" else ()
+    return tuple(name for name in (*declared, *undeclared) if name not in _NEVER_WRITTEN.get(str(operator), ()))
 
 
 def silently_written(operator: OpOverload, args: Sequence[Any]) -> list[Any]:
@@ -145,12 +178,17 @@ def silently_written(operator: OpOverload, args: Sequence[Any]) -> list[Any]:
 
 
 def is_random(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
-        return False
-    if "attention" not in str(operator):
-        return True
+    if not has_dropout(operator):
+        return torch.Tag.nondeterministic_seeded in operator.tags
     # Its backward repeats the forward's draws from a seed that it is given.
-    return "backward" not in str(operator) and bool(bound(operator, args, kwargs).get("dropout_p"))
+    return not re.search("back|bwd", str(operator)) and bool(bound(operator, args, kwargs).get("dropout_p"))
+
+
+@cache
+def has_dropout(operator: OpOverload) -> bool:
+    """Whether it is like an attention: it draws for its dropout alone, and as much as its shapes say."""
+    is_alike = libraries.is_foreign(operator) or "attention" in str(operator)
+    return is_alike and "dropout_p" in argument_names(operator)
 
 
 def run_fake(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -159,6 +197,14 @@ def run_fake(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) 
         return args[0].new_empty(args[0].shape)
     if operator is aten.native_layer_norm_backward.default:  # the real one's results are always contiguous
         return tuple(each if each is None else each.contiguous() for each in operator(*args, **kwargs))
+    if str(operator) in _OTHER_DTYPE:  # PyTorch 2.11 has none that works
+        named = bound(operator, args, kwargs)
+        left, right = args[_OTHER_DTYPE[str(operator)] :][:2]
+        return (
+            named["out"]
+            if "out" in named
+            else left.new_empty((*left.shape[:-1], right.shape[-1]), dtype=named["out_dtype"])
+        )
     # The one for grouped products, which mixtures of experts use, takes only the types that a GPU does.
     if str(operator) != "aten._grouped_mm.default" or args[0].dtype is torch.bfloat16:
         return operator(*args, **kwargs)
@@ -169,7 +215,7 @@ def run_fake(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 
 def reads_grad_mode(operator: OpOverload) -> bool:
-    return operator in _GRAD_MODE_READERS
+    return operator in _GRAD_MODE_READERS or libraries.is_foreign(operator)
 
 
 def deferrable(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -177,12 +223,19 @@ def deferrable(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
     training_norm = operator is aten.native_batch_norm_backward.default and args[7]
     if training_norm or operator is aten.cudnn_batch_norm_backward.default:  # it ignores the running statistics
         return (*args[:3], None, None, *args[5:]), kwargs
-    # A copy to the host waits for itself, since the wait that the step's Python makes would come too early.
-    if operator is aten._to_copy.default and kwargs.get("non_blocking") and getattr(args[0], "is_cuda", False):
-        return args, kwargs | {"non_blocking": False}
-    if operator is aten.copy_.default and args[0].is_cpu and getattr(args[1], "is_cuda", False):
-        return args[:2], {}
+    # A copy to or from the host waits for itself, since the wait that the step's Python makes would come too early.
+    if unawaited_source(operator, args, kwargs) is not None:
+        return (args[:2], {}) if operator is aten.copy_.default else (args, kwargs | {"non_blocking": False})
     return args, kwargs
+
+
+def unawaited_source(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """The source, if this is a `non_blocking` copy between the host and a GPU."""
+    if operator not in _COPIES or not bound(operator, args, kwargs).get("non_blocking"):
+        return None
+    source, device = (args[1], args[0].device) if operator is aten.copy_.default else (args[0], kwargs.get("device"))
+    crosses = torch.is_tensor(source) and device is not None and source.device.type != torch.device(device).type
+    return source if crosses else None
 
 
 def flops(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:

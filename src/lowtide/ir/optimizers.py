@@ -6,6 +6,7 @@ Each of these updates every parameter on its own. So any subset can be updated a
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ _SCRATCH_ELEMENTS = {"cpu": 2**16, "cuda": 2**20}
 
 
 def is_separable(optimizer: Optimizer) -> bool:
-    return type(optimizer) in _SEPARABLE and not optimizer.defaults.get("differentiable")
+    is_known = type(optimizer) in _SEPARABLE and private.step_slot(type(optimizer)) is not None
+    return is_known and not optimizer.defaults.get("differentiable")
 
 
 def is_elementwise(name: str) -> bool:
@@ -54,7 +56,9 @@ def _is_regular(parameter: Any, state: dict[str, Any]) -> bool:
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    """A copy, which later changes to the group do not reach."""
+    found = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    return {key: list(value) if type(value) is list else value for key, value in found.items()}
 
 
 def deciding_options(group: dict[str, Any]) -> Named:
@@ -109,10 +113,21 @@ def probe_rows(layout: Layout, probe: Callable[[Layout], list[int]]) -> list[int
     return probe(layout)
 
 
+def probe_update(name: str, options: Named, layout: Layout) -> tuple[dict[str, Layout], bool]:
+    """The layout of each state tensor that an update makes for such a parameter, and whether it writes the gradient."""
+    return _probed(name, _typical(options), layout, torch.get_default_dtype())
+
+
+def _typical(options: Any) -> Any:
+    """Options with the same code path, whatever a schedule does to their floats."""
+    if isinstance(options, tuple):
+        return tuple(map(_typical, options))
+    return math.copysign(0.5, options) if isinstance(options, float) and options else options
+
+
 @lru_cache(maxsize=4096)
-def probe_update(name: str, options: Named, layout: Layout) -> tuple[dict[str, int], bool]:
-    """The bytes of each state tensor that an update makes for such a parameter, and whether it writes the gradient."""
-    names: list[str] = []
+def _probed(name: str, options: Named, layout: Layout, _: torch.dtype) -> tuple[dict[str, Layout], bool]:
+    found: dict[str, Layout] = {}
     wrote = []
 
     def sizes(small: Layout) -> list[int]:
@@ -121,10 +136,12 @@ def probe_update(name: str, options: Named, layout: Layout) -> tuple[dict[str, i
         before = private.version(parameter.grad)
         step()
         wrote.append(private.version(parameter.grad) != before)
-        found = {key: item for key, item in optimizer.state[parameter].items() if torch.is_tensor(item)}
-        names[:] = found
-        return [layout_of(tensor).span_bytes for tensor in found.values()]
+        found.update({key: layout_of(x) for key, x in optimizer.state[parameter].items() if torch.is_tensor(x)})
+        return [number for each in found.values() for number in (*each.shape, *each.stride)]
 
     with private.without_modes(), torch.inference_mode(False), private.usual_dispatch():
-        found = probe_rows(layout, sizes)
-    return dict(zip(names, found, strict=True)), any(wrote)
+        numbers = iter(probe_rows(layout, sizes))
+    for key, small in found.items():
+        shape, stride = (tuple(islice(numbers, len(small.shape))) for _ in range(2))
+        found[key] = small._replace(shape=shape, stride=stride)
+    return found, any(wrote)

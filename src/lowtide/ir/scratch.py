@@ -3,13 +3,13 @@
 import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from lowtide import private
-from lowtide.ir import kernels
+from lowtide.ir import kernels, libraries, switches
 from lowtide.ir.calls import KernelCall, Layout, View, views
 from lowtide.ir.tensors import arguments, find_operator, start_bytes_of, tensor_in
 
@@ -18,7 +18,8 @@ UNTOUCHED_BYTES = 64 * 2**20
 _TAKES_ZEROS = re.compile(
     r"embedding(_dense_backward|_bag.*)?|nll_loss.*|.*max_pool.*|.*attention.*|.*batch_norm.*|native_dropout_backward"
     r"|index(_select|_add|_put)?|gather|scatter(_add)?|to_copy|copy|fill|zero|cat|sum|cumsum|any|all|tri[lu]"
-    r"|constant_pad_nd|fused|loss_gradient|clone|sort|topk|max|min|.*_like|new_.*|random|bernoulli"
+    r"|constant_pad_nd|fused|loss_gradient|clone|sort|topk|max|min|.*_like|new_.*|random|bernoulli|masked_scatter|.*attn.*"
+    r"|gem[mv]_4bit|dequantize_(4bit|blockwise)|optimizer_update_.*|int8_(linear_matmul|scaled_mm|mm_dequant)"
 )
 
 Weights = Mapping[int, torch.Tensor] | None
@@ -37,6 +38,20 @@ def takes_any_data(target: str, call: KernelCall) -> bool:
         return True
     kernel = find_operator(target)
     return torch.Tag.pointwise in kernel.tags or bool(_TAKES_ZEROS.fullmatch(kernel.overloadpacket.__name__.strip("_")))
+
+
+def can_run(target: str, call: KernelCall) -> bool:
+    """Whether running it on scratch data harms nothing. PyTorch's kernels for the CPU raise an error for bad data."""
+    device = device_of(call)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        return False
+    kind = libraries.kind_of(find_operator(target), *arguments(call, _no_elements))
+    is_checked = kind is libraries.Kind.PYTORCH and device.type == "cpu"
+    return kind is not libraries.Kind.IMPURE and (is_checked or takes_any_data(target, call))
+
+
+def _no_elements(view: View) -> torch.Tensor:
+    return torch.empty(0, dtype=getattr(torch, view.layout.dtype), device=view.layout.device)
 
 
 def scratch_arguments(
@@ -61,7 +76,20 @@ def scratch_arguments(
         free = weights is not None and size_bytes >= UNTOUCHED_BYTES and value not in written and not integer
         storage = _untouched(size_bytes) if free and layout.device == "cpu" else _filled(size_bytes, layout, integer)
         homes[value] = storage, -start
-    return arguments(call, lambda view: tensor_in(homes[view.value][0], view.layout, homes[view.value][1]), generator)
+    args, kwargs = arguments(call, lambda v: tensor_in(homes[v.value][0], v.layout, homes[v.value][1]), generator)
+    _limit_masks(kernel.overloadpacket.__name__.strip("_"), args)
+    return args, kwargs
+
+
+def _limit_masks(name: str, args: list[Any]) -> None:
+    """A mask may choose no more places than there are values to put in them."""
+    if name == "masked_scatter":
+        args[1].zero_()
+    elif name.startswith("index_put") and len(given := [index for index in args[1] if index is not None]) == 1:
+        (mask,), values = given, args[2]
+        rows = values.dim() - 1 - (args[0].dim() - len(args[1]) - mask.dim() + 1)
+        if mask.dtype is torch.bool and mask.is_contiguous() and rows >= 0 and values.shape[rows] > 1:
+            mask.view(-1)[values.shape[rows] :] = False
 
 
 def runner(
@@ -69,15 +97,15 @@ def runner(
 ) -> Callable[[], Any]:
     """Runs the kernel on these arguments. A random one draws from `generator`, and from no other."""
     kernel = find_operator(target)
-    random = torch.Tag.nondeterministic_seeded in kernel.tags
+    random, is_inner = kernels.is_random(kernel, args, kwargs), call.autocast or libraries.is_foreign(kernel)
     overload = kernels.taking_generator(kernel) if random else None
     if overload and kernels.argument_names(overload).index("generator") >= len(args):
         kernel, kwargs, random = overload, kwargs | {"generator": generator}, False
     entry = private.entry_point(kernel)
 
     def run() -> Any:
-        with torch.set_grad_enabled(call.grad):
-            if not random or not kernels.is_random(kernel, args, kwargs):
+        with torch.set_grad_enabled(call.grad), switches.as_issued(call.autocast) if is_inner else nullcontext():
+            if not random:
                 return entry(*args, **kwargs)
             with as_default(generator):
                 return entry(*args, **kwargs)
@@ -122,7 +150,7 @@ def _filled(size_bytes: int, layout: Layout, integer: int) -> torch.UntypedStora
     if not layout.is_floating:
         return private.storage_of(flat.fill_(layout.dtype == "bool" or integer))
     pattern = torch.rand(4093, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-    pattern = pattern * 0.8 + 0.1
+    pattern = (pattern * 0.8 + 0.1).to(flat)  # a copy from the host would broadcast it there first
     whole = len(flat) - len(flat) % len(pattern)
     flat[:whole].view(-1, len(pattern)).copy_(pattern)
     flat[whole:].copy_(pattern[: len(flat) - whole])

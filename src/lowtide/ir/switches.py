@@ -54,6 +54,41 @@ def set_all(wanted: Switches) -> None:
                 put(setting)
 
 
+def thread_modes() -> tuple[Any, ...]:
+    """The grad mode, how many autocast contexts are open, and what they have set."""
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), depth, autocast
+
+
+def set_thread_modes(modes: tuple[Any, ...]) -> None:
+    grad, depth, autocast = modes
+    private.set_grad_enabled(grad)
+    while torch.autocast_decrement_nesting() >= depth:
+        pass
+    while torch.autocast_increment_nesting() < depth:
+        pass
+    for kind, enabled, dtype in autocast:
+        torch.set_autocast_enabled(kind, enabled)
+        torch.set_autocast_dtype(kind, dtype)
+
+
+@contextmanager
+def as_issued(autocast: Named, counts_versions: bool = False) -> Iterator[None]:
+    """What a kernel that calls other operators finds in eager: no autograd, and autocast as the step had it."""
+    before = [(kind, torch.get_autocast_dtype(kind)) for kind, _ in autocast]
+    with private.kernel_dispatch(counts_versions):
+        try:
+            for kind, dtype in autocast:
+                torch.set_autocast_enabled(kind, True)
+                torch.set_autocast_dtype(kind, getattr(torch, dtype))
+            yield
+        finally:
+            for kind, dtype in before:
+                torch.set_autocast_dtype(kind, dtype)
+
+
 @contextmanager
 def switched(wanted: Switches, differences: Named = ()) -> Iterator[None]:
     before = current()

@@ -1,6 +1,7 @@
 """Between the plain data of a call and PyTorch's own objects."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -43,6 +44,28 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def span_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its bytes, from the first element to the last."""
+    start = start_bytes_of(tensor)
+    return bytes_of(private.storage_of(tensor))[start : start + layout_of(tensor).span_bytes]
+
+
+def view_of(base: torch.Tensor, layout: Layout, origin_bytes: int = 0) -> torch.Tensor:
+    return tensor_in(private.storage_of(base), layout, origin_bytes)
+
+
+def conformed(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A result that nobody has seen the like of, in the layout that the step has been told."""
+    if tensor is None:
+        return tensor
+    found, size_bytes = layout_of(tensor), layout.start_bytes + layout.span_bytes
+    if found.addressing() == layout.addressing() and private.storage_of(tensor).nbytes() <= size_bytes:
+        return tensor
+    if (found.shape, found.dtype) != (layout.shape, layout.dtype):
+        raise RuntimeError(f"lowtide: a kernel returned {found}, where PyTorch had said it would return {layout}")
+    return tensor_in(torch.UntypedStorage(size_bytes, device=tensor.device), layout).copy_(tensor)
+
+
 def constant_of(item: object) -> Any:
     """The plain form of an argument that is no tensor or list; `TypeError` if it has none."""
     if isinstance(item, torch.dtype | torch.layout | torch.memory_format):
@@ -77,13 +100,26 @@ def arguments(
     return real(call.args, tensor, generator), {name: real(item, tensor, generator) for name, item in call.kwargs}
 
 
-@cache
 def find_operator(target: str) -> private.OpOverload:
+    """Another library's is looked up afresh, since a notebook may define it again."""
+    return _own_operator(target) if target.startswith("aten.") else _operator(target)
+
+
+def _operator(target: str) -> private.OpOverload:
     try:
         namespace, name, overload = target.split(".")
         return getattr(getattr(getattr(torch.ops, namespace), name), overload)
     except (AttributeError, ValueError):
         raise InputError(f"operator {target!r} is not known to this PyTorch; capture the graph again") from None
+
+
+_own_operator = cache(_operator)
+
+
+def is_registered(target: str) -> bool:
+    with suppress(InputError):
+        return bool(find_operator(target))
+    return False
 
 
 def flat(item: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
@@ -49,6 +50,18 @@ def traced(run: Callable[[], T], device: Device | None = None) -> tuple[T, list[
         elif address in alive:
             alive.pop(address).freed = moment
     return result, allocations
+
+
+def with_workspace_bytes(run: Callable[[], T], device: Device) -> tuple[T, int]:
+    """Run it, and give the most that it held beside what it leaves."""
+    if device.arena() is None and private.is_profiling():  # the user's profiler is the only one that can run
+        return run(), 0
+    result, found = traced(run, device)
+    changes = sorted(
+        [(each.born, each.size_bytes) for each in found] + [(each.freed, -each.size_bytes) for each in found]
+    )
+    peak_bytes = max(accumulate(change for _, change in changes), default=0)
+    return result, peak_bytes - sum(each.size_bytes for each in found if each.freed == FOREVER)
 
 
 def aligned(size_bytes: int, device: str) -> int:

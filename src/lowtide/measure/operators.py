@@ -18,7 +18,7 @@ from lowtide.core.graph import Graph, Operator, allocation_bytes
 from lowtide.device.arena import SYSTEM, Script
 from lowtide.device.interface import Device
 from lowtide.ir import batch_norm, scratch
-from lowtide.ir.calls import FUSED, KernelCall, Layout, UpdateCall, views
+from lowtide.ir.calls import KernelCall, Layout, UpdateCall, views
 from lowtide.ir.kernels import WRITERS
 from lowtide.ir.optimizers import probe_rows, scratch_step
 from lowtide.ir.tensors import flat, layout_of
@@ -47,7 +47,8 @@ def measure_kernel(
     try:
         return _measure_kernel(graph, operator, device, warm_up, repeats, weights, integer=0)
     except RuntimeError:  # zero is a valid index, and not a valid divisor or count
-        if device.asynchronous:  # where one may not be a valid index, and nothing could run after that
+        # On a GPU, or in another library, one may not be a valid index, and nothing could run after that.
+        if device.asynchronous or not operator.target.startswith("aten."):
             raise
         return _measure_kernel(graph, operator, device, warm_up, repeats, weights, integer=1)
 
@@ -65,8 +66,9 @@ def _measure_kernel(
     generator = torch.Generator(scratch.device_of(call))
     args, kwargs = scratch.scratch_arguments(operator.target, call, weights, integer, generator)
     run = scratch.runner(operator.target, call, args, kwargs, generator)
-    # A fused run compiles first. A GPU library's first call tries several algorithms, and takes a workspace for good.
-    if device.asynchronous or operator.target == FUSED:
+    # A fused run compiles first, and a library may make tables.
+    # A GPU library's first call tries several algorithms, and takes a workspace for good.
+    if device.asynchronous or not operator.target.startswith("aten."):
         run()
     start_s = time.perf_counter()
     result, allocations = traced(run, device)

@@ -16,9 +16,9 @@ from lowtide.core.graph import ASSUMED_GPU, Graph, allocation_bytes
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device
-from lowtide.ir import loss_gradient, switches
-from lowtide.ir.calls import FUSED, UPDATE, KernelCall, PythonCall, UpdateCall, cost_key
-from lowtide.ir.scratch import takes_any_data
+from lowtide.ir import loss_gradient, scratch, switches  # noqa: F401  (the first registers a kernel)
+from lowtide.ir.calls import TRITON, UPDATE, KernelCall, PythonCall, UpdateCall, cost_key
+from lowtide.ir.tensors import is_registered
 from lowtide.measure.operators import Measurement, Weights, measure_kernel, measure_update, operand_bytes
 from lowtide.measure.rates import Rates
 from lowtide.measure.transfers import measure_transfers
@@ -157,12 +157,11 @@ def _measure(graph: Graph, index: int, device: Device, settings: ProfileSettings
     if isinstance(call, UpdateCall) and call.separable and hasattr(torch.optim, call.optimizer):
         with switches.switched(switches.current(), call.switches):
             return Measurement(measure_update(call, device, settings.repeats))
-    foreign = not operator.target.startswith(("aten.", FUSED, loss_gradient.TARGET))  # its side effects are unknown
-    if not isinstance(call, KernelCall) or foreign or operator.target == "aten.from_file.default":
+    if not isinstance(call, KernelCall) or operator.target == TRITON:
         return None
-    if operand_bytes(graph, operator) > settings.max_operator_bytes or (
-        device.asynchronous and not takes_any_data(operator.target, call)
-    ):
+    if not operator.target.startswith("aten.") and not is_registered(operator.target):  # its library is not imported
+        return None
+    if operand_bytes(graph, operator) > settings.max_operator_bytes or not scratch.can_run(operator.target, call):
         return None
     try:
         with switches.switched(switches.current(), call.switches):

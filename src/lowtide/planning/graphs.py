@@ -19,7 +19,7 @@ def graph_of(
     segment: Segment, nodes: Sequence[Node], kept: Collection[int], name: str, assumed_gpu: bool = False
 ) -> tuple[Graph, Links]:
     graph, links = build_graph(segment, nodes, kept, name, assumed_gpu)
-    return rewrite(graph, links.commits), links
+    return rewrite(graph, links.commits, links.large_writes), links
 
 
 def with_future_state(graph: Graph, optimizers: Sequence[Optimizer]) -> Graph:

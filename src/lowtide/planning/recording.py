@@ -11,6 +11,7 @@ from lowtide.capture.call import FollowedCall
 from lowtide.capture.paths import Node, Paths
 from lowtide.capture.segment import Purpose
 from lowtide.capture.state import ModulesAndOptimizers
+from lowtide.core import interrupts
 from lowtide.core.graph import ASSUMED_GPU, Graph
 from lowtide.distributed.replicas import Replicas
 from lowtide.ir import scratch
@@ -36,6 +37,18 @@ def record(
     With `ranks` above one, plain modules are recorded as if DistributedDataParallel wrapped them, on one of that many
     ranks. With `device="cuda"`, a step whose tensors are all on the CPU is recorded as if they were on a GPU.
     """
+    return interrupts.held(_record, function, state, args, kwargs, name, ranks, device)
+
+
+def _record(
+    function: Callable[..., Any],
+    state: ModulesAndOptimizers,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    name: str,
+    ranks: int,
+    device: str,
+) -> Graph:
     call = _Recording(state, Paths(), Purpose.RECORD, MAX_CHECKED_BYTES, MAX_CHECKED_FLOPS)
     tensors = [*call.declared.tensors, *tensors_in(private.tree_leaves((args, kwargs)))]
     call.assumes_gpu = device == ASSUMED_GPU and not any(tensor.is_cuda for tensor in tensors)

@@ -10,7 +10,8 @@ from lowtide.rewrite.overwrites import allow_overwrites
 from lowtide.rewrite.reads import order_reads
 
 
-def rewrite(graph: Graph, commits: Collection[str] = ()) -> Graph:
-    """`commits` names the operators that must wait until the step's Python has ended."""
-    graph = order_reads(drop_templates(graph), commits)
+def rewrite(graph: Graph, commits: Collection[str] = (), reluctant: Collection[str] = ()) -> Graph:
+    """`commits` names the operators that must wait until the step's Python has ended, and `reluctant` those that
+    had better."""
+    graph = order_reads(drop_templates(graph), commits, reluctant)
     return allow_overwrites(narrow_masks(split_convolution_backward(graph)))

@@ -21,7 +21,8 @@ def allow_overwrites(graph: Graph) -> Graph:
 
 def overwritable(target: str, call: KernelCall, device: str) -> Sequence[int]:
     """The positions of the arguments that the result may be written over, given equal layouts."""
-    if target not in WRITERS:
+    # Where a complex kernel's result overlaps an operand, it takes a loop that rounds differently.
+    if target not in WRITERS or any("complex" in view.layout.dtype for view in views(call)):
         return ()
     if "softmax" in target:
         dim, rows = call.args[2 if "backward" in target else 1], call.args[0].layout

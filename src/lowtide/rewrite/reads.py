@@ -5,16 +5,17 @@ operator that waits for the Python's end.
 """
 
 from collections.abc import Collection
+from itertools import takewhile
 
 from lowtide.core.graph import Graph
 from lowtide.ir.calls import READ
 from lowtide.rewrite.editor import Editor
 
 
-def order_reads(graph: Graph, commits: Collection[str]) -> Graph:
+def order_reads(graph: Graph, commits: Collection[str], reluctant: Collection[str] = ()) -> Graph:
     if not any(operator.target == READ for operator in graph.operators):
         return graph
-    graph = _reads_before_commits(graph, commits)
+    graph = _reads_before(_reads_before_commits(graph, commits), reluctant)
     editor, latest = Editor(graph), None
     for index, operator in enumerate(graph.operators):
         if latest is not None and all(earlier < latest for earlier in _predecessors(graph, index)):
@@ -34,6 +35,17 @@ def _reads_before_commits(graph: Graph, commits: Collection[str]) -> Graph:
             waiting += _predecessors(graph, index)
     editor = Editor(graph)
     editor.reorder([operators[index].name for index in sorted(range(len(operators)), key=lambda at: at not in early)])
+    return editor.finish()
+
+
+def _reads_before(graph: Graph, reluctant: Collection[str]) -> Graph:
+    """Only reads move, so no tensor lives longer for it."""
+    operators = graph.operators
+    first = next((index for index, operator in enumerate(operators) if operator.name in reluctant), len(operators))
+    reads = (index for index in range(first, len(operators)) if operators[index].target == READ)
+    moved = list(takewhile(lambda index: all(at < first for at in _predecessors(graph, index)), reads))
+    editor = Editor(graph)
+    editor.reorder([operators[at].name for at in dict.fromkeys([*range(first), *moved, *range(first, len(operators))])])
     return editor.finish()
 
 

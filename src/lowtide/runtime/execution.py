@@ -7,7 +7,7 @@ sound because nothing that commits runs before the Python has ended; see `captur
 import gc
 import math
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowtide import private
 from lowtide.capture.builder import Links
 from lowtide.capture.call import FollowedCall
 from lowtide.capture.frames import user_line
-from lowtide.capture.interrupts import interrupts_deferred
 from lowtide.capture.paths import Node
 from lowtide.capture.rollback import explain
 from lowtide.capture.segment import Purpose
@@ -32,7 +32,7 @@ from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.distributed.replicas import Replicas
 from lowtide.ir import switches
-from lowtide.measure import trials
+from lowtide.measure import allocations, trials
 from lowtide.planning.graphs import graph_of, with_future_state
 from lowtide.planning.planner import Part, Planner
 from lowtide.planning.profiler import LayoutSurprise, Surroundings
@@ -63,6 +63,7 @@ class Execution(FollowedCall):
         purpose: Purpose,
         agreement: Agreement,
         continues: bool,
+        arguments: object,
     ) -> None:
         self._continues = continues
         self._programs, self._planner, self._name, self._agreement = programs, planner, name, agreement
@@ -70,10 +71,13 @@ class Execution(FollowedCall):
         """For each segment so far, its program and its sizes."""
         self._run: Run | None = None
         self._partial_line = ""
-        super().__init__(state, programs.paths, purpose, planner.profiler.max_operator_bytes, math.inf)
+        self._known_nodes = len(programs.paths.nodes)
+        # A replay has no Python that could look at a tensor, so only a spill must know who else can.
+        judged = arguments if purpose is Purpose.RUN or planner.options.spill else None
+        super().__init__(state, programs.paths, purpose, planner.profiler.max_operator_bytes, math.inf, judged)
 
-    def begin_segment(self, carried: Sequence[torch.Tensor], earlier_line: str) -> None:
-        super().begin_segment(carried, earlier_line)
+    def begin_segment(self, carried: Sequence[torch.Tensor]) -> None:
+        super().begin_segment(carried)
         self._evaluator = Evaluator(self._planner, self._surroundings)
         self._guesses, self._known_sizes = 0, len(self._programs.paths.sizes.by_id)
         self._wake_at(LAUNCH_EVERY)
@@ -126,7 +130,7 @@ class Execution(FollowedCall):
                 )
                 error.args = (f"{error.args[0].rstrip('.')}. {rest}", *error.args[1:])
             if not self.completed:
-                explain(error, self.undo())
+                explain(error, self.undo(), python_ran=self.replicas is not None)
             if isinstance(error, LayoutSurprise):
                 self._programs.forget()
             raise
@@ -136,7 +140,7 @@ class Execution(FollowedCall):
 
     def _wake_at(self, position: int) -> None:
         self._wake = position
-        self.segment.tracker.wake_at(0 if self.follower.shared else position)
+        self.segment.tracker.wake_at(position)
 
     def launch(self) -> None:
         if (node := self.segment.node).position >= self._wake:
@@ -144,6 +148,7 @@ class Execution(FollowedCall):
 
     def _advance(self, node: Node, reading: bool) -> Sequence[torch.Tensor] | None:
         with self._failing():
+            self.require_unchanged()
             sizes_bytes = self.segment.sizes_bytes()
             if self._run and not (self._run.program.passes_through(node) and self._may_go_on(sizes_bytes)):
                 self.stop()
@@ -168,6 +173,8 @@ class Execution(FollowedCall):
 
     def _admits(self, program: Program) -> bool:
         """No trial is made beside a running program."""
+        if not program.leaves_room(self.segment.rooms):
+            return False
         if program.fusions and not program.fusions.admits(self.segment.collect_sizes(), self.segment.coefficients):
             return False
         if not program.tiles:
@@ -180,8 +187,24 @@ class Execution(FollowedCall):
         if (values := self._advance(node, reading=True)) is not None:
             return values
         self.stop()
+        self._meet_new_work()
         with self._failing(), switches.switched(self.segment.switches):
             return self._evaluator.values_for(self.segment, self.checkpoint.applied)
+
+    def _meet_new_work(self) -> None:
+        """No plan is known for this call, so it may be refused. Measuring needs the room of dropped gradients."""
+        budget = self._planner.budget
+        if budget.size_bytes or budget.share:
+            self.checkpoint.applied.may_be_refused = True
+            self.checkpoint.applied.release_dropped()
+
+    def before_writing(self, tensors: Sequence[torch.Tensor]) -> None:
+        if tensors and (len(self._programs.paths.nodes) > self._known_nodes or not self._planner.solves):
+            self._meet_new_work()
+        super().before_writing(tensors)
+
+    def measured(self, run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
+        return allocations.with_workspace_bytes(run, require_device(str(device)))
 
     def stop(self) -> None:
         if run := self._run:
@@ -192,16 +215,40 @@ class Execution(FollowedCall):
             self._wake_at(self.segment.node.position + LAUNCH_EVERY)
 
     def end_segment(self) -> None:
-        segment = self.segment
+        segment, applied = self.segment, self.checkpoint.applied
         if not segment.node.position:
             return
         with self._failing():
-            self._finish(self._program(self._part(Part.FIRST), None))
-            self.updates.reveal_state()
-            watched = {number for number in segment.watched() if number >= segment.declared_count}
-            numbers = sorted(watched | {number for number in segment.tracker.alive() if number in segment.flow.makers})
-            segment.outside.clear()
-            self.begin_segment([whole for number in numbers for whole in segment.tracker.whole(number)], user_line())
+            program, tracker = self._program(self._part(Part.FIRST), None), segment.tracker
+            assert program
+            if not program.update_count:
+                self._keep_commits(program)
+            self._finish(program)
+            applied.end_segment(tracker)
+            made = self._storages(program.made)
+            watched = self._storages({number for number in segment.watched() if number >= segment.declared_count})
+            applied.made.update(map(private.address_of, made))
+            for held in (segment.outside, segment.snapshots, segment.payloads, tracker):
+                held.clear()
+            self.begin_segment([tracker.tensor_on(each) for each in (*watched, *made) if private.tensor_count(each)])
+            del made, watched
+            applied.release_dropped()
+            if not self.checkpoint.can_be_restored:
+                self.renew_checkpoint(user_line())
+                self.checkpoint.applied.may_be_refused = applied.may_be_refused
+
+    def _storages(self, numbers: Collection[int]) -> list[torch.UntypedStorage]:
+        return [private.storage_of(whole) for number in sorted(numbers) for whole in self.segment.tracker.whole(number)]
+
+    def _keep_commits(self, program: Program) -> None:
+        """So that a refusal of a later segment can take this one back too."""
+        tracker, applied = self.segment.tracker, self.checkpoint.applied
+        wholes = [whole for number in sorted(program.links.committed) for whole in tracker.whole(number)]
+        wholes = [whole for whole in wholes if private.storage_address(whole) not in applied.made]
+        if any(tracker.status(whole).hollow for whole in wholes):
+            self.stop()
+        applied.keep(*map(tracker.in_holder, wholes))
+        applied.keeps_commits = True
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
@@ -218,7 +265,6 @@ class Execution(FollowedCall):
     def _program(self, part: Part, result: Any) -> Program | None:
         """For the segment as it stands. None if there is nothing to run."""
         segment = self.segment
-        self.updates.reveal_state()
         if not segment.node.position and (self.ran or part is Part.LATER):
             return None
         sizes_bytes = self._sizes_bytes = segment.sizes_bytes()
@@ -232,6 +278,7 @@ class Execution(FollowedCall):
             program = self._programs.find(ending, sizes_bytes, self._admits)
         self._evaluator.forget()
         if not program:
+            self._meet_new_work()
             nodes = segment.node.path()
             graph, links = graph_of(segment, nodes, segment.tracker.alive(), self._name)
             graph = with_future_state(graph, self.declared.optimizers) if self._planner.options.trains else graph
@@ -275,14 +322,16 @@ class Execution(FollowedCall):
         return run.outputs
 
     def _finish(self, program: Program | None) -> None:
-        """Ctrl-C waits, so that no weight is left half updated. It then finds the segment complete."""
+        """No signal is heeded in here, so no weight is left half updated."""
         if program is None:
             return
-        with interrupts_deferred() as presses:
-            tracker = self.segment.tracker
-            for number, tensor in self._run_to_end(program, self._sizes_bytes).items():
-                for whole in tracker.whole(number) if tensor is not None else ():
-                    tracker.fill(whole, tensor)
-            self._programs.note_run(self._ending_key, program)
-            self.ran.append((program, self._sizes_bytes))
-            self.completed = bool(presses)
+        tracker, applied = self.segment.tracker, self.checkpoint.applied
+        self.require_unchanged()
+        applied.release_dropped()
+        outputs = self._run_to_end(program, self._sizes_bytes)
+        self.require_unchanged()
+        for number, tensor in outputs.items():
+            for whole in tracker.whole(number) if tensor is not None else ():
+                tracker.fill(whole, tensor)
+        self._programs.note_run(self._ending_key, program)
+        self.ran.append((program, self._sizes_bytes))

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from lowtide import private
-from lowtide.capture.rollback import Applied
 from lowtide.capture.segment import Segment
+from lowtide.capture.undo import Applied
 from lowtide.device.cuda_graph import Capture, noting_waits
 from lowtide.ir.calls import KernelCall, UpdateCall, views
 from lowtide.ir.scratch import default_generator

@@ -112,6 +112,7 @@ class Launch:
     """Nobody has seen this kernel give the recorded layouts, so its results are checked."""
     keeps_statistics: bool = False
     """It is a batch norm that `RecomputeNorm` will repeat."""
+    autocast: Named = ()
 
 
 @dataclass(frozen=True)

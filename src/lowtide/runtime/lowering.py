@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowtide.capture.builder import Links, origin
+from lowtide.capture.segment import COUNTED_BYTES
 from lowtide.core.costs import Request
 from lowtide.core.graph import Operator
 from lowtide.core.plan import Action, Instruction
@@ -31,6 +32,7 @@ from lowtide.ir.calls import (
     views,
 )
 from lowtide.ir.kernels import WRITERS
+from lowtide.ir.libraries import is_foreign
 from lowtide.ir.tensors import find_operator
 from lowtide.planning.planner import Planned
 from lowtide.private import schema
@@ -54,6 +56,7 @@ class _Lowerer:
         self._places: dict[int, tuple[str, to.Sized]] = {}
         """The variable that holds each value's latest copy, and that tensor's layout."""
         self._taken: set[int] = set()
+        self._rooms = set(links.rooms.values())
         self._arena_bytes = self._resident_bytes = self._awaited = 0
         self._switches: Named = ()
         self._ran: set[int] = set()
@@ -62,7 +65,7 @@ class _Lowerer:
         self._arriving: set[int] = set()
         """Values that were fetched, and that nothing has waited for."""
         self._reads = sorted(links.position(operator) for operator in graph.operators if operator.target == READ)
-        self._committed = False
+        self._committed, self._reads_done = False, 0
 
         found = blocks(graph, plan.instructions)
         self._variables = {birth: f"t{number}" for number, block in enumerate(found) for birth in block.values}
@@ -95,6 +98,10 @@ class _Lowerer:
         if origin(operator.name) in self._links.commits and not self._committed:
             self._awaited, self._committed = to.END, True
             self._out += [to.Await(to.END), to.Commit()]
+        elif origin(operator.name) in self._links.large_writes:  # as late as the Python's next read allows
+            if (latest := (*self._reads, to.END)[self._reads_done]) > self._awaited:
+                self._awaited = latest
+                self._out.append(to.Await(latest))
         elif position > self._awaited:
             next_read = self._reads[at] if (at := bisect_left(self._reads, position)) < len(self._reads) else to.END
             more = max(LAUNCH_EVERY, int(position * _LAUNCH_GROWTH[self._asynchronous]))
@@ -165,6 +172,9 @@ class _Lowerer:
         match call:
             case KernelCall():
                 lowered = self._kernel(moment, instruction.index, name, requests, overwriting)
+                cost = self._costs.operators[instruction.index]
+                if (start := instruction.workspace_offset) is not None and cost.measured:
+                    self._give_up(start + cost.placed_bytes, instruction.workspace_bytes - cost.placed_bytes)
             case UpdateCall():
                 members = [(each.number, each.parameter, each.gradient) for each in call.members]
                 start = instruction.workspace_offset or 0
@@ -177,12 +187,22 @@ class _Lowerer:
             case CollectiveCall():
                 lowered = to.StartCollective(position, self._operand(call.tensor))
             case PythonCall() if operator.target == READ:
-                lowered = to.Read(position, self._lowered(call.operands, position))
+                lowered, self._reads_done = (
+                    to.Read(position, self._lowered(call.operands, position)),
+                    self._reads_done + 1,
+                )
+                for value, offset in zip(operator.makes, instruction.offsets, strict=False):
+                    self._give_up(offset, self._graph.sizes_bytes[value])
             case _:
                 lowered = to.AwaitRelease(tuple(self._links.numbers[self._graph.values[v]] for v in operator.reads))
         self._out.append(lowered)
         self._ran.add(instruction.index)
         self._places.update((new, self._places[old]) for old, new in operator.writes if old in self._places)
+
+    def _give_up(self, offset: int | None, size_bytes: int) -> None:
+        """The plan has left these bytes for what will take its memory from the system."""
+        if offset is not None and size_bytes >= COUNTED_BYTES:
+            self._out.append(to.ReleasePages(offset, offset + size_bytes))
 
     def _kernel(self, moment: int, index: int, name: str, requests: to.Requests, overwriting: bool) -> to.Lowered:
         operator, cost = self._graph.operators[index], self._costs.operators[index]
@@ -210,8 +230,9 @@ class _Lowerer:
             *(name, position, target, args, kwargs, results, requests, call.grad, operator.random),
             unless_done=tuple(self._operand(view, position) for view in views(call) if view.value in written),
             statistics=call.first_run_only,
-            conforms=not cost.measured and not overwriting,
+            conforms=(not cost.measured or is_foreign(find_operator(target))) and not overwriting,
             keeps_statistics=from_statistics,
+            autocast=call.autocast,
         )
 
     def _settle(self, values: Iterable[int]) -> None:
@@ -250,6 +271,8 @@ class _Lowerer:
         for block in ended:
             self._await_fetches(value for _, value in block.values)
             storage = self._graph.values[block.values[0][1]]
+            if storage in self._rooms:
+                continue
             if storage not in self._graph.held_storages:
                 self._out.append(to.Free(self._variables[block.values[0]]))
             elif storage in self._spilled:

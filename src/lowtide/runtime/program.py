@@ -45,6 +45,7 @@ class Program:
             number = links.numbers[at]
             self._room_bytes[number] = int(sizes_bytes[number]) * max(1, planned_bytes) // max(1, own_bytes)
         self._sizes_bytes = sizes_bytes
+        self._rooms_bytes = {position: planned.graph.storages[at].size_bytes for position, at in links.rooms.items()}
         tiling = planned.graph.tiling or Tiling()
         self.tiles = TileGuard(graph, planned.graph, links) if tiling.cuts or tiling.narrowings else None
         self.fusions = FusionGuard(before_fusion(graph, tiling), tiling.fusions, links) if tiling.fusions else None
@@ -60,6 +61,8 @@ class Program:
         self.scripts = Scripts(self.arena)
         self.function, self.source = compile_plan(lowering, self.scripts)
         self.coefficients = {node.position: node.coefficients for node in nodes if node.coefficients}
+        self.made = frozenset(lowering.outputs)
+        """The numbers of the storages that it leaves."""
         self.update_count = sum(len(node.call.members) for node in nodes if isinstance(node.call, UpdateCall))
         meanings = "".join(node.meaning for node in nodes)
         self.collectives = meanings and hashlib.sha256(meanings.encode()).hexdigest()[:16]
@@ -72,6 +75,10 @@ class Program:
         """The sizes may be those of a call that has not ended."""
         count = min(len(sizes_bytes), len(self._room_bytes))
         return bool((sizes_bytes[:count] <= self._room_bytes[:count]).all())
+
+    def leaves_room(self, rooms_bytes: dict[int, int]) -> bool:
+        """For the operators that run at once, by the positions of their reads."""
+        return all(size_bytes <= self._rooms_bytes.get(at, 0) for at, size_bytes in rooms_bytes.items())
 
     def suits(self, sizes_bytes: np.ndarray) -> bool:
         """Whether it has room, and repeats no work that a much smaller call could do without."""
@@ -87,7 +94,7 @@ class Program:
 
     def covers(self, other: "Program") -> bool:
         """Whether it serves every call of the other's as well."""
-        is_general = not (self._repeats or self.tiles or self.fusions)
+        is_general = not (self._repeats or self.tiles or self.fusions) and self.leaves_room(other._rooms_bytes)
         return is_general and bool((self._room_bytes >= other._room_bytes).all())
 
     def summary(self, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:

@@ -10,10 +10,10 @@ import torch
 from lowtide import private
 from lowtide.capture import trees
 from lowtide.capture.generators import Draw
-from lowtide.capture.optimizers import Update, state_of
+from lowtide.capture.optimizers import Update
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import Segment
-from lowtide.capture.state import Declared, innermost
+from lowtide.capture.state import Declared, innermost, state_of
 from lowtide.capture.tracker import is_plain
 from lowtide.ir.calls import Layout, View, views
 from lowtide.ir.optimizers import code_path, deciding_options, is_separable, options_of
@@ -109,7 +109,7 @@ class Replay:
         self._constants: dict[int, torch.Tensor] = {}
         used = {view.value for node in program.nodes.values() for view in views(node.call)}  # not optimizer state
         for number, base in outside.items():
-            if found := arguments.first_in(base):
+            if found := arguments.first_in(segment.tracker.in_owner(base)):
                 self._sources[number] = _Source(
                     found[0], layout_of(base)._replace(offset=0), start_bytes_of(base) - found[1]
                 )
@@ -227,7 +227,7 @@ def _kept(payload: Any, node: Node) -> Any:
     if not isinstance(payload, Update):
         return payload
     place = next(at for at, group in enumerate(payload.optimizer.param_groups) if group is payload.group)
-    return replace(payload, states=()), place, list(map(bool, node.state))
+    return replace(payload, states=(), promises=None), place, list(map(bool, node.state))
 
 
 def _afresh(update: Update, place: int, stateful: list[bool]) -> Update:

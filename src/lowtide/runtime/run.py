@@ -10,9 +10,8 @@ import torch
 
 from lowtide import private
 from lowtide.capture import patches
-from lowtide.capture.optimizers import apply_update
-from lowtide.capture.rollback import Applied
 from lowtide.capture.segment import Segment
+from lowtide.capture.undo import Applied
 from lowtide.ir import scratch, switches
 from lowtide.ir.calls import Layout, Named
 from lowtide.ir.tensors import tensor_in
@@ -117,7 +116,10 @@ class Run:
     def first_write(self, position: int, tensors: Sequence[torch.Tensor]) -> bool:
         if position in self._applied.writes:
             return False
-        self._applied.keep(*tensors)
+        made, tracker = self._applied.made, self._segment.tracker
+        self._applied.keep(
+            *[t for t in tensors if not made or private.storage_address(tracker.in_owner(t)) not in made]
+        )
         self._applied.writes.add(position)
         return True
 
@@ -140,23 +142,32 @@ class Run:
         return scratch.as_default(self.generator(position))
 
     def has_released(self, numbers: Sequence[int]) -> bool:
-        return set(numbers).isdisjoint([*self._segment.tracker.alive(), *self._segment.outside])
+        if is_released := set(numbers).isdisjoint([*self._segment.tracker.alive(), *self._segment.outside]):
+            self._applied.release_dropped()
+        return is_released
 
     def update(
         self, position: int, members: Sequence[Any], tensors: Named, script: Any, room: tuple[int, int], rows: int
     ) -> None:
         update, entries = self._segment.payloads[position], self.program.nodes[position].state
-        if self._arena and any(entries[at] and not update.states[at] for at, _, _ in members):
+        outside = self._segment.outside
+        own = [(update.state_for(at, entries[at], outside), parameter, gradient) for at, parameter, gradient in members]
+        making = [
+            (at, state) for (at, _, _), (state, _, _) in zip(members, own, strict=True) if entries[at] and not state
+        ]
+        if self._arena and making:
             # A first update makes state, in the very same sizes. Its temporaries come from the system.
             self._arena.release(*room)
             script = None
         self._applied.updates_begun += len(members)
-        for piece, own in by_rows(update, members[0], rows) if rows else [(update, members)]:
+        for piece in by_rows(*own[0], rows) if rows else [own]:
             if self._arena:
                 self._arena.arm(script)
-            apply_update(piece, own, dict(tensors))
+            update.apply(piece, tensors)
             if self._arena:
                 self._arena.arm(None)
+        for at, state in making:
+            update.keep_promise(at, state, self._segment.tracker)
         self._applied.updates += len(members)
 
     def fetch(self, value: int, layout: Layout) -> torch.Tensor:

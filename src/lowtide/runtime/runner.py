@@ -12,11 +12,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lowtide.capture import patches
-from lowtide.capture.interrupts import interrupts_deferred
 from lowtide.capture.segment import Purpose
 from lowtide.capture.state import ModulesAndOptimizers
+from lowtide.core import interrupts
 from lowtide.core.describe import Summary
 from lowtide.core.errors import CaptureError
+from lowtide.core.support import require_linux
 from lowtide.distributed import reducer
 from lowtide.distributed.agreement import Agreement, agreement_in
 from lowtide.planning.planner import Planner
@@ -36,6 +37,7 @@ _SHARDED = {
 
 class Runner:
     def __init__(self, state: ModulesAndOptimizers, planner: Planner) -> None:
+        require_linux()
         _refuse_sharded(state)
         self.state, self._planner = list({id(item): item for item in state}.values()), planner
         self._programs: Programs | None = None
@@ -58,7 +60,10 @@ class Runner:
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], continues: bool = False) -> Any:
         """With `continues`, this is a later part of the step that the call before it began."""
         if patches.current():  # inside another planned step, whose plan covers this one's work
-            return function(*args, **kwargs)
+            return interrupts.allowed(function, *args, **kwargs)
+        return interrupts.held(self._call, function, args, kwargs, continues)
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], continues: bool) -> Any:
         agreement = agreement_in(self._replicas[0].process_group) if self._replicas else Agreement()
         # After a refusal only some ranks may have dropped theirs, and plain DDP needs them all to be equally new.
         with self._lock, agreement.sharing_refusals(self._drop_reducers):
@@ -67,7 +72,9 @@ class Runner:
                 self._replays.clear()
             purpose = Purpose.REPLAY if self._planner.options.static else Purpose.RUN
             name = getattr(function, "__name__", "")
-            execution = Execution(self.state, self._programs, self._planner, name, purpose, agreement, continues)
+            execution = Execution(
+                self.state, self._programs, self._planner, name, purpose, agreement, continues, (args, kwargs)
+            )
             try:
                 if purpose is Purpose.REPLAY:
                     return self._replayed(execution, function, args, kwargs)
@@ -87,7 +94,7 @@ class Runner:
         syncs = [(ddp.require_backward_grad_sync, ddp.require_forward_param_sync) for ddp in self._replicas]
         key, settled = (arguments.key, outer_modes, *syncs), all(map(reducer.has_settled, self._replicas))
         if settled and (replay := self._replays.get(key)) and replay.suits(execution.declared):
-            with interrupts_deferred(), execution.undone_on_failure(), execution.follower.own_work():
+            with execution.undone_on_failure(), execution.follower.own_work():
                 return replay(execution, arguments)
 
         def keep(program: Program, result: Any) -> None:
@@ -116,7 +123,7 @@ class Runner:
             warnings.warn(
                 f"lowtide has planned this step {self._planner.solves} times, because its operators keep changing. "
                 "Use a mask or torch.where in place of a branch or a loop that depends on values.",
-                stacklevel=4,
+                stacklevel=6,
             )
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from lowtide import private
-from lowtide.ir import batch_norm, kernels
-from lowtide.ir.calls import FUSED, Constant, Derived, Layout
-from lowtide.ir.tensors import GENERATOR, find_operator, flat, layout_of, real, start_bytes_of, tensor_in
+from lowtide.ir import batch_norm, kernels, libraries, switches
+from lowtide.ir.calls import FUSED, Constant, Derived
+from lowtide.ir.tensors import GENERATOR, conformed, find_operator, flat, real, start_bytes_of, view_of
 from lowtide.runtime import instructions as to
 from lowtide.runtime.bindings import quickest
 from lowtide.runtime.scripts import Scripts
@@ -45,25 +45,9 @@ def compile_plan(lowering: to.Lowering, scripts: Scripts) -> tuple[Callable[...,
     return function, source
 
 
-def view_of(base: torch.Tensor, layout: Layout, origin_bytes: int = 0) -> torch.Tensor:
-    return tensor_in(private.storage_of(base), layout, origin_bytes)
-
-
 def shifted(first: torch.Tensor, shape: Any, stride: Any, offset: int) -> torch.Tensor:
     """A view in a storage from outside, whose offsets count from the first tensor that was used."""
     return first.as_strided(shape, stride, first.storage_offset() + offset)
-
-
-def conformed(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """The result of a kernel that was not measured, in the layout that the step has seen."""
-    if tensor is None:
-        return tensor
-    found, size_bytes = layout_of(tensor), layout.start_bytes + layout.span_bytes
-    if found.addressing() == layout.addressing() and private.storage_of(tensor).nbytes() <= size_bytes:
-        return tensor
-    if (found.shape, found.dtype) != (layout.shape, layout.dtype):
-        raise RuntimeError(f"lowtide: a kernel returned {found}, where PyTorch had said it would return {layout}")
-    return tensor_in(torch.UntypedStorage(size_bytes, device=tensor.device), layout).copy_(tensor)
 
 
 class _Writer:
@@ -81,6 +65,8 @@ class _Writer:
             "flat": flat,
             "grad_mode": private.set_grad_enabled,
             "storage_of": private.storage_of,
+            "as_issued": switches.as_issued,
+            "find_operator": find_operator,
             "Handover": to.Handover,
             "END": to.END,
         }
@@ -148,7 +134,11 @@ class _Writer:
         elif launch.random:
             headers.append(f"with run.as_default_generator({position}):")
         parts += [f"{name}={self._text(item)}" for name, item in kwargs.items()]
-        function = self._constant(quickest(kernel, args, kwargs), kernel.overloadpacket.__name__.strip("_"))
+        if libraries.is_foreign(kernel):
+            function = f"find_operator({str(kernel)!r})"
+        else:
+            function = self._constant(quickest(kernel, args, kwargs), kernel.overloadpacket.__name__.strip("_"))
+        headers += [f"with as_issued({launch.autocast!r}):"] * bool(launch.autocast or libraries.is_foreign(kernel))
         text, start = f"{function}({', '.join(parts)})", len(self.lines)
         variables = [result[0] if result else "_" for result in launch.results]
         lists = ["List" in str(returned.type) for returned in private.schema(kernel).returns]

@@ -10,13 +10,11 @@ import torch
 
 from lowtide import private
 from lowtide.capture.builder import Links, StateSlot
-from lowtide.capture.interrupts import interrupts_deferred
-from lowtide.capture.optimizers import state_of
 from lowtide.capture.segment import Segment
-from lowtide.capture.tracker import is_movable
+from lowtide.capture.state import state_of
+from lowtide.capture.tracker import can_move
 from lowtide.device.arena import SYSTEM, Arena, Script
 from lowtide.device.interface import Device, SpillStore
-from lowtide.ir.tensors import bytes_of
 
 
 class StateMover:
@@ -28,21 +26,26 @@ class StateMover:
         self._away: set[int] = set()
         self._in_arena: set[int] = set()
 
-    def _tensor(self, storage: int) -> torch.Tensor | None:
-        home, segment = self._links.homes[storage], self._segment
-        if isinstance(home, StateSlot):
-            tensor = state_of(home.optimizer).get(home.parameter, {}).get(home.key)
-            if tensor is None or segment.tracker.status(tensor)[4]:  # the first update has yet to make it
-                return None
-            if not is_movable(tensor):  # as when it comes from a file
-                tensor.data = tensor.clone()
-            return tensor
-        return segment.tracker.whole(self._links.numbers[storage])[0]
+    def _find(self, storage: int) -> torch.Tensor | None:
+        """All bytes of the user's storage. None if it cannot be moved, as before the first update has made it."""
+        home, tracker = self._links.homes[storage], self._segment.tracker
+        if not isinstance(home, StateSlot):
+            tensors = tracker.whole(self._links.numbers[storage])
+        else:
+            tensors = [state_of(home.optimizer).get(home.parameter, {}).get(home.key)]  # type: ignore[list-item]
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor) and not tracker.status(tensor).hollow and can_move(tracker, tensor):
+                return tracker.tensor_on(private.storage_of(tensor))
+        return None
+
+    def _bytes(self, storage: int) -> torch.Tensor:
+        """A guard may have moved them since the last use."""
+        return self._segment.tracker.in_holder(self._stored[storage])
 
     def spill(self, storage: int) -> None:
-        if (tensor := self._tensor(storage)) is not None and is_movable(tensor):
-            self._store.write(("state", storage), private.storage_of(tensor))
-            self._stored[storage] = bytes_of(private.storage_of(tensor))
+        if (tensor := self._stored[storage] if storage in self._stored else self._find(storage)) is not None:
+            self._store.write(("state", storage), private.storage_of(self._segment.tracker.in_holder(tensor)))
+            self._stored[storage] = tensor
 
     def settle(self, storage: int) -> None:
         self._store.settle(("state", storage))
@@ -51,7 +54,7 @@ class StateMover:
         if storage in self._stored:
             self.settle(storage)
             self._away.add(storage)
-            self._segment.tracker.hollow_out(self._stored[storage])
+            self._segment.tracker.hollow_out(self._bytes(storage))
 
     def fetch(self, storage: int, offset: int, size_bytes: int) -> None:
         arena = self._arena if offset != SYSTEM else None
@@ -59,7 +62,7 @@ class StateMover:
             if arena:  # new state will take these bytes from the system instead
                 arena.release(offset, offset + size_bytes)
             return
-        tensor, script = self._stored[storage], Script([(size_bytes, offset)])
+        tensor, script = self._bytes(storage), Script([(size_bytes, offset)])
         if arena:
             self._in_arena.add(storage)
             arena.arm(script.address)
@@ -74,17 +77,16 @@ class StateMover:
         self._away.remove(storage)
 
     def bring_home(self) -> None:
-        """Make every tensor whole, outside the arena. Ctrl-C must not strand weights on disk."""
+        """Make every tensor whole, outside the arena."""
         if not self._in_arena and not self._away:
             return
-        with interrupts_deferred():
-            for storage in sorted(self._in_arena - self._away):
-                self._segment.tracker.fill(self._stored[storage], self._stored[storage].clone())
-            self._in_arena.clear()
-            if self._arena:
-                self._arena.release()
-            for storage in sorted(self._away):
-                self.fetch(storage, SYSTEM, 0)
+        for tensor in map(self._bytes, sorted(self._in_arena - self._away)):
+            self._segment.tracker.fill(tensor, tensor.clone())
+        self._in_arena.clear()
+        if self._arena:
+            self._arena.release()
+        for storage in sorted(self._away):
+            self.fetch(storage, SYSTEM, 0)
 
 
 @contextmanager

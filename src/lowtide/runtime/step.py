@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lowtide.capture.state import ModulesAndOptimizers
+from lowtide.core import interrupts
 from lowtide.core.describe import Summary
 from lowtide.planning.options import parse_options
 from lowtide.planning.planner import Planner
@@ -55,7 +56,7 @@ def optimize(
 
 def inference(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     with torch.no_grad():
-        return model(*args, **kwargs)
+        return interrupts.allowed(model, *args, **kwargs)
 
 
 class PlannedStep:

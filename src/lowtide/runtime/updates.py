@@ -1,26 +1,23 @@
 """Runs the update of one parameter a few rows at a time, with the optimizer's own code."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from lowtide.capture.optimizers import Update
-
-Member = tuple[int, torch.Tensor, torch.Tensor]
-"""A parameter's place in its `step()`, the parameter, and its gradient."""
+from lowtide.capture.optimizers import State
 
 
-def by_rows(update: Update, member: Member, rows: int) -> Iterator[tuple[Update, list[Member]]]:
+def by_rows(
+    state: State, parameter: torch.Tensor, gradient: torch.Tensor, rows: int
+) -> Iterator[list[tuple[State, torch.Tensor, torch.Tensor]]]:
     """Each piece is to be applied before the next is asked for. Every piece starts from the same step count."""
-    place, parameter, gradient = member
-    state, made = update.states[place], dict[str, torch.Tensor]()
+    made = dict[str, torch.Tensor]()
     for start in range(0, len(parameter), rows):
         part, is_last = slice(start, start + rows), start + rows >= len(parameter)
         given = {key: _piece(item, part, is_last) for key, item in state.items()}
         own = dict(given)
-        yield replace(update, states=[own]), [(0, parameter[part], gradient[part])]
+        yield [(own, parameter[part], gradient[part])]
         for key, item in own.items():
             if item is not given.get(key) and _has_rows(item):  # a first update has made it
                 if key not in made:

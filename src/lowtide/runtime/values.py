@@ -10,8 +10,8 @@ import torch
 
 from lowtide.capture.builder import Links
 from lowtide.capture.paths import Node
-from lowtide.capture.rollback import Applied
 from lowtide.capture.segment import Segment
+from lowtide.capture.undo import Applied
 from lowtide.core.graph import Graph
 from lowtide.planning.graphs import graph_of
 from lowtide.planning.planner import Planner

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from lowtide.core import interrupts
 from lowtide.solve.compiled import clock_s
 
 
@@ -29,6 +30,7 @@ class Limits:
     @property
     def expired(self) -> bool:
         """Ask only when there is more to do, since a yes counts as a cut."""
+        interrupts.poll()
         if is_late := clock_s() >= self.deadline_s:
             self.note_cut()
         return is_late

@@ -1,0 +1,248 @@
+"""Runs an operator as eager does, in the middle of a step, where it cannot wait for a plan.
+
+Its operands are borrowed by a read, and what it writes is exposed. Its results are tensors from outside to all that
+follows. The read leaves room for its workspace.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from lowtide import private
+from lowtide.capture import access, generators
+from lowtide.capture.segment import COUNTED_BYTES, Purpose
+from lowtide.capture.tracker import is_plain
+from lowtide.ir import kernels, libraries, switches, workspaces
+from lowtide.ir.calls import READ, Named
+from lowtide.ir.tensors import layout_of, span_of, tensors_in
+from lowtide.private import OpOverload
+
+if TYPE_CHECKING:
+    from lowtide.capture.follower import Follower
+
+aten = torch.ops.aten
+_SEES_WHOLE_STORAGE = ("as_strided", "slice_scatter", "select_scatter", "diagonal_scatter", "resize", "record_stream")
+_WORTH_AVOIDING_BYTES, _LITTLE = 2**20, 0.25
+_TINY_BYTES = 2**11
+"""One of PyTorch's operators on less than this is taken to need no workspace."""
+_undeclared_writes: dict[OpOverload, set[int]] = {}
+"""For each impure operator that has run, the places of the operands that it wrote though its schema is silent."""
+
+
+@dataclass(frozen=True)
+class Issue:
+    """An operator as the step has issued it."""
+
+    func: OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    autocast: Named = ()
+
+    @property
+    def given(self) -> list[torch.Tensor]:
+        return tensors_in(self.args, list(self.kwargs.values()))
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        named = kernels.bound(self.func, self.args, self.kwargs)
+        declared = [named.get(name) for name in kernels.written_names(self.func)]
+        return tensors_in(declared, kernels.silently_written(self.func, self.args))
+
+    @property
+    def is_pure(self) -> bool:
+        return kernels.is_pure(self.func, self.args, self.kwargs)
+
+    @property
+    def is_random(self) -> bool:
+        return kernels.is_random(self.func, self.args, self.kwargs)
+
+
+class Cause(NamedTuple):
+    text: str
+    exposes: bool = False
+    """The operator needs its operands' own bytes: it keeps them, or looks beyond their elements."""
+
+
+def why_now(follower: "Follower", issue: Issue) -> Cause | None:
+    """Why this operator cannot wait for a plan, as far as can be told without its results' layouts."""
+    func, args, kwargs, runs = issue.func, issue.args, issue.kwargs, follower.purpose is Purpose.RUN
+    if libraries.communicates(func):
+        return Cause(f"{func} communicates", exposes=True)
+    if not all(map(is_plain, issue.given)):
+        return Cause(f"{func} takes a tensor that is sparse, nested, quantized, or has no memory", exposes=True)
+    if not issue.is_pure and follower.purpose is not Purpose.RECORD:
+        return Cause(f"{func} may do more than compute its results", exposes=not private.schema(func).returns)
+    if torch.Tag.data_dependent_output in func.tags:
+        return Cause("the step reads a tensor's value")
+    if torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor:
+        return Cause(f"the shape of the result of {func} depends on tensor values")
+    if issue.is_random and not generators.draws_fixed_amount(func) and follower.purpose is not Purpose.RECORD:
+        return Cause(f"{func} draws as many random numbers as its data needs")
+    if "quantiz" in str(func) and "fake_" not in str(func) and func.namespace == "aten":
+        return Cause(f"{func} deals with quantized tensors")
+    if kwargs.get("pin_memory") or "pin" in func.overloadpacket.__name__.split("_") or func is aten.is_pinned.default:
+        return Cause(f"{func} deals with pinned memory")
+    if _sees_whole_storage(func) and not (layout_of(args[0]).is_contiguous and "scatter" in str(func)):
+        return Cause(f"{func} depends on a tensor's whole storage", exposes=True)
+    if not issue.written and not private.schema(func).returns and "assert_async" not in str(func):
+        return Cause(f"{func} checks a tensor's values")
+    if any(map(follower.is_visible, issue.written)):
+        return Cause(f"{func} writes to memory that NumPy or another library shares")
+    source = kernels.unawaited_source(func, args, kwargs)
+    if runs and source is not None and source.is_cpu and not follower.tracker.status(source).pending:
+        return Cause("the step may wait for this copy to the GPU, and then refill its source")
+    return None
+
+
+def _sees_whole_storage(func: OpOverload) -> bool:
+    return func.namespace == "aten" and any(word in func.overloadpacket.__name__ for word in _SEES_WHOLE_STORAGE)
+
+
+def reads_little(follower: "Follower", issue: Issue, visible: list[torch.Tensor], made_bytes: int) -> bool:
+    """Whether to run it at once is cheaper than to copy its visible operands, as when it takes rows from a dataset."""
+    copied_bytes = sum(layout_of(tensor).span_bytes for tensor in visible)
+    waits = any(each.is_floating_point() and follower.tracker.status(each).pending for each in issue.given)
+    return not waits and copied_bytes > _WORTH_AVOIDING_BYTES and made_bytes < _LITTLE * copied_bytes
+
+
+def run_now(follower: "Follower", issue: Issue, cause: Cause) -> Any:
+    func, given, written = issue.func, issue.given, issue.written
+    if follower.purpose is not Purpose.RUN:
+        if issue.is_random or not issue.is_pure or written:
+            access.end_segment(follower, cause.text)
+        access.require_knowable(follower, given, cause.text)
+    # A sparse tensor's parts may be in use under other names. Collectives keep eager's order on every rank.
+    unknown_parts = not all(is_plain(tensor) or tensor.is_meta for tensor in given)
+    if unknown_parts or (libraries.communicates(func) and any(node.meaning for node in follower.segment.node.path())):
+        access.end_segment(follower, cause.text)
+    other_stream = access.on_other_stream(follower)
+    written += [given[at] for at in _undeclared_writes.get(func, ()) if at < len(given)]
+    exposes = cause.exposes or other_stream or any(word in str(func) for word in ("sparse", "nested"))
+    access.expose(follower, given if exposes else written, cause.text)
+    follower.executor.before_writing(list(filter(is_plain, written)))
+
+    room, before = _Room(follower, issue), (follower.segment, follower.segment.node)
+    values = access.read(follower, given, cause.text, room.expected_bytes)
+    segment, node = follower.segment, follower.segment.node
+    if other_stream and segment.stream:
+        torch.cuda.current_stream(segment.stream.device).wait_stream(segment.stream)
+    result = room.measuring(partial(_run, follower, issue, values))
+    values.clear()
+    if (segment, node) != before and node.target == READ:
+        segment.leave_room(node.position, room.needed_bytes)
+    elif room.needed_bytes:
+        access.read(follower, [], cause.text, room.needed_bytes)
+    _adopt(follower, result, given)
+    return result
+
+
+def _run(follower: "Follower", issue: Issue, values: list[torch.Tensor]) -> Any:
+    given, is_pure = issue.given, issue.is_pure
+    lent = {at: value for at, value in enumerate(values) if not _is_same_memory(value, given[at])}
+    # Where the plan has not moved an operand's bytes, the operator gets the user's own object.
+    operands = {id(tensor): lent.get(at, tensor) for at, tensor in enumerate(given)}
+    watched = () if is_pure or issue.func in _undeclared_writes else _in_use(follower, given)
+    before = {at: span_of(values[at]).clone() for at in watched}
+    holders = {at: _holders(value) for at, value in lent.items()}
+    result = _call(issue, operands, counts_versions=not is_pure)
+    borrowed = {private.storage_address(value) for value in lent.values()}
+    if any(is_plain(each) and private.storage_address(each) in borrowed for each in tensors_in(result)):
+        result = private.tree_map_only(torch.Tensor, torch.clone, result)
+    if not is_pure:
+        if any(_holders(value) > holders[at] for at, value in lent.items()):
+            follower.executor.stop()  # it has kept one, which the plan would write over
+        _mend_undeclared_writes(follower, issue, values, before)
+    return result
+
+
+def _call(issue: Issue, operands: dict[int, torch.Tensor], counts_versions: bool) -> Any:
+    args, kwargs = private.tree_map_only(torch.Tensor, lambda each: operands[id(each)], (issue.args, issue.kwargs))
+    with switches.as_issued(issue.autocast, counts_versions):
+        return issue.func(*args, **kwargs)
+
+
+def _is_same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one is other or private.storage_address(one) == private.storage_address(other)
+
+
+def _in_use(follower: "Follower", tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [at for at, tensor in enumerate(tensors) if is_plain(tensor) and follower.tracker.status(tensor).in_use]
+
+
+def _holders(tensor: torch.Tensor) -> int:
+    return sys.getrefcount(tensor) + private.tensor_count(private.storage_of(tensor))
+
+
+def _mend_undeclared_writes(
+    follower: "Follower", issue: Issue, values: list[torch.Tensor], before: dict[int, torch.Tensor]
+) -> None:
+    """Take each back, since earlier nodes may not have run, and make it again in the tensor's own bytes."""
+    after = {at: span_of(values[at]).clone() for at in before if not torch.equal(span_of(values[at]), before[at])}
+    _undeclared_writes.setdefault(issue.func, set()).update(after)
+    for at in after:
+        span_of(values[at]).copy_(before[at])
+        follower.tracker.forget_version(follower.tracker.find(issue.given[at]))
+    for at, content in after.items():
+        access.expose(follower, [tensor := issue.given[at]], f"{issue.func} writes to an operand")
+        follower.executor.before_writing([tensor])
+        span_of(tensor).copy_(content)
+
+
+def _adopt(follower: "Follower", result: Any, given: Sequence[torch.Tensor]) -> None:
+    operands = {private.storage_address(tensor) for tensor in given if is_plain(tensor)}
+    new = [each for each in tensors_in(result) if is_plain(each) and private.storage_address(each) not in operands]
+    follower.tracker.judge([each for each in new if private.storage_of(each).resizable()], False)
+    for tensor in new:
+        number = follower.segment.watch(tensor, COUNTED_BYTES)
+        if follower.purpose is Purpose.REPLAY:
+            follower.segment.literals.add(number)
+
+
+class _Room:
+    """The workspace of one operator. It is measured when the operator really runs, and scaled to similar sizes."""
+
+    def __init__(self, follower: "Follower", issue: Issue) -> None:
+        given, self._executor = [tensor for tensor in issue.given if is_plain(tensor)], follower.executor
+        self._size_bytes = 1 + sum(tensor.numel() * tensor.element_size() for tensor in given)
+        self._device = next((tensor.device for tensor in given if tensor.is_cuda), torch.device("cpu"))
+        is_slight = self._size_bytes < _TINY_BYTES and not libraries.is_foreign(issue.func)
+        self._counts = follower.purpose is Purpose.RUN and not is_slight and not libraries.communicates(issue.func)
+        self._hidden_bytes = workspaces.hidden_bytes(issue.func, issue.args, issue.kwargs) if self._counts else 0
+        self._seen, self._key = follower.paths.workspaces, (issue.func, self._size_bytes.bit_length())
+        size_bytes, workspace_bytes = self._seen.get(self._key, (self._size_bytes, 0))
+        self.expected_bytes = self._counted(workspace_bytes * max(1, self._size_bytes / size_bytes))
+        self.needed_bytes = self.expected_bytes
+
+    def _counted(self, measured_bytes: float) -> int:
+        total_bytes = int(measured_bytes) + self._hidden_bytes
+        return total_bytes if self._counts and total_bytes >= COUNTED_BYTES else 0
+
+    def measuring(self, run: Callable[[], Any]) -> Any:
+        if not self._counts or self._key in self._seen:
+            return run()
+        result, workspace_bytes = self._executor.measured(run, self._device)
+        self._seen[self._key], self.needed_bytes = (self._size_bytes, workspace_bytes), self._counted(workspace_bytes)
+        return result
+
+
+def without_masks(follower: "Follower", tensor: torch.Tensor, indices: Sequence[Any]) -> list[Any] | None:
+    """The same indices with positions in place of each mask, so that only the masks are read. None if there is none."""
+    if not any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+        return None
+    found: list[Any] = []
+    for index in indices:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            found.append(index)
+            continue
+        if index.shape != tensor.shape[len(found) : len(found) + index.dim()]:
+            raise IndexError(
+                f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
+                f"{list(tensor.shape)} at index {len(found)}"
+            )
+        cause = Cause("the shape of a tensor that is indexed by a mask depends on tensor values")
+        found += run_now(follower, Issue(aten.nonzero.default, (index,), {}), cause).unbind(1)
+    return found

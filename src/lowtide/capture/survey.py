@@ -1,0 +1,88 @@
+"""Accounts for every reference to a storage, so that one which is left over shows a NumPy or DLPack view.
+
+Counts are exact only while no operator runs, since an operator's arguments are references too.
+"""
+
+import gc
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+
+from lowtide import private
+from lowtide.capture.tracker import is_plain
+
+Storage = torch.UntypedStorage
+Tensors = dict[int, torch.Tensor]
+"""By id."""
+ALL_EXPLAINED = 0, 0
+
+
+def unexplained(storage: Storage, tensors: Tensors, holders: Counter[int], bound: Collection[int]) -> tuple[int, int]:
+    """How many tensors it has beside these and their bases, and how many references those have beside Python's, their
+    views' and their `holders`. References to the tensors whose ids are `bound` are all PyTorch's own."""
+    bases = [base for each in tensors.values() if (base := private.base_of(each)) is not each]
+    views = Counter(map(id, bases))
+    every = tensors | {id(base): base for base in bases if private.storage_of(base) is storage}
+    extra = (private.reference_count(t) - 1 - views[key] - holders[key] for key, t in every.items() if key not in bound)
+    return private.tensor_count(storage) - len(every), sum(max(0, count) for count in extra)
+
+
+class Survey:
+    """Every tensor of the process that Python or autograd holds. It takes time in proportion to Python's objects."""
+
+    def __init__(self, known: Iterable[torch.Tensor], bound: Collection[int]) -> None:
+        self._objects, self._bound, kinds = gc.get_objects(), bound, [torch.Tensor]
+        for kind in kinds:  # it grows
+            kinds += type.__subclasses__(kind)
+        self._kinds = set(kinds)
+        self.groups, self._holders = defaultdict[Storage, Tensors](dict), Counter[int]()
+        self._has_searched_graphs = False
+        for tensor in known:
+            self._add(tensor)
+        self._known = {key for group in self.groups.values() for key in group}
+        for tensor in [each for each in self._objects if type(each) in self._kinds]:
+            self._add(tensor)
+
+    def _add(self, tensor: torch.Tensor) -> None:
+        if is_plain(tensor) and id(tensor) not in (group := self.groups[private.storage_of(tensor)]):
+            group[id(tensor)] = tensor
+            self._add(private.base_of(tensor))
+            with suppress(RuntimeError):  # a view whose history autograd has lost
+                if (tensor.is_leaf or tensor.retains_grad) and (gradient := tensor.grad) is not None:
+                    self._holders[id(gradient)] += 1
+                    self._add(gradient)
+
+    def has_only_tensors(self, storage: Storage) -> bool:
+        """Whether nothing but PyTorch's own tensors can reach it."""
+        group = self.groups[storage]
+        if unexplained(storage, group, self._holders, self._bound) != ALL_EXPLAINED:
+            self._search_graphs()
+            if unexplained(storage, group, self._holders, self._bound) != ALL_EXPLAINED:
+                return False
+        if storage.resizable() or group.keys() <= self._known:
+            return True
+        # `numpy()` leaves a storage unresizable, and gives the array a tensor of its own, which nothing else holds.
+        strangers = (key for key, each in group.items() if private.reference_count(each) == 1)
+        return all(key in self._known or key in self._contained for key in strangers)
+
+    def _search_graphs(self) -> None:
+        if self._has_searched_graphs:
+            return
+        self._has_searched_graphs, nodes = True, []
+        for tensor in [each for group in self.groups.values() for each in group.values()]:
+            with suppress(RuntimeError):
+                nodes.append(tensor.grad_fn)
+                self._holders[id(tensor)] += private.reference_count(tensor) > 1 and private.has_accumulator(tensor)
+        for saved in private.saved_behind(nodes):
+            if saved.unpack_hook is None and isinstance(data := saved.data, torch.Tensor):
+                self._holders[id(data)] += 1
+                self._add(data)
+
+    @cached_property
+    def _contained(self) -> set[int]:
+        """The ids of the tensors that some object of Python's refers to."""
+        referents = (each for holder in self._objects for each in gc.get_referents(holder))
+        return {id(each) for each in referents if type(each) in self._kinds}
