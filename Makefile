@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test params
+.PHONY: run test databases params
 
 # The quick suite's training report, in results/. params.yaml and dvc.lock are left as they are.
 run: $(INSTALLED)
@@ -14,6 +14,10 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+# All of PyTorch's own samples of operators, modules and optimizers, planned beside eager.
+databases: $(INSTALLED)
+	$(BIN)/python -m tests.databases
 
 # After any edit in conf/.
 params: $(INSTALLED)

@@ -25,6 +25,13 @@ def pytest_runtest_setup():
     gc.freeze()
 
 
+@pytest.fixture(params=["compiled", "python"])
+def either_tracker(request, monkeypatch):
+    """Runs a test a second time as on a machine with no compiler."""
+    if request.param == "python":
+        monkeypatch.setattr("lowtide.capture.tracker._has_compiled_tracker", lambda: False)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def plans_start_unknown(tmp_path_factory):
     """Stored plans go to a new folder. Compiled code stays cached, since it is keyed by its source."""

@@ -225,7 +225,7 @@ def saved_behind(nodes: Iterable[Any]) -> Iterator[Any]:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-            for name in _saved_names(type(node)):
+            for name in _saved_names(node.__class__):
                 with suppress(RuntimeError):  # backward has freed them
                     yield from tree_leaves(getattr(node, name))
 
@@ -243,6 +243,13 @@ def hollow_out(storage: torch.UntypedStorage, size_bytes: int) -> None:
 def storage_at(address: int, device: torch.device, size_bytes: int) -> Any:
     """A storage that does not own its bytes."""
     return torch._C._construct_storage_from_data_pointer(address, device, size_bytes)
+
+
+def allocator_settings() -> str:
+    """The latest that CUDA's allocator was given, by the environment or at run time."""
+    if get := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
+        return get()
+    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]  # PyTorch 2.11
 
 
 def end_allocating_to_pool(device_index: int, pool: Any) -> None:

@@ -56,6 +56,7 @@ def settings(monkeypatch):
     monkeypatch.setattr(torch.cuda, "init", Mock())
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
     monkeypatch.setattr("lowtide.private.set_allocator_settings", asked.append)
+    monkeypatch.setattr("lowtide.private.allocator_settings", str)
     monkeypatch.setattr(cuda, "block_arena", Mock())
     monkeypatch.setattr(cuda, "chosen_allocator", cuda_arena.chosen_allocator.__wrapped__)
     return asked
@@ -71,6 +72,13 @@ def test_the_arena_is_for_static_steps_and_all_can_be_declined(
     monkeypatch.setenv("LOWTIDE_CUDA_ALLOCATOR", choice)
     assert bool(cuda.Cuda(torch.device("cuda", 0)).prepare_allocator(static)) == has_arena
     assert settings == ["expandable_segments:True"] * expands
+
+
+def test_a_setting_that_was_made_at_run_time_stays(settings, monkeypatch):
+    for own in ("expandable_segments:False", "garbage_collection_threshold:0.5"):
+        monkeypatch.setattr("lowtide.private.allocator_settings", lambda own=own: own)
+        cuda.chosen_allocator()
+    assert settings == ["garbage_collection_threshold:0.5,expandable_segments:True"]
 
 
 def test_the_users_own_settings_stay_and_an_unknown_choice_is_refused(settings, monkeypatch):

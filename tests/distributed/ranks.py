@@ -65,6 +65,19 @@ class Heads(nn.Module):
 
 
 @scenario
+def the_reducer_goes_before_the_first_forward():
+    """It holds the nodes that add up gradients, which on a GPU belong to the stream that it was built on."""
+    loop, seen = wrapped(), []
+    ddp, weight = loop.state[0], loop.state[0].module[0].weight
+    torch.autograd.graph.get_gradient_edge(weight).node.metadata["made for"] = "the reducer"
+    ddp.module.register_forward_pre_hook(
+        lambda *_: seen.append(torch.autograd.graph.get_gradient_edge(weight).node.metadata)
+    )
+    lowtide.optimize(lambda x, _: ddp(x).sum().backward(), ddp, timeout=1)(*loop.batches[0])
+    assert seen == [{}]
+
+
+@scenario
 def a_head_in_tiles_keeps_the_bits_of_plain_ddp():
     def make():
         loop = wrapped(lambda: nn.Sequential(nn.Linear(32, 16), nn.Linear(16, 2048)), torch.optim.AdamW)

@@ -36,5 +36,6 @@ def test_two_ranks_hold_against_plain_ddp(tmp_path):
 
 
 def test_three_ranks_get_the_bits_of_ddp(tmp_path):
-    found, log = outcomes(tmp_path, 3, name := "any_number_of_ranks_get_the_bits_of_ddp")
-    assert found == [{name: "passed"}] * 3, log
+    names = "any_number_of_ranks_get_the_bits_of_ddp", "the_reducer_goes_before_the_first_forward"
+    found, log = outcomes(tmp_path, 3, *names)
+    assert found == [dict.fromkeys(names, "passed")] * 3, log

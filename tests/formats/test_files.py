@@ -4,13 +4,15 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 
+from lowtide.cli.main import main
 from lowtide.core.check import check
-from lowtide.core.errors import InputError
+from lowtide.core.errors import InputError, PlanError
 from lowtide.core.simulate import eager_plan
 from lowtide.formats import files
 from tests.graphs import problems, training_chain
 
 STORED = Path(__file__).parents[1] / "core" / "version_1"
+KINDS = "graph", "profile", "plan"
 
 
 @given(problem=problems())
@@ -40,12 +42,35 @@ def test_files_of_version_1_for_one_rank_on_a_gpu_open_whole():
     assert "distributed.all_reduce" in {operator.target for operator in graph.operators}
 
 
+@pytest.mark.parametrize("name", ["tiled", "inexact"])
+def test_files_of_version_2_open_whole(name, capsys):
+    names = "graph.json", f"{name}.profile.json", f"{name}.plan.json"
+    graph, profile, plan = (str(STORED.with_name("version_2") / each) for each in names)
+    stored = json.loads(Path(plan).read_text())
+    assert (stored["version"], bool(stored["tiling"]["cuts" if name == "tiled" else "fusions"])) == (2, True)
+    assert main(["check", graph, plan, "--profile", profile]) == 0
+    assert f"{len(stored['steps'])} instructions" in capsys.readouterr().out
+
+
+def test_every_file_is_written_in_the_present_version(tmp_path):
+    graph, costs = training_chain(2)
+    files.write_graph(tmp_path / "graph", graph)
+    files.write_costs(tmp_path / "profile", costs)
+    files.write_plan(tmp_path / "plan", graph, costs, eager_plan(graph, costs))
+    assert [json.loads((tmp_path / kind).read_text())["version"] for kind in KINDS] == [3, 3, 3]
+
+
+def test_a_plan_for_another_graph_says_that_it_needs_its_stored_one():
+    with pytest.raises(PlanError, match=r"plan.json .*needs the graph that was stored with it"):
+        files.read_plan(STORED / "plan.json", training_chain(2)[0])
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
         (lambda text: text[:-40], "cut off"),
         (lambda text: "", "cut off"),
-        (lambda text: text.replace('"version": 2', '"version": 99'), "version 99"),
+        (lambda text: text.replace('"version": 3', '"version": 99'), "version 99"),
         (lambda text: text.replace("lowtide.graph", "lowtide.plan"), "not a lowtide graph"),
         (lambda text: text.replace('"size_bytes": 256', '"size_bytes": "x"', 1), r"storages\[0\].size_bytes is 'x'"),
         (lambda text: text.replace('"once"', '"twice"'), "unknown key 'twice'"),

@@ -69,7 +69,7 @@ class Cause(NamedTuple):
 
 def why_now(follower: "Follower", issue: Issue) -> Cause | None:
     """Why this operator cannot wait for a plan, as far as can be told without its results' layouts."""
-    func, args, kwargs, runs = issue.func, issue.args, issue.kwargs, follower.purpose is Purpose.RUN
+    func, args, kwargs = issue.func, issue.args, issue.kwargs
     if libraries.communicates(func):
         return Cause(f"{func} communicates", exposes=True)
     if not all(map(is_plain, issue.given)):
@@ -92,10 +92,16 @@ def why_now(follower: "Follower", issue: Issue) -> Cause | None:
         return Cause(f"{func} checks a tensor's values")
     if any(map(follower.is_visible, issue.written)):
         return Cause(f"{func} writes to memory that NumPy or another library shares")
-    source = kernels.unawaited_source(func, args, kwargs)
-    if runs and source is not None and source.is_cpu and not follower.tracker.status(source).pending:
+    if _refills(follower, issue):
         return Cause("the step may wait for this copy to the GPU, and then refill its source")
     return None
+
+
+def _refills(follower: "Follower", issue: Issue) -> bool:
+    """Whether it is a copy to the GPU whose source may be pinned. Put off, it would have to block the host."""
+    source = kernels.unawaited_source(issue.func, issue.args, issue.kwargs)
+    is_upload = source is not None and source.is_cpu and not follower.tracker.status(source).pending
+    return is_upload and follower.purpose is Purpose.RUN
 
 
 def _sees_whole_storage(func: OpOverload) -> bool:

@@ -3,6 +3,7 @@
 The step's Python has then put pending tensors into modules, gradients and optimizers, and they will never have data.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -55,6 +56,12 @@ class Checkpoint:
                 self._keep_tables([*owner.param_groups, *state_of(owner).values()])
             elif isinstance(own.get("optimizer"), Optimizer):
                 self.keep(own["optimizer"])
+
+    def accept(self, owner: object, names: Sequence[str]) -> None:
+        """These attributes stay as they now are, and their old values are let go."""
+        for table, content in zip(self._tables, self._contents, strict=True):
+            if table is vars(owner):
+                content.update({name: table[name] for name in names})
 
     def _keep_tables(self, tables: list[Any]) -> None:
         plain = [table for table in tables if isinstance(table, dict)]  # a scripted module's are not

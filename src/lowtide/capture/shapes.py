@@ -271,12 +271,15 @@ def _watched(
 def kind_of(layout: Layout) -> object:
     """All of a layout but its sizes."""
     shape, stride, _, *rest = layout
-    order = tuple(sorted(range(len(shape)), key=stride.__getitem__, reverse=True))
+    # Where strides tie, as in overlapping windows, PyTorch orders a result's dimensions by their sizes.
+    steps = [(step, size) for size, step in zip(shape, stride, strict=True) if size > 1 and step]
+    order = tuple(sorted(range(len(shape)), key=lambda dim: (stride[dim], stride[dim] and shape[dim]), reverse=True))
     dense = layout.span_bytes == layout.item_bytes * math.prod(shape)
     return (
         order,
         tuple([min(size, 2) * (1 if step else -1) for size, step in zip(shape, stride, strict=True)]),
         dense,
+        len(dict(steps)) < len(steps) and len(set(steps)),
         layout.is_contiguous,
         *rest,
     )

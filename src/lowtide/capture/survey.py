@@ -4,10 +4,14 @@ Counts are exact only while no operator runs, since an operator's arguments are 
 """
 
 import gc
+import heapq
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import compress
+from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -31,20 +35,28 @@ def unexplained(storage: Storage, tensors: Tensors, holders: Counter[int], bound
 
 
 class Survey:
-    """Every tensor of the process that Python or autograd holds. It takes time in proportion to Python's objects."""
+    """The tensors that Python or autograd holds in some storages. It takes time in proportion to Python's objects."""
 
-    def __init__(self, known: Iterable[torch.Tensor], bound: Collection[int]) -> None:
+    def __init__(self, known: Mapping[Storage, Tensors], bound: Collection[int], others: int) -> None:
+        """It covers the `known` storages, and those of so many other tensors, the largest first."""
         self._objects, self._bound, kinds = gc.get_objects(), bound, [torch.Tensor]
         for kind in kinds:  # it grows
             kinds += type.__subclasses__(kind)
-        self._kinds = set(kinds)
+        self._kinds = {kind for kind in kinds if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__}
         self.groups, self._holders = defaultdict[Storage, Tensors](dict), Counter[int]()
         self._has_searched_graphs = False
-        for tensor in known:
+        for tensor in [each for group in known.values() for each in group.values()]:
             self._add(tensor)
         self._known = {key for group in self.groups.values() for key in group}
-        for tensor in [each for each in self._objects if type(each) in self._kinds]:
+        tensors = list(filter(private.has_storage, self._tensors_among(self._objects)))
+        learners = list(filter(attrgetter("requires_grad"), tensors))
+        largest = heapq.nlargest(others, tensors, key=private.TensorBase.numel)
+        wanted = {*map(private.address_of, known), *map(private.storage_address, largest)}
+        for tensor in (*compress(tensors, map(wanted.__contains__, map(private.storage_address, tensors))), *learners):
             self._add(tensor)
+
+    def _tensors_among(self, objects: list[object]) -> list[Any]:
+        return list(compress(objects, map(self._kinds.__contains__, map(type, objects))))
 
     def _add(self, tensor: torch.Tensor) -> None:
         if is_plain(tensor) and id(tensor) not in (group := self.groups[private.storage_of(tensor)]):
@@ -62,7 +74,7 @@ class Survey:
             self._search_graphs()
             if unexplained(storage, group, self._holders, self._bound) != ALL_EXPLAINED:
                 return False
-        if storage.resizable() or group.keys() <= self._known:
+        if storage.resizable() or len(group) == 1 or group.keys() <= self._known:
             return True
         # `numpy()` leaves a storage unresizable, and gives the array a tensor of its own, which nothing else holds.
         strangers = (key for key, each in group.items() if private.reference_count(each) == 1)
@@ -84,5 +96,5 @@ class Survey:
     @cached_property
     def _contained(self) -> set[int]:
         """The ids of the tensors that some object of Python's refers to."""
-        referents = (each for holder in self._objects for each in gc.get_referents(holder))
-        return {id(each) for each in referents if type(each) in self._kinds}
+        shares = (self._objects[at : at + 10_000] for at in range(0, len(self._objects), 10_000))
+        return {id(tensor) for share in shares for tensor in self._tensors_among(gc.get_referents(*share))}

@@ -87,7 +87,7 @@ class Visibility:
             elif self._calls == 1 or record.recurs or any(key in state or _is_large(t) for key, t in tensors.items()):
                 doubted.append(storage)
         if doubted or self._calls == 1:
-            survey = Survey((tensor for tensors in groups.values() for tensor in tensors.values()), bound)
+            survey = Survey(groups, bound, _MAX_RECORDS if self._calls == 1 else 0)
             for storage in doubted:
                 is_private, record = survey.has_only_tensors(storage), self._record(storage)
                 tensors = survey.groups[storage] if is_private else groups[storage]

@@ -7,7 +7,7 @@ from typing import Any
 from lowtide.cli.sources import SOURCE_HELP, add_model_flags, load_source
 from lowtide.core.budget import format_bytes, parse_budget
 from lowtide.core.check import check
-from lowtide.core.errors import PlanError
+from lowtide.core.errors import for_another_graph
 from lowtide.formats.files import read_costs, read_document, read_plan, read_tiling
 
 
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
         from lowtide.rewrite.recipes import applied
 
         if (rewritten := applied(graph, tiling, None)) is None:
-            raise PlanError(f"{options.plan} was made for another graph; plan this one again")
+            raise for_another_graph(options.plan)
         whole, graph = graph, rewritten
         costs = costs and costs_from_whole(whole, costs, graph)
     plan = read_plan(options.plan, graph)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from lowtide.core.costs import Costs
-from lowtide.core.errors import PlanError
+from lowtide.core.errors import PlanError, for_another_graph
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Action, Instruction, Plan
 
@@ -35,7 +35,7 @@ class _Copy:
 def check(graph: Graph, plan: Plan, costs: Costs | None = None, budget_bytes: int | None = None) -> None:
     """Raise `PlanError` with the first fault. Without `costs`, the plan's own workspace sizes are believed."""
     if plan.graph_digest != graph.digest:
-        raise PlanError("the plan was made for another graph; plan this one again")
+        raise for_another_graph("the plan")
     copies = _Replay(graph, plan, costs).copies
     peak_bytes, arena_peak_bytes = _account(graph, plan, copies)
     if plan.peak_bytes != peak_bytes:

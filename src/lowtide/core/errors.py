@@ -38,6 +38,13 @@ class BudgetError(LowtideError):
         return str(self.args[0])
 
 
+def for_another_graph(plan: object) -> PlanError:
+    return PlanError(
+        f"{plan} was made for another graph. A stored plan needs the graph that was stored with it, by --save-graph: "
+        "another release or machine may record the same model differently. Give that graph, or plan this one again"
+    )
+
+
 def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
     """The error for a mistyped name: the name, its nearest match and every valid choice."""
     valid = sorted(choices)

@@ -13,7 +13,7 @@ import torch
 from lowtide import private
 from lowtide.device import arena
 from lowtide.device.interface import Device, Meter, SpillStore
-from lowtide.device.resident import PeakMeter
+from lowtide.device.resident import PeakMeter, container_limits_bytes
 from lowtide.device.spill import FileStore
 
 
@@ -52,7 +52,7 @@ class Cpu(Device):
         return f"{name} ({kernels}), {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}"
 
     def memory_bytes(self) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *container_limits_bytes()])
 
     def overhead_bytes(self) -> int:
         return 0

@@ -84,9 +84,10 @@ def chosen_allocator() -> str:
     torch.cuda.init()
     if choice == "pytorch" or torch.cuda.get_allocator_backend() != "native":
         return "pytorch"
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
-    if "expandable_segments" not in settings:
-        private.set_allocator_settings(",".join(filter(None, (settings, "expandable_segments:True"))))
+    first = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
+    latest = private.allocator_settings() or first
+    if "expandable_segments" not in first + latest:  # PyTorch resets what a new string leaves out
+        private.set_allocator_settings(",".join(filter(None, (latest, "expandable_segments:True"))))
     return choice
 
 

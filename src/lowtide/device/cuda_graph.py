@@ -2,9 +2,10 @@
 
 import gc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -12,6 +13,8 @@ from lowtide import private
 from lowtide.device.cuda_arena import start_libraries
 
 _SYNCHRONIZED = "called a synchronizing CUDA operation"
+_FIRST_PRIMERS: dict[torch.device, torch.cuda.CUDAGraph] = {}
+"""Each keeps its pool alive."""
 
 
 class Capture:
@@ -20,6 +23,7 @@ class Capture:
     def __init__(self, place: torch.device) -> None:
         self._place, self._pool = place, torch.cuda.graph_pool_handle()
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._primer: torch.cuda.CUDAGraph | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -30,12 +34,14 @@ class Capture:
             with torch.cuda.stream(_stream(self._place)), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The CUDA Graph is empty")
                 try:
+                    self._primer = _primed(self._place)
                     self.begin()
                     yield
                 except BaseException:
                     self._abandon()
                     raise
         finally:
+            self._primer = None
             if collects:
                 gc.enable()
 
@@ -60,8 +66,30 @@ class Capture:
         self.end()
 
 
+def _primed(place: torch.device) -> torch.cuda.CUDAGraph:
+    """A graph that has given the capture stream cuBLAS's workspace, in a pool that is never released.
+
+    To drop any graph frees that workspace, though other graphs go on using its address. In a pool of its own, nothing
+    else can be given those bytes. The result must be kept until the capture has ended.
+    """
+    if place not in _FIRST_PRIMERS:
+        _captured(None, lambda: None)  # dropped at once, and with it the workspace from outside any pool
+        _FIRST_PRIMERS[place] = _captured(None, partial(start_libraries, place))
+    return _captured(_FIRST_PRIMERS[place].pool(), partial(start_libraries, place))
+
+
+def _captured(pool: Any, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    (graph := torch.cuda.CUDAGraph()).capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        work()
+    finally:
+        graph.capture_end()
+    return graph
+
+
 @cache
 def _stream(place: torch.device) -> torch.cuda.Stream:
+    """cuBLAS cannot start during a capture."""
     stream = torch.cuda.Stream(place)
     with torch.cuda.stream(stream):
         start_libraries(place)

@@ -4,8 +4,10 @@ PyTorch's own pinned allocator rounds each block up to a power of two, and keeps
 """
 
 import mmap
+import os
 import weakref
 from collections.abc import Hashable
+from contextlib import suppress
 
 import torch
 
@@ -13,6 +15,18 @@ from lowtide import private
 
 _PORTABLE_AND_MAPPED = 0x01 | 0x02
 """`cudaHostRegisterPortable | cudaHostRegisterMapped`."""
+_HOST_SHARE, _MOST_RANKS_A_HOST = 0.25, 8
+
+
+def pinnable_bytes(host_bytes: int) -> float:
+    """This process's part of what may be pinned for a while, on a host with this much memory."""
+    ranks = (
+        torch.distributed.get_world_size()
+        if torch.distributed.is_available() and torch.distributed.is_initialized()
+        else 1
+    )
+    on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE") or min(ranks, _MOST_RANKS_A_HOST))
+    return _HOST_SHARE * host_bytes / max(1, on_this_host)
 
 
 class PinnedBuffer:
@@ -24,6 +38,8 @@ class PinnedBuffer:
         with torch.cuda.device(place):
             status = torch.cuda.cudart().cudaHostRegister(self.host.data_ptr(), len(self.host), _PORTABLE_AND_MAPPED)
         if int(status):
+            with suppress(RuntimeError):  # CUDA would report this error once more, at the next launch
+                torch.ones(1, device=place)
             raise MemoryError(
                 f"the system refused to pin {size_bytes:,} bytes of host memory (CUDA error {int(status)})"
             )

@@ -1,11 +1,15 @@
 """This process's memory as the kernel sees it. Linux only."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from lowtide.device.arena import trim_heap
 
-_PROCESS = Path("/proc/self")
+_PROCESS, _CONTROL_GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+"""By controller: version 2 names none."""
 
 
 def is_supported() -> bool:
@@ -14,6 +18,17 @@ def is_supported() -> bool:
 
 def resident_bytes(field: str = "VmRSS") -> int:
     return 1024 * int((_PROCESS / "status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def container_limits_bytes() -> Iterator[int]:
+    """Those of this process's control group, and of each group above it."""
+    with suppress(OSError):
+        for _, controller, group in (line.split(":", 2) for line in (_PROCESS / "cgroup").read_text().splitlines()):
+            for folder in (Path(group), *Path(group).parents) if controller in _LIMIT_FILES else ():
+                with suppress(OSError, ValueError):  # a container shows only its own group, and "max" is no limit
+                    yield int(
+                        (_CONTROL_GROUPS / controller / folder.relative_to("/") / _LIMIT_FILES[controller]).read_text()
+                    )
 
 
 class PeakMeter:

@@ -53,11 +53,12 @@ class Replicas:
         follower = self._follower
         with follower.own_work():
             self._require_plannable(ddp)
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() and not reducer.is_dropped(ddp):
                 if ddp.process_group.size() > 2:
                     reducer.regroup_if_due(ddp)
                 # It holds the nodes that add up gradients, and those are tied to the stream that it was built on.
                 reducer.drop(ddp)
+                self._call.checkpoint.accept(ddp, reducer.PARTS)
             buffers = reducer.synced_buffers(ddp)
             unused = follower.purpose is Purpose.RUN and not any(follower.tracker.status(b).in_use for b in buffers)
             if buffers and unused and not any(node.meaning for node in follower.segment.node.path()):

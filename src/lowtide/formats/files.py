@@ -12,13 +12,13 @@ from typing import Any
 from lowtide.core.budget import format_bytes
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
-from lowtide.core.errors import InputError, PlanError
+from lowtide.core.errors import InputError, PlanError, for_another_graph
 from lowtide.core.graph import Graph, Tiling
 from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.formats.records import from_json, to_json
 from lowtide.ir.encoding import decode_call, encode_call
 
-VERSIONS = {"graph": 2, "profile": 2, "plan": 2}
+VERSIONS = {"graph": 3, "profile": 3, "plan": 3}
 """The version that is written, where it is not 1. Each is a superset of those before it, so all can be read."""
 MAX_FILE_BYTES = 2**30
 _MEMORY_PER_BYTE = 25
@@ -100,8 +100,8 @@ def naming(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from None
 
 
-def write_document(path: Path, kind: str, body: dict[str, Any], version: int | None = None) -> None:
-    head = {"format": f"lowtide.{kind}", "version": version or VERSIONS.get(kind, 1)}
+def write_document(path: Path, kind: str, body: dict[str, Any]) -> None:
+    head = {"format": f"lowtide.{kind}", "version": VERSIONS.get(kind, 1)}
     write_text(path, json.dumps(head | body) + "\n")
 
 
@@ -153,8 +153,7 @@ def graph_from(body: dict[str, Any]) -> Graph:
 
 
 def write_costs(path: Path, costs: Costs) -> None:
-    has_host_times = costs.python_s or any(cost.launch_s for cost in costs.operators)
-    write_document(path, "profile", to_json(costs), None if has_host_times else 1)
+    write_document(path, "profile", to_json(costs))
 
 
 def read_costs(path: Path, graph: Graph) -> Costs:
@@ -178,8 +177,7 @@ def write_plan(path: Path, graph: Graph, costs: Costs, plan: Plan, source: dict[
     del figures["instructions"]
     origin = {"source": source, "tiling": graph.tiling and to_json(graph.tiling)}
     body = figures | {key: item for key, item in origin.items() if item} | {"steps": instructions}
-    is_newer = graph.tiling or plan.cut_short or any(instruction.holes for instruction in plan.instructions)
-    write_document(path, "plan", body, version=2 if is_newer else 1)
+    write_document(path, "plan", body)
 
 
 def read_tiling(path: Path) -> Tiling | None:
@@ -194,7 +192,7 @@ def read_plan(path: Path, graph: Graph) -> Plan:
     body = read_document(path, "plan")
     body = {key: item for key, item in body.items() if key not in ("source", "tiling")}
     if body.get("graph_digest", graph.digest) != graph.digest:
-        raise PlanError(f"{path} was made for another graph; plan this one again")
+        raise for_another_graph(path)
     with naming(path):
         stored = body.pop("steps", None)  # the file's key for `Plan.instructions`
         if "instructions" in body:

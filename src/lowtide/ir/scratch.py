@@ -1,5 +1,6 @@
 """Made-up operands for a kernel, so that it can be run without the step that issued it."""
 
+import math
 import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -73,7 +74,9 @@ def scratch_arguments(
         alike = [other.layout for other in given if other.value == value]
         start = min(each.start_bytes for each in alike) // 64 * 64
         size_bytes = max(each.start_bytes + each.span_bytes for each in alike) - start
-        free = weights is not None and size_bytes >= UNTOUCHED_BYTES and value not in written and not integer
+        used_bytes = sum(math.prod(each.shape) * each.item_bytes for each in alike)
+        is_vast = size_bytes >= min(UNTOUCHED_BYTES, max(2**20, 8 * used_bytes))  # as for one column of a dataset
+        free = weights is not None and is_vast and value not in written and not integer
         storage = _untouched(size_bytes) if free and layout.device == "cpu" else _filled(size_bytes, layout, integer)
         homes[value] = storage, -start
     args, kwargs = arguments(call, lambda v: tensor_in(homes[v.value][0], v.layout, homes[v.value][1]), generator)

@@ -17,11 +17,11 @@ from lowtide.core.costs import Cost, Request
 from lowtide.core.graph import Graph, Operator, allocation_bytes
 from lowtide.device.arena import SYSTEM, Script
 from lowtide.device.interface import Device
-from lowtide.ir import batch_norm, scratch
+from lowtide.ir import batch_norm, scratch, workspaces
 from lowtide.ir.calls import KernelCall, Layout, UpdateCall, views
 from lowtide.ir.kernels import WRITERS
 from lowtide.ir.optimizers import probe_rows, scratch_step
-from lowtide.ir.tensors import flat, layout_of
+from lowtide.ir.tensors import find_operator, flat, layout_of
 from lowtide.measure.allocations import FOREVER, Allocation, aligned, arrange, traced
 
 ENOUGH_S = 0.2
@@ -95,6 +95,7 @@ def _measure_kernel(
     del result, tensors
     requests, workspace_bytes = arrange(allocations, slots, operator.target not in WRITERS, graph.device)
     unplanned_bytes = sum(request.size_bytes for request in requests if request.offset_bytes is None)
+    unplanned_bytes += workspaces.hidden_bytes(find_operator(operator.target), args, kwargs)
     rooms = [graph.sizes_bytes[value] for value in operator.makes]
     time_s, launch_s = _times_s(device, run, requests, [*rooms, workspace_bytes], warm_up - 1, repeats)
     cost = Cost(time_s, workspace_bytes + aligned(unplanned_bytes, graph.device), True, requests, launch_s=launch_s)

@@ -10,7 +10,7 @@ import mmap
 import random
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,7 +19,7 @@ import torch
 from lowtide import private
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
-from lowtide.device.pinned import PinnedBuffer
+from lowtide.device.pinned import PinnedBuffer, pinnable_bytes
 from lowtide.ir import kernels, loss_gradient, scratch, switches
 from lowtide.ir.calls import KernelCall, Layout, Part, Trial, cost_key, views
 from lowtide.ir.tensors import arguments, find_operator, tensor_in, tensors_in
@@ -33,12 +33,11 @@ _SMALL_BIAS = 1e-4 / 3
 """It shows whether a bias is added first or last, and is too small to hide the rounding."""
 _WORKSPACE_SHARE = 2
 """Any other kernel is taken to need this many times its tensors."""
-_HOST_SHARE = 0.25
 _known: dict[object, bool] = {}
 
 
 def same_bits(trial: Trial, room_bytes: float) -> bool | None:
-    """None if the trial would need more memory than this."""
+    """None if the trial would need more memory than this, or than there is."""
     if (found := seen(trial)) is not None:
         return found
     sampled = trial.target in _PRODUCTS and len(trial.parts) > 1
@@ -52,8 +51,11 @@ def same_bits(trial: Trial, room_bytes: float) -> bool | None:
             if trial.target == loss_gradient.TARGET:
                 found = loss_gradient.agrees(trial.call.args[0].layout, [p.sources[0] for p in _chosen(trial.parts)])
             else:
-                found = (_Product if sampled else _Run)(trial, room_bytes).agrees()
+                with suppress(MemoryError, torch.OutOfMemoryError):  # the host may refuse to pin
+                    found = (_Product if sampled else _Run)(trial, room_bytes).agrees()
         device.trim()
+    if found is None:
+        return None
     if len(_known) > _MAX_KNOWN:
         _known.clear()
     return _known.setdefault(_key(trial), found)
@@ -68,7 +70,7 @@ def _has_room(trial: Trial, sampled: bool, room_bytes: float) -> bool:
     if on_cpu:
         scattered_bytes = _FEWEST_ROWS * len(_chosen(trial.parts)) * _scattered_bytes(layouts[-3])
         return min(scattered_bytes, layouts[-3].span_bytes) <= max(room_bytes, _SAMPLE_BYTES)
-    return needed_bytes <= max(room_bytes, require_device("cpu").memory_bytes() * _HOST_SHARE)
+    return needed_bytes <= max(room_bytes, pinnable_bytes(require_device("cpu").memory_bytes()))
 
 
 def _scattered_bytes(left: Layout) -> int:

@@ -62,7 +62,8 @@ class Family:
         roofline, found = ROOFLINES[self._costs.device], []
         for old, new, cost in zip(self._measured.operators, graph.operators, self._costs.operators, strict=True):
             if old.moved_bytes != new.moved_bytes or _made(self._measured, old) != _made(graph, new):
-                growth = _growth(old, new) if len(cost.requests) > len(cost.result_requests) else 1.0
+                has_more = cost.workspace_bytes or len(cost.requests) > len(cost.result_requests)
+                growth = _growth(old, new) if has_more else 1.0
                 temporaries = (r for at, r in enumerate(cost.requests) if at not in cost.result_requests)
                 if growth > MAX_GROWTH and any(request.size_bytes > SCALAR_BYTES for request in temporaries):
                     return None
@@ -131,7 +132,8 @@ def _resized(cost: Cost, old_bytes: Sequence[int], new_bytes: Sequence[int], gro
         requests[at] = Request(resized.get(request.size_bytes, size_bytes), None, offset_bytes)
     own_bytes = aligned(max((_end_bytes(r) for _, r in placed if r.result is None), default=0))
     needed_bytes = aligned(max((_end_bytes(requests[at]) for at, _ in placed), default=0))
-    return replace(cost, workspace_bytes=cost.workspace_bytes - own_bytes + needed_bytes, requests=tuple(requests))
+    unplaced_bytes = aligned(int((cost.workspace_bytes - own_bytes) * growth))
+    return replace(cost, workspace_bytes=needed_bytes + unplaced_bytes, requests=tuple(requests))
 
 
 def _end_bytes(request: Request) -> int:

@@ -114,9 +114,10 @@ class Planner:
         return Entry(graph, self._spill, self._has_arena(graph))
 
     def _kinship(self, graph: Graph, entry: Entry) -> str:
-        """Spills name values, so there the storages that no operator uses count too."""
+        """Spills name values, so there the storages that no operator uses count too, as does what can move."""
+        movable = self._spill and [graph.storages[at].spillable for at in graph.values]
         sizes = entry.tunes_kernels and graph.digest  # another size may get a kernel with quite another workspace
-        return digest(structure_of(graph), entry.machine, self._spill and len(graph.values), sizes)
+        return digest(structure_of(graph), entry.machine, movable, sizes)
 
     def _with_known_schedule(
         self, whole: Graph, tilings: Sequence[Tiling | None], part: Part, around: Surroundings

@@ -1,0 +1,23 @@
+"""A seeded sample of PyTorch's test databases. `make databases` runs them whole."""
+
+import random
+
+import pytest
+
+from tests.databases.cases import check, every_case
+
+CASES = {case.name: case for case in every_case()}
+ONCE_WRONG = "op/vdot/complex64", "op/div.no_rounding_mode/complex64", "op/unfold/float32"
+PER_DATABASE = {"op": 16, "module": 6, "optim": 3}
+
+
+def sample():
+    draw = random.Random(0)
+    for database, count in PER_DATABASE.items():
+        yield draw.sample(sorted(name for name in CASES if name.startswith(f"{database}/")), count)
+
+
+@pytest.mark.parametrize("names", [ONCE_WRONG, *sample()], ids=["once wrong", *PER_DATABASE])
+def test_pytorchs_samples_give_eagers_bits(names):
+    counts = [check(CASES[name], most=2 if names is ONCE_WRONG else 1) for name in names]
+    assert sum(map(bool, counts)) > len(names) / 2
