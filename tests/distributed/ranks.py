@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+import threading
 import traceback
 from contextlib import nullcontext
 from datetime import timedelta
@@ -75,6 +76,16 @@ def the_reducer_goes_before_the_first_forward():
     )
     lowtide.optimize(lambda x, _: ddp(x).sum().backward(), ddp, timeout=1)(*loop.batches[0])
     assert seen == [{}]
+
+
+@scenario
+def a_hook_may_start_a_thread_while_a_bucket_is_on_its_way():
+    def make():
+        loop = wrapped()
+        loop.state[0].module[0].weight.register_hook(lambda _: threading.Thread().start())
+        return loop
+
+    assert_trains_as_eager(make)
 
 
 @scenario

@@ -55,6 +55,10 @@ class Survey:
         for tensor in (*compress(tensors, map(wanted.__contains__, map(private.storage_address, tensors))), *learners):
             self._add(tensor)
 
+    def close(self) -> None:
+        """It is among the objects that it lists, so it would keep them all alive until the next collection."""
+        self._objects.clear()
+
     def _tensors_among(self, objects: list[object]) -> list[Any]:
         return list(compress(objects, map(self._kinds.__contains__, map(type, objects))))
 

@@ -11,6 +11,7 @@ calls have used. The first call looks at all tensors, and a later one does only 
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -87,14 +88,14 @@ class Visibility:
             elif self._calls == 1 or record.recurs or any(key in state or _is_large(t) for key, t in tensors.items()):
                 doubted.append(storage)
         if doubted or self._calls == 1:
-            survey = Survey(groups, bound, _MAX_RECORDS if self._calls == 1 else 0)
-            for storage in doubted:
-                is_private, record = survey.has_only_tensors(storage), self._record(storage)
-                tensors = survey.groups[storage] if is_private else groups[storage]
-                record.tensors = self._unlisted(tensors)
-                record.verdicts[unexplained(storage, tensors, holders, bound)] = is_private
-                trusted += tensors.values() if is_private else ()
-            trusted += self._private_bystanders(survey, groups) if self._calls == 1 else ()
+            with closing(Survey(groups, bound, _MAX_RECORDS if self._calls == 1 else 0)) as survey:
+                for storage in doubted:
+                    is_private, record = survey.has_only_tensors(storage), self._record(storage)
+                    tensors = survey.groups[storage] if is_private else groups[storage]
+                    record.tensors = self._unlisted(tensors)
+                    record.verdicts[unexplained(storage, tensors, holders, bound)] = is_private
+                    trusted += tensors.values() if is_private else ()
+                trusted += self._private_bystanders(survey, groups) if self._calls == 1 else ()
         self._tracker.judge(trusted, False)
 
     def _private_bystanders(self, survey: Survey, settled: Collection[Storage]) -> list[torch.Tensor]:

@@ -182,8 +182,10 @@ class _Lowerer:
                 workspace = start, start + instruction.workspace_bytes
                 lowered = to.Update(name, position, operands, tensors, requests, workspace, call.rows)
             case CollectiveCall() if operator.target == WAIT:
-                started = self._graph.operators[self._graph.producers[operator.reads[0]]]
-                lowered = to.WaitForCollective(self._links.position(started))
+                started = self._graph.producers.get(operator.reads[0])  # None if an earlier segment has started it
+                lowered = to.WaitForCollective(
+                    0 if started is None else self._links.position(self._graph.operators[started])
+                )
             case CollectiveCall():
                 lowered = to.StartCollective(position, self._operand(call.tensor))
             case PythonCall() if operator.target == READ:

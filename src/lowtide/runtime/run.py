@@ -85,6 +85,8 @@ class Run:
                 found = next(self._steps)
             except StopIteration as ended:
                 self.outputs, self.waits_for = ended.value, END + 1
+                for started_at in list(self._in_flight):  # the segment has ended in the middle of a backward
+                    self.wait_for_collective(started_at)
                 break
             if not isinstance(found, Handover):
                 self.waits_for = found
@@ -180,6 +182,8 @@ class Run:
         self._in_flight[position] = self._segment.payloads[position](alias), alias
 
     def wait_for_collective(self, started_at: int) -> None:
+        if started_at not in self._in_flight:
+            return
         work, alias = self._in_flight.pop(started_at)
         if work is not None:
             work.wait()
