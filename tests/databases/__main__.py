@@ -65,7 +65,7 @@ def main():
         os.environ["LOWTIDE_CACHE"] = folder
         check(next(case for case in every_case() if case.name == "optim/SGD/float32"), 1)  # loads the compiled code
         for case, count, fault in outcomes(cases, options.most, options.jobs):
-            tally.update(cases=1, loops=count, faults=bool(fault))
+            tally.update(cases=1, loops=count, faults=int(bool(fault)))
             print(f"FAILED {case.name}: {fault}" if fault else f"ok     {case.name}: {count}", flush=True)
     print(f"{tally['faults']} of {tally['cases']} cases failed; {tally['loops']} loops gave eager's bits")
     return bool(tally["faults"] or not cases)

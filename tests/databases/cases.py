@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
+from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import lowtide
+from tests.databases.wasteful import wasteful_plan
 from tests.loops import Loop, assert_same, run
 
 # Importing them would forbid setting `torch.backends` flags for good.
@@ -22,7 +24,6 @@ with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
     from torch.testing._internal.common_optimizers import optim_db
 
 KINDS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "complex64": torch.complex64, "autocast": torch.float32}
-BUDGETS = None, "min"
 CALLS = 2
 """The first is followed in Python, and the second by the compiled tracker."""
 TOGETHER = 12
@@ -61,15 +62,16 @@ def check(case, most=None):
             gc.collect()
             gc.freeze()  # so that no first call has to look through all of the databases
             if (expected := eagerly(make)) is not None:
-                for budget in BUDGETS:
-                    found, _ = run(make, partial(planned, budget=budget))
-                    assert_same(found, expected)
+                for budget in (None, "min"):
+                    assert_same(run(make, partial(planned, budget=budget))[0], expected)
+                with patch("lowtide.planning.planner.make_plan", wasteful_plan):
+                    assert_same(run(make, partial(planned, timeout=0.011))[0], expected)  # stored apart from the others
                 count += 1
     return count
 
 
-def planned(loop, budget):
-    return lowtide.optimize(loop.step, *loop.state, budget=budget, timeout=0.01)
+def planned(loop, budget=None, timeout=0.01):
+    return lowtide.optimize(loop.step, *loop.state, budget=budget, timeout=timeout)
 
 
 def eagerly(make):

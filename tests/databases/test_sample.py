@@ -7,8 +7,13 @@ import pytest
 from tests.databases.cases import check, every_case
 
 CASES = {case.name: case for case in every_case()}
-ONCE_WRONG = "op/vdot/complex64", "op/div.no_rounding_mode/complex64", "op/unfold/float32"
-PER_DATABASE = {"op": 16, "module": 6, "optim": 3}
+ONCE_WRONG = (
+    "op/vdot/complex64",
+    "op/div.no_rounding_mode/complex64",
+    "op/unfold/float32",
+    "module/nn.InstanceNorm1d/float32",
+)
+PER_DATABASE = {"op": 12, "module": 4, "optim": 3}
 
 
 def sample():

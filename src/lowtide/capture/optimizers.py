@@ -220,9 +220,10 @@ def _splits(tracker: Tracker, optimizer: Optimizer, group: dict[str, Any], param
     if not tracker.are_plain(tensors) or not splits_alike(group, parameters, state) or _overlap(tensors):
         return False
     made = partial(_state_layouts, type(optimizer).__name__, deciding_options(group))
-    usual = made(parameters[0])
+    usual = made(parameters[0]).keys()
+    is_usual = len(tensors) == (2 + len(usual)) * len(parameters) and all(entry.keys() == usual for entry in entries)
     pairs = zip(parameters, entries, strict=True)
-    return all(not entry or _has_all(entry, usual) or _has_all(entry, made(parameter)) for parameter, entry in pairs)
+    return is_usual or all(not entry or _has_all(entry, made(parameter)) for parameter, entry in pairs)
 
 
 def _has_all(entry: State, keys: Iterable[str]) -> bool:

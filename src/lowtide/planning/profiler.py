@@ -53,6 +53,7 @@ class Profiler:
         """Whether any plan was within the budget."""
         self._measurements: dict[object, dict[str, Measurement]] = {}
         self._surprises: set[str] = set()
+        self._host_bytes = require_device("cpu").memory_bytes()
 
     @property
     def max_operator_bytes(self) -> float:
@@ -60,7 +61,7 @@ class Profiler:
         that a refusal can name a budget that will do."""
         if self._budget_bytes and self.has_fitted:
             return self._budget_bytes
-        return max(2 * (self._budget_bytes or math.inf), require_device("cpu").memory_bytes() / 8)
+        return max(2 * (self._budget_bytes or math.inf), self._host_bytes / 8)
 
     def costs(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:
         stored = self.known.get(entry.key) or entry.costs()

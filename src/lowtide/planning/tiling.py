@@ -181,14 +181,19 @@ def _lowest(found: list[Level], spill: bool, limits: Limits) -> Level:
     unsolved_bytes = eager_plan(best.graph, best.costs).peak_bytes + objects_bytes(best)
     if searches[-2].floor.size_bytes + objects_bytes(found[-2]) > (1 + _WORTHWHILE_BYTES) * unsolved_bytes:
         return best
+    cuts, floors_bytes = limits.cuts, {}
     for level, search in zip(found[::-1], searches[::-1], strict=True):
+        floors_bytes[level.tile_bytes] = search.floor.size_bytes
         enough_bytes = (1 + _WORTHWHILE_BYTES / 2) * lowest_bytes
         if search.floor.size_bytes + objects_bytes(level) <= enough_bytes:
             share = limits.share(0.5)
             peak_bytes = search.descend(_start(level, share), share, most_s, _EFFORT).peak_bytes + objects_bytes(level)
             best = level if peak_bytes <= enough_bytes else best
             lowest_bytes = min(lowest_bytes, peak_bytes)
-    return best
+    if limits.cuts == cuts:
+        return best
+    # Searches that were cut short only show which had more time. Tiles that lower no floor would slow the real one too.
+    return next(level for level in found if floors_bytes[level.tile_bytes] <= floors_bytes[best.tile_bytes])
 
 
 def _fastest(found: list[Level], budget_bytes: int, spill: bool, limits: Limits) -> Level:

@@ -222,7 +222,8 @@ class _Lowerer:
         self._places.update(
             (view.value, place) for view, place in zip(call.results, results, strict=True) if view and place
         )
-        from_statistics = self._runs[index] > 1 and cost.shortcut_s is not None
+        # Running statistics that the step has made, as an instance norm's, must be written again too.
+        from_statistics = self._runs[index] > 1 and cost.shortcut_s is not None and not operator.writes
         if from_statistics and index in self._ran:
             variables = tuple(place[0] for place in results if place)
             return to.RecomputeNorm(name, position, args[0], args[2], variables, requests)
