@@ -4,6 +4,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lowtide import private
 from lowtide.formats.files import cache_folder
 from tests.clock import ignore_stalls
 
@@ -29,6 +30,8 @@ def pytest_runtest_setup():
 def either_tracker(request, monkeypatch):
     """Runs a test a second time as on a machine with no compiler."""
     if request.param == "python":
+        if not private.CAN_SWAP_DATA:
+            pytest.skip("this PyTorch needs the compiled tracker")
         monkeypatch.setattr("lowtide.capture.tracker._has_compiled_tracker", lambda: False)
 
 

@@ -65,6 +65,8 @@ negated_view = torch._neg_view
 push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 data_address = torch.UntypedStorage.data_ptr
+CAN_SWAP_DATA = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+"""False in PyTorch 2.11."""
 has_storage = torch._C._has_storage
 reference_count: Callable[[torch.Tensor], int] = TensorBase._use_count  # type: ignore[attr-defined]
 set_allocator_settings = torch._C._accelerator_setAllocatorSettings

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import lowtide
+from lowtide import private
 from lowtide.capture import patches
 from lowtide.cli.main import main
 from lowtide.core import support
@@ -131,7 +132,7 @@ step = lowtide.optimize(lambda x: x + 1)
 print([step(torch.ones(())).item() for _ in range(2)])
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout) == (0, "[2.0, 2.0]\n")
+    assert (done.returncode, done.stdout) == ((0, "[2.0, 2.0]\n") if private.CAN_SWAP_DATA else (1, ""))
     assert done.stderr.count("another library has taken PyTorch's dispatch key") == 1
 
 

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lowtide
+from lowtide import private
 from lowtide.measure.allocations import traced
 from tests.loops import Loop, assert_same, assert_trains_as_eager, batches, classifier, mlp, run, snapshot
 
@@ -391,7 +392,7 @@ def test_aliases_threads_and_edits_to_optimizer_state_give_eagers_results(
 
     expected, _ = run(make, lambda loop: loop.step)
     with pytest.MonkeyPatch.context() as patch:
-        if not compiled:
+        if not compiled and private.CAN_SWAP_DATA:
             patch.setattr("lowtide.capture.tracker._has_compiled_tracker", lambda: False)
         found, _ = run(make, lambda loop: lowtide.optimize(loop.step, *loop.state, timeout=0.01, **options))
     assert_same(found, expected)

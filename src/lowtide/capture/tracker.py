@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from lowtide import private
+from lowtide.core.errors import CaptureError
 from lowtide.core.extras import compiler_command
 from lowtide.device.compiler import compiled
 from lowtide.ir.calls import Layout
@@ -415,14 +416,13 @@ def _load_compiled_tracker() -> bool:
     try:
         torch.classes.load_library(str(compiled(_SOURCE, "tracker", "c10", "torch_cpu")))
     except OSError as error:
-        cause, way_out = (
-            str(error),
-            f" For the fast way it needs a C++ compiler: run `{compiler_command()}`, or set CXX.",
-        )
+        cause, way_out = str(error), f" To get a C++ compiler, run `{compiler_command()}`, or set CXX."
     else:
         if torch.ops.lowtide_native.take_key():
             return True
         cause, way_out = "another library has taken PyTorch's dispatch key `Fake`", ""
+    if not private.CAN_SWAP_DATA:
+        raise CaptureError(f"{cause}, and PyTorch {torch.__version__} gives no other way to follow a step.{way_out}")
     warnings.warn(
         f"lowtide follows steps in Python ({cause}), which costs more time for each operator.{way_out}", stacklevel=2
     )
