@@ -1,5 +1,6 @@
 """Triton launches as operators. With no GPU, PyTorch stands for the kernel, and Triton's compiler is real."""
 
+from inspect import currentframe
 from traceback import walk_stack
 from unittest.mock import Mock
 
@@ -23,7 +24,8 @@ def launches(monkeypatch):
 
     def run(kernel, *args, grid, warmup, **_):
         if not warmup:
-            seen.append(not any("lowtide plan" in frame.f_code.co_filename for frame, _ in walk_stack(None)))
+            callers = {frame.f_code.co_name for frame, _ in walk_stack(currentframe())}
+            seen.append("run_step" in callers and "planned_step" not in callers)
             tensors = [item.data_ptr() and item.detach().view(-1) for item in args if torch.is_tensor(item)]
             tensors[2][: args[3]] = tensors[0] * tensors[1] * args[4]
 

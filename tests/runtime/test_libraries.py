@@ -58,7 +58,12 @@ def keeping(x: Tensor) -> Tensor:
 
 @defined
 def noisy(x: Tensor) -> Tensor:
-    return x + torch.rand_like(x)
+    return nn.functional.scaled_dot_product_attention(x[None], x[None], x[None], None, 0.5)[0].clone()
+
+
+@defined
+def sometimes_noisy(x: Tensor) -> Tensor:
+    return x + torch.randn_like(x) if x.min() < 0 else x + 0
 
 
 @defined
@@ -131,6 +136,7 @@ USES = {
     "settings that change": changing_settings,
     "an operand that it keeps": lambda h, _: (keeping(h + 1).exp(), h.exp()),
     "noise": lambda h, _: (noisy(h), torch.rand(3)),
+    "noise that depends on the data": lambda h, _: (sometimes_noisy(h), torch.rand(3)),
     "dropout": lambda h, call: (dropping(h, 0.1 * call), torch.rand(3)),
     "a size among its numbers": lambda h, call: widened(h, call + 2) + 1,
     "a wrong fake kernel": lambda h, _: (wrongly_faked(h).stride(), wrongly_faked(h).sum(0)),
@@ -282,6 +288,7 @@ WORKSPACES = {
     "a selection by a mask": lambda _: lambda x: x.masked_select(x > 0).sum(),
     "an index that is a mask": lambda _: lambda x: x[x > 0].sum(),
     "a write under a mask": lambda _: lambda x: x.index_put((torch.arange(len(x)) < 2**17,), x[: 2**17]).sum(),
+    "a quantile": lambda _: lambda x: (x * 2).quantile(0.3) + 1,
     "an impure operator": lambda _: lambda x: counted_with_a_workspace(x + 1).sum(),
 }
 
@@ -295,6 +302,13 @@ def test_the_promise_covers_the_workspace(name):
     _, made = traced(lambda: step(x))
     peak_bytes = max(sum(a.size_bytes for a in made if a.born <= block.born < a.freed) for block in made)
     assert peak_bytes <= min(first_bytes, step.plan.arena_peak_bytes) <= 2 * peak_bytes + x.nbytes
+
+
+def test_the_positions_of_a_mask_are_not_kept():
+    weight, x = torch.ones((), requires_grad=True), torch.randn(8, 8, 32, 32)
+    step = lowtide.optimize(lambda x: torch.autograd.grad((x * weight)[x > -9].sum(), weight))
+    assert torch.equal(step(x)[0], torch.autograd.grad((x * weight)[x > -9].sum(), weight)[0])
+    assert step.plan.peak_bytes < 1.5 * x.numel() * x.dim() * 8
 
 
 def test_the_promise_covers_what_topk_takes_from_the_system():

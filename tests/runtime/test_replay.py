@@ -44,6 +44,24 @@ def test_a_static_step_with_an_optimizer_that_was_not_named_is_still_followed():
     assert_trains_as_eager(make, static=True, timeout=0.1)
 
 
+def test_a_wrapper_that_counts_its_steps_is_still_followed():
+    class Counting(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            self.inner, self.count = torch.optim.Adam(parameters), 0
+            super().__init__(self.inner.param_groups, {})
+
+        def step(self):
+            self.count += 1
+            self.inner.step()
+
+    def make():
+        loop = classifier(optimizer=Counting, data=batches(5))
+        loop.extra = lambda: loop.state[1].count
+        return loop
+
+    assert_trains_as_eager(make, static=True, timeout=0.1)
+
+
 def test_a_static_step_spills_and_needs_one_solve():
     make = lambda: classifier(mlp(dropout=0.2), torch.optim.Adam, batches(5))  # noqa: E731
     assert assert_trains_as_eager(make, static=True, budget="min", spill=True).solves == 1

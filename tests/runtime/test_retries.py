@@ -153,6 +153,13 @@ def test_gradients_from_before_an_earlier_segment_are_put_back(either_tracker):
     assert "as before the call" in refused_once("a later segment", 1)
 
 
+def test_a_parameter_that_a_refused_call_froze_learns_again():
+    model = mlp()
+    with pytest.raises(lowtide.BudgetError):
+        lowtide.optimize(lambda x: model.requires_grad_(False)(x), model, budget=100)(torch.ones(1, 32))
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
 def test_a_refusal_says_so_where_there_was_no_room_for_a_copy(monkeypatch):
     monkeypatch.setattr(undo, "MAX_FILED_BYTES", 0)
     loop = reads_what_it_has_written(lambda: kept.append(torch.ones(2**23)))

@@ -212,6 +212,8 @@ def woken_thread():
     [
         (lambda model, _: model[0].weight.tolist(), "put off a write"),
         (lambda model, _: model[0].weight.is_shared() or model[0].weight.detach().clone(), "put off a write"),
+        (lambda _, x: x.numpy().fill(1), "another thread has written"),
+        (lambda _, x: np.from_dlpack(x).fill(1), "another thread has written"),
         (lambda _, x: x.add_(1), r"another thread has written to a tensor of shape \[256, 32\]"),
     ],
 )
@@ -234,6 +236,42 @@ def test_a_woken_thread_may_read_what_the_step_only_reads():
     with woken_thread() as ask:
         step = lowtide.optimize(lambda x: (model(x).sum().item(), ask(model[0].bias.tolist))[1], model)
         assert step(torch.ones(1, 32)) == model[0].bias.tolist()
+
+
+def test_a_view_that_a_woken_thread_takes_sees_the_update(either_tracker):
+    def make():
+        loop, views = classifier(mlp(depth=1)), []
+        model, optimizer = loop.state
+
+        def step(x, y):
+            nn.functional.cross_entropy(model(x), y).backward()
+            views[:] = [ask(lambda: model[0].bias.detach().numpy())]
+            optimizer.step()
+            return views.pop().tolist()
+
+        return Loop(step, loop.state, loop.batches)
+
+    with woken_thread() as ask:
+        assert_trains_as_eager(make, timeout=0.01)
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, multiprocessing.Queue])
+def test_a_tensor_that_is_put_in_a_queue_can_be_read_at_the_other_end(kind):
+    line, seen = kind(), []
+    step = lowtide.optimize(
+        lambda x: (line.put({"loss": x.sum() * 2}), seen.append(ask(lambda: line.get()["loss"].item())))
+    )
+    with woken_thread() as ask:
+        for number in range(3):
+            step(torch.full((2,), float(number)))
+    assert seen == [0, 4, 8]
+
+
+def test_a_static_step_refuses_to_write_memory_that_two_storages_share():
+    one, other = map(torch.from_numpy, [np.ones(4, "f")] * 2)
+    with pytest.raises(lowtide.CaptureError, match=r"shares its memory.*Leave `static` out"):
+        lowtide.optimize(lambda: (one * 2, other.add_(1))[0] + one, static=True)()
+    assert one.tolist() == [1] * 4
 
 
 def test_an_extension_cannot_read_a_weight_whose_update_is_pending():

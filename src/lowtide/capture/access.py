@@ -16,7 +16,7 @@ from lowtide import private
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import COUNTED_BYTES, Purpose
 from lowtide.capture.sizes import Sizes
-from lowtide.capture.tracker import NO_DATA, UNKNOWN, is_plain
+from lowtide.capture.tracker import UNKNOWN, is_plain
 from lowtide.core.graph import Phase, Role
 from lowtide.ir.calls import READ, PythonCall, View
 from lowtide.ir.tensors import layout_of, span_of, tensor_in
@@ -109,7 +109,10 @@ def require_data(follower: "Follower", tensor: torch.Tensor) -> None:
     if is_plain(tensor) and follower.tracker.status(tensor).hollow:
         follower.executor.stop()
         if follower.tracker.status(tensor).hollow:
-            follower.refuse(NO_DATA.removeprefix("lowtide: ").partition(" Inside")[0].removesuffix("."))
+            follower.refuse(
+                f"a tensor of shape {list(tensor.shape)} has no data, since the call that made it was taken back, or "
+                "is still running in another thread. Keep a running total in a buffer, or add to it in place"
+            )
 
 
 def end_segment(follower: "Follower", cause: str) -> None:
@@ -140,6 +143,7 @@ def expose(follower: "Follower", tensors: Sequence[torch.Tensor], cause: str) ->
             end_segment(follower, cause)
         else:  # the nodes so far get a copy
             follower.executor.stop()
+            follower.executor.require_unchanged()
             first = segment.collect_outside()[number]
             segment.outside[number] = tensor_in(private.storage_of(first).clone(), layout_of(first))
             tracker.retire(tensor)

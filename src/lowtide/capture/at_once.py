@@ -5,7 +5,7 @@ follows. The read leaves room for its workspace.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,11 +14,12 @@ import torch
 
 from lowtide import private
 from lowtide.capture import access, generators
-from lowtide.capture.segment import COUNTED_BYTES, Purpose
+from lowtide.capture.rooms import Room
+from lowtide.capture.segment import Purpose
 from lowtide.capture.tracker import is_plain
-from lowtide.ir import kernels, libraries, switches, workspaces
-from lowtide.ir.calls import READ, Named
-from lowtide.ir.tensors import layout_of, span_of, tensors_in
+from lowtide.ir import kernels, libraries, masks, switches, workspaces
+from lowtide.ir.calls import Named
+from lowtide.ir.tensors import find_operator, layout_of, span_of, tensors_in
 from lowtide.private import OpOverload
 
 if TYPE_CHECKING:
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _SEES_WHOLE_STORAGE = ("as_strided", "slice_scatter", "select_scatter", "diagonal_scatter", "resize", "record_stream")
 _WORTH_AVOIDING_BYTES, _LITTLE = 2**20, 0.25
-_TINY_BYTES = 2**11
-"""One of PyTorch's operators on less than this is taken to need no workspace."""
 _undeclared_writes: dict[OpOverload, set[int]] = {}
 """For each impure operator that has run, the places of the operands that it wrote though its schema is silent."""
 
@@ -131,18 +130,14 @@ def run_now(follower: "Follower", issue: Issue, cause: Cause) -> Any:
     access.expose(follower, given if exposes else written, cause.text)
     follower.executor.before_writing(list(filter(is_plain, written)))
 
-    room, before = _Room(follower, issue), (follower.segment, follower.segment.node)
-    values = access.read(follower, given, cause.text, room.expected_bytes)
-    segment, node = follower.segment, follower.segment.node
-    if other_stream and segment.stream:
-        torch.cuda.current_stream(segment.stream.device).wait_stream(segment.stream)
+    hidden_bytes, is_own = workspaces.hidden_bytes(func, issue.args, issue.kwargs), not libraries.is_foreign(func)
+    room = Room(follower, func, () if libraries.communicates(func) else given, hidden_bytes, is_own)
+    values = room.read(given, cause.text)
+    if other_stream and (stream := follower.segment.stream):
+        torch.cuda.current_stream(stream.device).wait_stream(stream)
     result = room.measuring(partial(_run, follower, issue, values))
     values.clear()
-    if (segment, node) != before and node.target == READ:
-        segment.leave_room(node.position, room.needed_bytes)
-    elif room.needed_bytes:
-        access.read(follower, [], cause.text, room.needed_bytes)
-    _adopt(follower, result, given)
+    room.close(result, given)
     return result
 
 
@@ -198,48 +193,11 @@ def _mend_undeclared_writes(
         span_of(tensor).copy_(content)
 
 
-def _adopt(follower: "Follower", result: Any, given: Sequence[torch.Tensor]) -> None:
-    operands = {private.storage_address(tensor) for tensor in given if is_plain(tensor)}
-    new = [each for each in tensors_in(result) if is_plain(each) and private.storage_address(each) not in operands]
-    follower.tracker.judge([each for each in new if private.storage_of(each).resizable()], False)
-    for tensor in new:
-        number = follower.segment.watch(tensor, COUNTED_BYTES)
-        if follower.purpose is Purpose.REPLAY:
-            follower.segment.literals.add(number)
-
-
-class _Room:
-    """The workspace of one operator. It is measured when the operator really runs, and scaled to similar sizes."""
-
-    def __init__(self, follower: "Follower", issue: Issue) -> None:
-        given, self._executor = [tensor for tensor in issue.given if is_plain(tensor)], follower.executor
-        self._size_bytes = 1 + sum(tensor.numel() * tensor.element_size() for tensor in given)
-        self._device = next((tensor.device for tensor in given if tensor.is_cuda), torch.device("cpu"))
-        is_slight = self._size_bytes < _TINY_BYTES and not libraries.is_foreign(issue.func)
-        self._counts = follower.purpose is Purpose.RUN and not is_slight and not libraries.communicates(issue.func)
-        self._hidden_bytes = workspaces.hidden_bytes(issue.func, issue.args, issue.kwargs) if self._counts else 0
-        self._seen, self._key = follower.paths.workspaces, (issue.func, self._size_bytes.bit_length())
-        size_bytes, workspace_bytes = self._seen.get(self._key, (self._size_bytes, 0))
-        self.expected_bytes = self._counted(workspace_bytes * max(1, self._size_bytes / size_bytes))
-        self.needed_bytes = self.expected_bytes
-
-    def _counted(self, measured_bytes: float) -> int:
-        total_bytes = int(measured_bytes) + self._hidden_bytes
-        return total_bytes if self._counts and total_bytes >= COUNTED_BYTES else 0
-
-    def measuring(self, run: Callable[[], Any]) -> Any:
-        if not self._counts or self._key in self._seen:
-            return run()
-        result, workspace_bytes = self._executor.measured(run, self._device)
-        self._seen[self._key], self.needed_bytes = (self._size_bytes, workspace_bytes), self._counted(workspace_bytes)
-        return result
-
-
-def without_masks(follower: "Follower", tensor: torch.Tensor, indices: Sequence[Any]) -> list[Any] | None:
-    """The same indices with positions in place of each mask, so that only the masks are read. None if there is none."""
+def without_masks(follower: "Follower", tensor: torch.Tensor, indices: Sequence[Any]) -> Issue | None:
+    """The same indexing in a form whose shapes need no data, so that only the masks are read. None if there is none."""
     if not any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         return None
-    found: list[Any] = []
+    cause, found = "the shape of a tensor that is indexed by a mask depends on tensor values", list[Any]()
     for index in indices:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
             found.append(index)
@@ -249,6 +207,8 @@ def without_masks(follower: "Follower", tensor: torch.Tensor, indices: Sequence[
                 f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
                 f"{list(tensor.shape)} at index {len(found)}"
             )
-        cause = Cause("the shape of a tensor that is indexed by a mask depends on tensor values")
-        found += run_now(follower, Issue(aten.nonzero.default, (index,), {}), cause).unbind(1)
-    return found
+        if sum(each is not None for each in indices) == 1 and index.dtype is torch.bool and index.is_contiguous():
+            count = int(access.read(follower, [index], cause)[0].count_nonzero())
+            return Issue(find_operator(masks.TARGET), (tensor, index, len(found), count), {})
+        found += run_now(follower, Issue(aten.nonzero.default, (index,), {}), Cause(cause)).unbind(1)
+    return Issue(aten.index.Tensor, (tensor, found), {})

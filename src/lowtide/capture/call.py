@@ -64,6 +64,7 @@ class FollowedCall(ABC):
             self._paths.visibility.before_call(state, gradients, trees.nearest_tensors(arguments), declared.bound())
 
     def begin_segment(self, carried: Sequence[torch.Tensor]) -> None:
+        self._paths.visibility.forget_segment()
         self.segment = Segment(self._paths, self.declared, carried)
 
     def renew_checkpoint(self, line: str) -> None:
@@ -75,7 +76,8 @@ class FollowedCall(ABC):
 
     def require_unchanged(self) -> None:
         """A kernel that runs late must find what it would have found when it was issued."""
-        if (number := self.segment.tracker.first_changed()) != UNKNOWN:
+        number = max(self.segment.tracker.first_changed(), self._paths.visibility.written_through_view())
+        if number != UNKNOWN:
             owner = getattr(self.segment.watched().get(number), "owner", None)
             name = (
                 "a tensor" if owner is None else self.declared.names.get(id(self.declared.tensors[owner]), "a tensor")
@@ -153,7 +155,8 @@ def _hidden_access(message: str) -> str | None:
     if NO_DATA in message:
         return (
             "this reaches for the memory of a tensor that is not computed yet, in a way that lowtide cannot see. "
-            "Call the tensor's .data_ptr() first, which computes it, or do this outside the step."
+            "Call the tensor's .data_ptr() first, which computes it, or do this outside the step. If another thread "
+            "has raised this, give it the tensor with a pool's submit() or a queue's put()."
         )
     return (
         f"{UNWRITTEN.removeprefix('lowtide: ')}. For an extension, call .data_ptr() first."

@@ -55,6 +55,9 @@ class Executor(Protocol):
     def stop(self) -> None:
         """Drop the running plan and its memory. Nothing that was issued is lost."""
 
+    def require_unchanged(self) -> None:
+        """Raise if another thread has written to a tensor that a node uses."""
+
     def before_writing(self, tensors: Sequence[torch.Tensor]) -> None:
         """These real tensors are about to be written outside any plan."""
 
@@ -110,6 +113,7 @@ class Follower(private.TorchDispatchMode):
         was_busy, self.busy = self.busy, True
         try:
             with private.bare_dispatch(), private.without_torch_function():
+                self.paths.visibility.take_news()
                 yield
         except KeyboardInterrupt as interrupt:
             self.failure = interrupt
@@ -204,8 +208,8 @@ class Follower(private.TorchDispatchMode):
         func, args, kwargs, given = issue.func, issue.args, issue.kwargs, issue.given
         self._require_supported(given, kwargs.get("device"))
         access.await_state(self, given)
-        if func is aten.index.Tensor and (indices := at_once.without_masks(self, *args)):
-            return self.issue(Issue(func, (args[0], indices), {}), remember=False)
+        if func is aten.index.Tensor and (unmasked := at_once.without_masks(self, *args)):
+            return self.issue(unmasked, remember=False)
         if cause := at_once.why_now(self, issue):
             return at_once.run_now(self, issue, cause)
         try:

@@ -1,10 +1,11 @@
 """Every attribute that lowtide replaces while a step runs, in one table.
 
 These reach a tensor's data, or do work of their own, without dispatching an operator. A replacement acts only in a
-thread that is running a step's own code, and is the original for every other caller.
+thread that is running a step's own code, and is the original for every other caller, except as in `_ELSEWHERE`.
 """
 
 import os
+import queue
 import sys
 import threading
 import warnings
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
+from multiprocessing import queues
 from multiprocessing.pool import Pool
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -27,6 +29,7 @@ from lowtide.capture import access, assumed_gpu, trees, triton
 from lowtide.capture.follower import Follower
 from lowtide.capture.optimizers import Updates
 from lowtide.capture.rollback import Checkpoint
+from lowtide.capture.rooms import Room
 from lowtide.capture.segment import Purpose
 from lowtide.capture.tracker import has_data, is_plain
 from lowtide.core import interrupts
@@ -84,6 +87,15 @@ def _given_away(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _viewed_elsewhere(real: Real, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A thread that runs no step takes a view. The steps of other threads must know before it is used."""
+    view = real(tensor, *args, **kwargs)
+    if not is_following() and is_plain(tensor):
+        for step in list(_running):
+            step.follower.paths.visibility.lend_from_afar(tensor)
+    return view
+
+
 def _as_array(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     array = _with_bytes(step, real, tensor, *args, **kwargs)
     with step.follower.own_work():
@@ -104,7 +116,7 @@ def _as_capsule(step: Running, real: Real, tensor: torch.Tensor, /, *args: Any, 
 
 
 def _is_shared(_: Running | None, real: Real, storage: torch.UntypedStorage, /) -> bool:
-    """PyTorch's own ends the process if the storage has no data. So this one stands for it in every thread."""
+    """PyTorch's own ends the process if the storage has no data."""
     return real(storage) if has_data(storage) else storage.device.type == "cuda"
 
 
@@ -113,6 +125,14 @@ def _handing_over(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> An
     if step.follower.purpose is Purpose.RUN:
         with step.follower.own_work():
             step.follower.executor.end_segment()
+    return interrupts.allowed(real, *args, **kwargs)
+
+
+def _queued(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    """Whoever takes an item finds the tensors in it up to date."""
+    if step.follower.purpose is Purpose.RUN:
+        with step.follower.own_work():
+            access.expose(step.follower, trees.nearest_tensors((args[1:], kwargs)), "a queue needs a tensor's memory")
     return interrupts.allowed(real, *args, **kwargs)
 
 
@@ -145,9 +165,14 @@ def _with_lengths(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> An
 
 def _eagerly(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
     """These read the memory of tensors that they have made themselves."""
+    given, cause = tensors_in(args, list(kwargs.values())), f"{real.__name__} needs real tensors"
     with step.follower.own_work():
-        access.expose(step.follower, tensors_in(args, list(kwargs.values())), f"{real.__name__} needs real tensors")
-    return _plainly(step, real, *args, **kwargs)
+        access.expose(step.follower, given, cause)
+        (room := Room(step.follower, real, given, 0, is_own=True)).read([], cause)
+    result = room.measuring(partial(_plainly, step, real, *args, **kwargs))
+    with step.follower.own_work():
+        room.close(result, given)
+    return result
 
 
 def unfollowed(real: Real, /, *args: Any, **kwargs: Any) -> Any:
@@ -238,6 +263,7 @@ TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     *((owner, "start", _handing_over) for owner in (threading.Thread, BaseProcess)),
     *((owner, "submit", _handing_over) for owner in (ThreadPoolExecutor, ProcessPoolExecutor)),
     *((Pool, name, _handing_over) for name in _POOL_METHODS),
+    *((owner, "put", _queued) for owner in (queue.Queue, queues.Queue, queues.JoinableQueue)),
     (os, "fork", _handing_over),
     (LRScheduler, "__setattr__", _changing),
     *((torch.amp.GradScaler, name, _changing) for name in ("scale", "unscale_", "step", "update")),
@@ -259,6 +285,14 @@ ASSUMED_GPU_TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
 )
 """Applied as well while a graph is recorded for a GPU that is not there."""
 
+_ELSEWHERE: dict[Real, Real] = {
+    _as_array: _viewed_elsewhere,
+    _as_capsule: _viewed_elsewhere,
+    _is_shared: partial(_is_shared, None),
+}
+"""What stands in for a few of the replacements where no step's own code is running."""
+
+_running: list[Running] = []
 _lock, _thread = threading.Lock(), threading.local()
 _users: dict[tuple[Any, str], int] = {}
 _originals: dict[tuple[Any, str], Any] = {}
@@ -275,6 +309,7 @@ def is_following() -> bool:
 
 
 def _leave_step_in_child() -> None:
+    _running.clear()
     _thread.step = None
 
 
@@ -295,9 +330,11 @@ def applied(step: Running) -> Iterator[None]:
                 setattr(owner, name, _patched(getattr(owner, name), replacement))
             _users[owner, name] = _users.get((owner, name), 0) + 1
     _thread.step = step
+    _running.append(step)
     try:
         yield
     finally:
+        _running.remove(step)
         _thread.step = outer
         with _lock:
             for owner, name, _ in table:
@@ -309,11 +346,11 @@ def applied(step: Running) -> Iterator[None]:
 
 @cache
 def _patched(real: Real, replacement: Callable[..., Any]) -> Real:
+    otherwise = partial(_ELSEWHERE[replacement], real) if replacement in _ELSEWHERE else real
+
     @wraps(real)
     def patched(*args: Any, **kwargs: Any) -> Any:
         step = current()
-        if step is None and replacement is not _is_shared:
-            return real(*args, **kwargs)
-        return replacement(step, real, *args, **kwargs)
+        return otherwise(*args, **kwargs) if step is None else replacement(step, real, *args, **kwargs)
 
     return patched

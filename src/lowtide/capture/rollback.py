@@ -32,7 +32,7 @@ class Checkpoint:
         self._declared, self._tracker, self._earlier_line = segment.declared, segment.tracker, earlier_line
         self._tables, self._contents = list[dict[Any, Any]](), list[dict[Any, Any]]()
         self._owners: dict[int, object] = {}
-        self._data: list[torch.Tensor] = []
+        self._data, self._learns = list[torch.Tensor](), list[bool]()
         for optimizer in self._declared.optimizers:
             self.keep(optimizer)
         devices = [torch.device("cpu"), *([] if segment.stream is None else [segment.stream.device])]
@@ -45,6 +45,7 @@ class Checkpoint:
         modules = self._declared.modules
         self._keep_tables([table for each in modules for table in (vars(each), *private.own_tensors(each))])
         self._data = [tensor.data for tensor in self._declared.tensors]
+        self._learns = [tensor.requires_grad for tensor in self._declared.tensors]
         self.applied.note_gradients(self._declared.gradients(), hold=True)
 
     def keep(self, owner: object) -> None:
@@ -102,7 +103,9 @@ class Checkpoint:
                 table.update(content)
         if not applied.updates_begun:
             applied.put_back()
-        for tensor, data in zip(self._declared.tensors, self._data, strict=False):
+        for tensor, data, learns in zip(self._declared.tensors, self._data, self._learns, strict=False):
+            if tensor.is_leaf and not applied.updates_begun:
+                tensor.requires_grad = learns
             if self._is_hollow(tensor) or (not applied.updates_begun and is_plain(data) and not tensor.is_set_to(data)):
                 tensor.data = data
         gradients = applied.gradients()

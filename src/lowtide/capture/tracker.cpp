@@ -73,6 +73,7 @@ struct Tracker : torch::CustomClassHolder, Storages {
   std::unordered_map<int64_t, std::pair<Ints, bool>> guards;  // by node
   int64_t autocast = 0;                                       // as it stood at the latest question
   bool has_visible = false;
+  std::atomic<bool> signalled = false;
 
   Tensors operands;
   std::string key, way;  // into `kernels` and into `next_nodes`
@@ -198,6 +199,7 @@ struct Tracker : torch::CustomClassHolder, Storages {
   }
 
   void dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    if (signalled.load(std::memory_order_acquire) && signalled.exchange(false)) ask("lowtide::launch", {});
     int64_t kind = handling(op, keys.has_backend(c10::BackendComponent::CUDABit));
     switch (kind) {
       case LITERAL:
@@ -393,6 +395,7 @@ TORCH_LIBRARY(lowtide_native, library) {
            })
       .def("take_trail", [](Self self) { return std::exchange(self->trail, {}); })
       .def("sizes_bytes", [](Self self) { return self->sizes_bytes(); })
+      .def("signal", [](Self self) { self->signalled = true; })
       .def("wake_at", [](Self self, int64_t position) { self->wake = position; })
       .def("follow_streams_of", [](Self self, int64_t gpu) { self->gpu = gpu; })
       .def("take_held",

@@ -29,7 +29,8 @@ from lowtide.ir.tensors import layout_of, start_bytes_of, tensor_in
 
 NO_DATA = (
     "lowtide: this tensor has no data. Its planned step has not computed it yet, or failed before it did. "
-    "Inside a step, only PyTorch's operators and a tensor's Python methods can reach its data"
+    "Inside a step, only that thread's operators and tensor methods can reach its data. "
+    "Give it to another thread after the step, or with a pool's submit() or a queue's put()"
 )
 UNWRITTEN = (
     "lowtide: a planned step has put off a write to this tensor, such as an optimizer's update, so another thread or "
@@ -334,6 +335,9 @@ class Tracker:
         """The id of the sizes of each node since the last call."""
         trail, self._trail = self._trail, []
         return trail
+
+    def signal(self) -> None:
+        """From any thread: have the handler launch kernels before the next operator."""
 
     def wake_at(self, position: int) -> None:
         """Have the handler launch kernels once this many nodes are issued."""

@@ -9,7 +9,7 @@ calls have used. The first call looks at all tensors, and a later one does only 
 """
 
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -19,8 +19,8 @@ import torch
 
 from lowtide import private
 from lowtide.capture.survey import ALL_EXPLAINED, Storage, Survey, Tensors, unexplained
-from lowtide.capture.tracker import Origin, Tracker, has_data
-from lowtide.ir.tensors import layout_of
+from lowtide.capture.tracker import UNKNOWN, Origin, Tracker, has_data
+from lowtide.ir.tensors import checksum, layout_of, span_of
 
 Reference = weakref.ref[torch.Tensor]
 _LARGE_BYTES = 2**24
@@ -52,6 +52,11 @@ class Visibility:
         """During the first call, the tensors of each private storage that it does not list, by its address."""
         self._loans: dict[int, list[Reference]] = {}
         """By the address of a private storage, the tensors that hold the views which this call has made of it."""
+        self._news: deque[tuple[torch.Tensor, int | None]] = deque()
+        self._viewed: list[tuple[torch.Tensor, int]] = []
+        """What another thread has taken a view of after a node used it, with a checksum from that moment."""
+        self.moving: set[int] = set()
+        """The addresses of the storages that the plan spills."""
 
     def before_call(
         self,
@@ -112,7 +117,8 @@ class Visibility:
         return [weakref.ref(tensor) for key, tensor in tensors.items() if key not in self._listed]
 
     def after_call(self) -> None:
-        self._bystanders, self._loans = {}, {}
+        self._bystanders, self._loans, self._news = {}, {}, deque()
+        self.forget_segment()
         self._tracker.forget_verdicts(False)
 
     def is_visible(self, tensor: torch.Tensor) -> bool:
@@ -141,6 +147,38 @@ class Visibility:
         elif address in self._loans or not self._tracker.status(tensor).visible:
             self._loans.setdefault(address, []).append(weakref.ref(holder))
         self._tracker.judge([tensor], True)
+
+    def lend_from_afar(self, tensor: torch.Tensor) -> None:
+        """Called by another thread, which is about to use a view of it."""
+        if private.storage_address(tensor) in self.moving:
+            raise RuntimeError(
+                "lowtide: a planned step is spilling this tensor. Take the view before or after the step"
+            )
+        with private.bare_dispatch(), private.without_torch_function():
+            may_be_held = private.tensor_count(private.storage_of(tensor)) > 1
+            self._news.append((span := span_of(tensor), checksum(span) if may_be_held else None))
+        self._tracker.signal()
+
+    def take_news(self) -> None:
+        """Before the next node."""
+        while self._news:
+            span, content = self._news.popleft()
+            self.lend(span, None)
+            if content is not None and self._tracker.status(span).held:
+                self._viewed.append((span, content))
+
+    def written_through_view(self) -> int:
+        """A storage that another thread has written to after a node used it; or `UNKNOWN`."""
+        self.take_news()
+        tracker = self._tracker
+        viewed = [
+            (span, tracker.in_holder(span), content) for span, content in self._viewed if tracker.status(span).held
+        ]
+        self._viewed = [(span, content) for span, own, content in viewed if own is span]  # the step will write the rest
+        return next((tracker.find(span) for span, own, content in viewed if checksum(own) != content), UNKNOWN)
+
+    def forget_segment(self) -> None:
+        self._viewed, self.moving = [], set()
 
     def _record(self, storage: Storage) -> _Record:
         if storage not in self._records and len(self._records) >= _MAX_RECORDS:

@@ -188,7 +188,7 @@ def is_random(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
 def has_dropout(operator: OpOverload) -> bool:
     """Whether it is like an attention: it draws for its dropout alone, and as much as its shapes say."""
     is_alike = libraries.is_foreign(operator) or "attention" in str(operator)
-    return is_alike and "dropout_p" in argument_names(operator)
+    return is_alike and libraries.has_dropout_rate(operator)
 
 
 def run_fake(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -31,6 +31,10 @@ _COMMUNICATES = re.compile(
 )
 _HARMLESS_PACKAGES = {"torch", "triton", "einops", "math", "cmath", "operator", "_operator", "itertools", "typing"}
 _STATEFUL = re.compile(r"distributed|random|seed|rng|generator|_C\._set|\.(set_|save|load|backends)", re.I)
+_DRAWS = re.compile(
+    r"rand|bernoulli|normal|uniform|dropout|multinomial|poisson|exponential|geometric|cauchy|gumbel|rrelu|sample_?$|^init$"
+)
+"""Names of what draws random numbers. A branch may hide the draw from a run on scratch data."""
 _HARMLESS_BUILTINS = {
     *("abs", "all", "any", "bool", "dict", "divmod", "enumerate", "filter", "float", "int", "isinstance", "len"),
     *("list", "map", "max", "min", "pow", "range", "reversed", "round", "slice", "sorted", "str", "sum", "tuple"),
@@ -56,6 +60,10 @@ _kinds: dict[tuple[OpOverload, bool], Kind] = {}
 
 def is_foreign(operator: OpOverload) -> bool:
     return operator.namespace not in OWN
+
+
+def has_dropout_rate(operator: OpOverload) -> bool:
+    return any(argument.name == "dropout_p" for argument in private.schema(operator).arguments)
 
 
 def communicates(operator: OpOverload) -> bool:
@@ -90,7 +98,7 @@ def _examined(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     lists = [sum(isinstance(each, list | dict) for each in items) for items in (arguments, (*args, *kwargs.values()))]
     if lists[0] > lists[1] or not all(isinstance(x, (*_PLAIN, torch.Tensor)) for x in private.tree_leaves(arguments)):
         return Kind.IMPURE  # it is a method, or keeps something in a default
-    return _Reader().code(code, names, given)
+    return _Reader(has_dropout_rate(operator)).code(code, names, given)
 
 
 class _Entered(BaseException):
@@ -138,14 +146,16 @@ def _is_standard(names: Mapping[str, Any]) -> bool:
 class _Reader:
     """Finds the worst of all that a function names, and of all that those name."""
 
-    def __init__(self) -> None:
-        self._seen: set[int] = set()
+    def __init__(self, may_draw: bool) -> None:
+        self._seen, self._may_draw = set[int](), may_draw
 
     def code(self, code: CodeType, names: Mapping[str, Any], cells: Mapping[str, Any]) -> Kind:
         free = {name: cells.get(name, self) for name in code.co_freevars}
         return max(self._named(code, names, free), key=lambda kind: kind.value, default=Kind.PYTORCH)
 
     def _named(self, code: CodeType, names: Mapping[str, Any], free: Mapping[str, Any]) -> Iterator[Kind]:
+        if not self._may_draw and any(map(_DRAWS.search, code.co_names)):
+            yield Kind.IMPURE
         steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
             is_free = "DEREF" in step.opname and step.argval in free

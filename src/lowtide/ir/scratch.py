@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lowtide import private
-from lowtide.ir import kernels, libraries, switches
+from lowtide.ir import kernels, libraries, masks, switches
 from lowtide.ir.calls import KernelCall, Layout, View, views
 from lowtide.ir.tensors import arguments, find_operator, start_bytes_of, tensor_in
 
@@ -19,7 +19,7 @@ UNTOUCHED_BYTES = 64 * 2**20
 _TAKES_ZEROS = re.compile(
     r"embedding(_dense_backward|_bag.*)?|nll_loss.*|.*max_pool.*|.*attention.*|.*batch_norm.*|native_dropout_backward"
     r"|index(_select|_add|_put)?|gather|scatter(_add)?|to_copy|copy|fill|zero|cat|sum|cumsum|any|all|tri[lu]"
-    r"|constant_pad_nd|fused|loss_gradient|clone|sort|topk|max|min|.*_like|new_.*|random|bernoulli|masked_scatter|.*attn.*"
+    r"|constant_pad_nd|fused|loss_gradient|clone|sort|topk|max|min|.*_like|new_.*|random|bernoulli|masked_scatter|index_by_mask|.*attn.*"
     r"|gem[mv]_4bit|dequantize_(4bit|blockwise)|optimizer_update_.*|int8_(linear_matmul|scaled_mm|mm_dequant)"
 )
 
@@ -80,15 +80,17 @@ def scratch_arguments(
         storage = _untouched(size_bytes) if free and layout.device == "cpu" else _filled(size_bytes, layout, integer)
         homes[value] = storage, -start
     args, kwargs = arguments(call, lambda v: tensor_in(homes[v.value][0], v.layout, homes[v.value][1]), generator)
-    _limit_masks(kernel.overloadpacket.__name__.strip("_"), args)
+    _limit_masks(target, args)
     return args, kwargs
 
 
-def _limit_masks(name: str, args: list[Any]) -> None:
+def _limit_masks(target: str, args: list[Any]) -> None:
     """A mask may choose no more places than there are values to put in them."""
-    if name == "masked_scatter":
+    if target == masks.TARGET:
+        args[1].fill_(True).view(-1)[args[3] :] = False
+    elif "masked_scatter" in target and "backward" not in target:
         args[1].zero_()
-    elif name.startswith("index_put") and len(given := [index for index in args[1] if index is not None]) == 1:
+    elif "index_put" in target and len(given := [index for index in args[1] if index is not None]) == 1:
         (mask,), values = given, args[2]
         rows = values.dim() - 1 - (args[0].dim() - len(args[1]) - mask.dim() + 1)
         if mask.dtype is torch.bool and mask.is_contiguous() and rows >= 0 and values.shape[rows] > 1:

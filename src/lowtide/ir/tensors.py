@@ -1,5 +1,7 @@
 """Between the plain data of a call and PyTorch's own objects."""
 
+import ctypes
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -48,6 +50,12 @@ def span_of(tensor: torch.Tensor) -> torch.Tensor:
     """Its bytes, from the first element to the last."""
     start = start_bytes_of(tensor)
     return bytes_of(private.storage_of(tensor))[start : start + layout_of(tensor).span_bytes]
+
+
+def checksum(span: torch.Tensor) -> int:
+    """Of a tensor of bytes. Through ctypes, since a NumPy view would leave its storage unresizable."""
+    host = span.cpu()
+    return zlib.crc32((ctypes.c_char * len(host)).from_address(host.data_ptr())) if len(host) else 0
 
 
 def view_of(base: torch.Tensor, layout: Layout, origin_bytes: int = 0) -> torch.Tensor:

@@ -1,10 +1,8 @@
 """Measures one operator alone, on scratch tensors, so that a model too large to run can still be profiled."""
 
-import ctypes
 import math
 import statistics
 import time
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +19,7 @@ from lowtide.ir import batch_norm, scratch, workspaces
 from lowtide.ir.calls import KernelCall, Layout, UpdateCall, views
 from lowtide.ir.kernels import WRITERS
 from lowtide.ir.optimizers import probe_rows, scratch_step
-from lowtide.ir.tensors import find_operator, flat, layout_of
+from lowtide.ir.tensors import bytes_of, checksum, find_operator, flat, layout_of
 from lowtide.measure.allocations import FOREVER, Allocation, aligned, arrange, traced
 
 ENOUGH_S = 0.2
@@ -142,8 +140,7 @@ def operand_bytes(graph: Graph, operator: Operator) -> int:
 
 
 def _bits(tensor: torch.Tensor) -> tuple[Layout, int]:
-    storage = private.storage_of(tensor)
-    return layout_of(tensor), zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+    return layout_of(tensor), checksum(bytes_of(private.storage_of(tensor)))
 
 
 def _times_s(

@@ -14,7 +14,8 @@ from lowtide.capture.optimizers import Update
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import Segment
 from lowtide.capture.state import Declared, innermost, state_of
-from lowtide.capture.tracker import is_plain
+from lowtide.capture.tracker import has_data, is_plain
+from lowtide.core.errors import CaptureError
 from lowtide.ir.calls import Layout, View, views
 from lowtide.ir.optimizers import code_path, deciding_options, is_separable, options_of
 from lowtide.ir.tensors import layout_of, start_bytes_of, tensor_in
@@ -22,6 +23,7 @@ from lowtide.runtime.execution import Execution
 from lowtide.runtime.graphed import Graphed
 from lowtide.runtime.program import Program
 
+_PLAIN_WRAPPERS = "AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"
 START = 0
 """As where a draw begins: the generator's state at the start of the call."""
 
@@ -138,7 +140,7 @@ class Replay:
     @staticmethod
     def is_possible(execution: Execution) -> bool:
         """Not if the step gives a module or an optimizer new tensors, or has an optimizer whose Python may count."""
-        own = [each for each in execution.declared.optimizers if len(innermost([each])) == 1]
+        own = [each for each in execution.declared.optimizers if not _only_passes_on(each)]
         known = all(map(is_separable, own)) and execution.follower.optimizer_steps <= execution.updates.count
         return known and not execution.checkpoint.has_rebound_tensors()
 
@@ -208,6 +210,25 @@ class Replay:
             states[private.identity(generator), position] = generator.get_state()
         for generator, origin in self._final_states:
             generator.set_state(state_at(generator, origin))
+
+
+def _only_passes_on(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is a framework's wrapper. Another, such as Lookahead, may count its steps."""
+    is_wrapper = len(innermost([optimizer])) > 1
+    return is_wrapper and any(kind.__name__ in _PLAIN_WRAPPERS for kind in type(optimizer).__mro__[:2])
+
+
+def require_apart(segment: Segment) -> None:
+    """A replay takes no copies, so it cannot order a write against a read of the same memory in another storage."""
+    storages = {number: private.storage_of(tensor) for number, tensor in segment.collect_outside().items()}
+    spans = [(s.data_ptr(), s.data_ptr() + s.nbytes(), n) for n, s in storages.items() if has_data(s) and s.nbytes()]
+    written = [span for span in spans if span[2] in segment.flow.written and not storages[span[2]].resizable()]
+    shared = [span for span in spans if not storages[span[2]].resizable()]
+    if any(one is not other and one[0] < other[1] and other[0] < one[1] for one in written for other in shared):
+        raise CaptureError(
+            "the step writes to a tensor that shares its memory with another one through NumPy or DLPack, and "
+            "static=True cannot repeat that. Leave `static` out"
+        )
 
 
 def _view(tensor: torch.Tensor, source: _Source) -> torch.Tensor:

@@ -24,7 +24,7 @@ from lowtide.planning.planner import Planner
 from lowtide.runtime.execution import Execution
 from lowtide.runtime.program import Program
 from lowtide.runtime.programs import MAX_PROGRAMS, Programs
-from lowtide.runtime.replay import Arguments, Replay, modes
+from lowtide.runtime.replay import Arguments, Replay, modes, require_apart
 
 _TOO_MANY_SOLVES = 12
 _SHARDED = {
@@ -98,6 +98,7 @@ class Runner:
                 return replay(execution, arguments)
 
         def keep(program: Program, result: Any) -> None:
+            require_apart(execution.segment)
             if settled and Replay.is_possible(execution):
                 self._replays[key] = Replay(execution, arguments, program, result, self._replicas)
                 if len(self._replays) > MAX_PROGRAMS:

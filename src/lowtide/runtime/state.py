@@ -44,6 +44,7 @@ class StateMover:
 
     def spill(self, storage: int) -> None:
         if (tensor := self._stored[storage] if storage in self._stored else self._find(storage)) is not None:
+            self._segment.paths.visibility.moving.add(private.storage_address(tensor))
             self._store.write(("state", storage), private.storage_of(self._segment.tracker.in_holder(tensor)))
             self._stored[storage] = tensor
 
