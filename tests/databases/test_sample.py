@@ -3,9 +3,11 @@
 import random
 
 import pytest
+from hypothesis import settings
 
 from tests.databases.cases import check, every_case
 
+settings.load_profile("seeded")  # importing the databases has loaded PyTorch's
 CASES = {case.name: case for case in every_case()}
 ONCE_WRONG = (
     "op/vdot/complex64",

@@ -38,7 +38,7 @@ def test_every_kind_of_call_comes_back_from_a_file(tmp_path):
 def test_the_calls_of_version_1_are_written_again_unchanged(folder, tmp_path):
     files.write_graph(tmp_path / "graph.json", files.read_graph(folder / "graph.json"))
     old, new = (json.loads((place / "graph.json").read_text()) for place in (folder, tmp_path))
-    assert new == old | {"version": 2}
+    assert new == old | {"version": 3}
 
 
 def test_a_graph_of_version_1_can_still_be_profiled():

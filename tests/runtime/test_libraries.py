@@ -315,3 +315,9 @@ def test_the_promise_covers_what_topk_takes_from_the_system():
     step = lowtide.optimize(lambda x: x.topk(5))
     step(x := torch.randn(2**18))
     assert step.plan.peak_bytes >= x.nbytes + 16 * len(x)  # a number and its index for each element
+
+
+def test_the_promise_covers_the_indices_that_quantile_takes_from_the_system():
+    step, x = lowtide.optimize(lambda x: x.quantile(0.5)), torch.randn(2**18)
+    assert [step(x) for _ in range(2)] == [x.quantile(0.5)] * 2
+    assert step.plan.peak_bytes >= 8 * len(x)

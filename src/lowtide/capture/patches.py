@@ -33,6 +33,7 @@ from lowtide.capture.rooms import Room
 from lowtide.capture.segment import Purpose
 from lowtide.capture.tracker import has_data, is_plain
 from lowtide.core import interrupts
+from lowtide.ir import workspaces
 from lowtide.ir.optimizers import is_separable
 from lowtide.ir.tensors import tensors_in
 
@@ -165,10 +166,18 @@ def _with_lengths(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> An
 
 def _eagerly(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
     """These read the memory of tensors that they have made themselves."""
+    return _in_room(step, real, args, kwargs, 0)
+
+
+def _quantile(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+    return _in_room(step, real, args, kwargs, workspaces.quantile_bytes(*args, **kwargs))
+
+
+def _in_room(step: Running, real: Real, args: Any, kwargs: dict[str, Any], hidden_bytes: int) -> Any:
     given, cause = tensors_in(args, list(kwargs.values())), f"{real.__name__} needs real tensors"
     with step.follower.own_work():
         access.expose(step.follower, given, cause)
-        (room := Room(step.follower, real, given, 0, is_own=True)).read([], cause)
+        (room := Room(step.follower, real, given, hidden_bytes, is_own=True)).read([], cause)
     result = room.measuring(partial(_plainly, step, real, *args, **kwargs))
     with step.follower.own_work():
         room.close(result, given)
@@ -269,7 +278,7 @@ TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     *((torch.amp.GradScaler, name, _changing) for name in ("scale", "unscale_", "step", "update")),
     (private.HigherOrderOperator, "__call__", _higher_order),
     (torch, "ctc_loss", _eagerly),
-    *((owner, name, _eagerly) for owner in (torch, torch.Tensor) for name in ("quantile", "nanquantile")),
+    *((owner, name, _quantile) for owner in (torch, torch.Tensor) for name in ("quantile", "nanquantile")),
     (torch, "tensor_split", _with_lengths),
     (torch.Tensor, "tensor_split", _with_lengths),
     (*private.UNPACK_SEQUENCES, _with_lengths),

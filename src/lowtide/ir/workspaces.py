@@ -12,6 +12,7 @@ import torch
 from lowtide.ir import kernels
 from lowtide.private import OpOverload
 
+_INDEX_BYTES = 8
 _PAIR_BYTES = 16
 """An element with its index."""
 _BY_ROWS = {"topk": _PAIR_BYTES, "mode": _PAIR_BYTES, "sort": _PAIR_BYTES, "median": 8, "nanmedian": 8}
@@ -32,6 +33,16 @@ def hidden_bytes(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, An
     if name in ("unique_dim", "unique_consecutive") and named.get("dim") is not None:
         return _TENSOR_BYTES * shape[named["dim"] % len(shape)]
     if name in _BY_ROWS and "dim" in kernels.argument_names(operator):
-        length = shape[named.get("dim", -1) % len(shape)]
-        return _BY_ROWS[name] * min(math.prod(shape), length * torch.get_num_threads())
+        return _BY_ROWS[name] * _elements_at_once(shape, named.get("dim", -1))
     return 0
+
+
+def quantile_bytes(input: torch.Tensor, q: Any = None, dim: int | None = None, *_: Any, **__: Any) -> int:
+    """Takes the arguments of `torch.quantile`, which keeps an index for each element of a row."""
+    return _INDEX_BYTES * _elements_at_once(input.shape, dim) if input.is_cpu and input.dim() else 0
+
+
+def _elements_at_once(shape: Sequence[int], dim: int | None) -> int:
+    """Each thread works on one row."""
+    count = math.prod(shape)
+    return count if dim is None else min(count, shape[dim % len(shape)] * torch.get_num_threads())
