@@ -75,6 +75,13 @@ spin = torch.cuda._sleep
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 """A getter and a setter."""
 
+_OTHER_FORMULAS = (
+    "ProdBackward",
+    "CumprodBackward",
+    "MaskedFillBackward1",
+    "OrmqrBackward",
+    "LinalgHouseholderProduct",
+)
 _Key = torch._C.DispatchKey
 _TRACKER_KEY: Any = torch._C._parse_dispatch_key("Fake")
 _USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
@@ -272,6 +279,12 @@ def version(tensor: torch.Tensor) -> int:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def backward_with_other_bits() -> str:
+    """The running node of autograd, if it uses another formula wherever it finds a dispatch mode; otherwise empty."""
+    name = node.name() if (node := torch._C._current_autograd_node()) else ""
+    return name if name.startswith(_OTHER_FORMULAS) else ""
 
 
 def autograd_node_number() -> int:

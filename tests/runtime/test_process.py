@@ -156,3 +156,16 @@ def test_a_release_of_pytorch_that_was_not_tested_is_refused(version, monkeypatc
 def test_the_installer_is_told_the_same_releases():
     oldest, (major, minor) = ".".join(map(str, support.OLDEST_TORCH)), support.NEWEST_TORCH
     assert f'"torch>={oldest},<{major}.{minor + 1}"' in (Path(__file__).parents[2] / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize("function", [torch.prod, lambda x: x.cumprod(0), lambda x: x.masked_fill(x > 0, x[0])])
+def test_a_backward_with_another_formula_under_a_dispatch_mode_is_eagers_or_refused(either_tracker, request, function):
+    def gradient(x):
+        return torch.autograd.grad(function(x).sum(), x)[0]
+
+    step, x = lowtide.optimize(gradient), torch.linspace(-1.3, 1.7, 37).requires_grad_()
+    if "compiled" in request.node.name:
+        assert torch.equal(step(x), gradient(x))
+    else:
+        with pytest.raises(lowtide.CaptureError, match=r"Backward\d would round differently.*compiler"):
+            step(x)

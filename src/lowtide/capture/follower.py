@@ -131,6 +131,11 @@ class Follower(private.TorchDispatchMode):
             return int(self._handling(find_operator(f"{args[0].replace('::', '.')}.{args[1] or 'default'}"), args[2]))
         if threading.get_ident() != self._thread:
             return func(*args, **kwargs)
+        if not self.tracker.is_compiled and (node := private.backward_with_other_bits()):
+            self.refuse(
+                f"{node} would round differently while lowtide follows the step in Python. Install a C++ compiler, "
+                "and do not import a library that takes PyTorch's dispatch key `Fake`"
+            )
         given = tensors_in(args, list(kwargs.values()))
         if private.is_composite(func, "CUDA" if any(tensor.is_cuda for tensor in given) else "CPU"):
             private.push_mode(self)  # in inference mode these arrive whole

@@ -128,6 +128,7 @@ class _Entry:
 
 class Tracker:
     def __init__(self) -> None:
+        self.is_compiled = False
         self._entries: list[_Entry] = []
         self.forget_verdicts(False)
         self.clear()
@@ -406,7 +407,7 @@ def new_tracker() -> Tracker:
         native = torch.classes.lowtide_native.Tracker(NO_DATA, UNWRITTEN)
         methods = {name: getattr(native, name) for name in vars(Tracker) if not name.startswith("_")}
         status = methods["status"]
-        vars(tracker).update(methods, status=lambda tensor: Status(*status(tensor)))
+        vars(tracker).update(methods, is_compiled=True, status=lambda tensor: Status(*status(tensor)))
     return tracker
 
 
