@@ -20,44 +20,44 @@ stages:
     foreach: ${model_files}
     do:
       cmd: python -m stages.profile ${key}
-      deps: [artifacts/inputs/profile.json, "artifacts/load/${key}"]
+      deps: ["artifacts/inputs/profile/${key}.json", "artifacts/load/${key}"]
       outs: ["artifacts/profile/${key}"]
 
   reorder:
     foreach: ${model_files}
     do:
       cmd: python -m stages.reorder ${key}
-      deps: [artifacts/inputs/reorder.json, "artifacts/load/${key}", "artifacts/profile/${key}"]
-      outs: ["artifacts/reorder/${key}"]
+      deps: ["artifacts/inputs/reorder/${key}.json", "artifacts/load/${key}", "artifacts/profile/${key}"]
+      outs: ["artifacts/reorder/${key}", "artifacts/times/${key}/reorder.json"]
 
   address:
     foreach: ${model_files}
     do:
       cmd: python -m stages.address ${key}
       deps:
-        - artifacts/inputs/address.json
+        - artifacts/inputs/address/${key}.json
         - artifacts/load/${key}
         - artifacts/profile/${key}
         - artifacts/reorder/${key}
-      outs: ["artifacts/address/${key}"]
+      outs: ["artifacts/address/${key}", "artifacts/times/${key}/address.json"]
 
   remat_spill:
     foreach: ${model_files}
     do:
       cmd: python -m stages.remat_spill ${key}
       deps:
-        - artifacts/inputs/remat_spill.json
+        - artifacts/inputs/remat_spill/${key}.json
         - artifacts/load/${key}
         - artifacts/profile/${key}
         - artifacts/reorder/${key}
-      outs: ["artifacts/remat_spill/${key}"]
+      outs: ["artifacts/remat_spill/${key}", "artifacts/times/${key}/remat_spill.json"]
 
   verify:
     foreach: ${model_files}
     do:
       cmd: python -m stages.verify ${key}
       deps:
-        - artifacts/inputs/verify.json
+        - artifacts/inputs/verify/${key}.json
         - artifacts/load/${key}
         - artifacts/profile/${key}
         - artifacts/address/${key}
@@ -86,6 +86,7 @@ stages:
       - artifacts/address
       - artifacts/remat_spill
       - artifacts/verify
+      - artifacts/times
     outs: [results/results.csv, results/report.html, results/plots, results/cases]
     metrics:
       - results/summary.json:
@@ -99,6 +100,7 @@ plots:
         results/plots/remat_median.csv: overhead
         results/plots/spill_median.csv: overhead
         results/plots/joint_median.csv: overhead
+        results/plots/tiles_median.csv: overhead
       x_label: share of the reordered peak to save
       y_label: added time over the step's (predicted)
   - Each case's time added against memory saved:
@@ -108,6 +110,7 @@ plots:
         results/plots/remat.csv: overhead
         results/plots/spill.csv: overhead
         results/plots/joint.csv: overhead
+        results/plots/tiles.csv: overhead
       x_label: share of the reordered peak saved
       y_label: added time over the step's (predicted)
   - Saved by reordering:

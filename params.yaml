@@ -7,6 +7,7 @@ profile:
   max_operator_s: 2
   max_operator_bytes: 2GiB
 solver:
+  method: search
   timeout: 1.5
   seed: 0
   name: glpk
@@ -118,7 +119,7 @@ model_files:
   xlmr: stages/__init__.py
 compared:
   resnet18: stages/__init__.py
-conf_digest: sha256-ed70b6e28d6366be
+conf_digest: sha256-ee03e60f37198d53
 models:
   alexnet:
     torchvision: alexnet

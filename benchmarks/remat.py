@@ -16,14 +16,13 @@ from pathlib import Path
 
 from lowtide.core.budget import Budget, format_bytes
 from lowtide.core.costs import Cost, Costs
-from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Graph, Operator, Role, Storage
 from lowtide.core.plan import Plan
 from lowtide.core.simulate import eager_plan
 from lowtide.formats.files import read_costs, read_graph
 from lowtide.formats.nodelink import read_problem
+from lowtide.solve.budgets import make_plan
 from lowtide.solve.limits import Limits
-from lowtide.solve.planner import make_plan
 from lowtide.solve.remat import Levers, Search
 from lowtide.solve.tradeoff import bounded
 
@@ -42,11 +41,11 @@ SCALES = 1_000, 10_000, 100_000
 def timed(graph: Graph, costs: Costs, budget_bytes: int, timeout_s: float) -> tuple[Plan | None, str]:
     """The plan, if one fits, and table cells for the wall and CPU time."""
     wall_s, cpu_s = time.perf_counter(), time.process_time()
-    try:
-        plan = make_plan(graph, costs, Budget(size_bytes=budget_bytes), Limits.after(timeout_s))
-    except BudgetError:
-        plan = None
-    return plan, f"{time.perf_counter() - wall_s:.1f} | {time.process_time() - cpu_s:.1f}"
+    plan = make_plan(graph, costs, Budget(size_bytes=budget_bytes), Limits.after(timeout_s))
+    return (
+        plan if plan.promise_bytes <= budget_bytes else None,
+        f"{time.perf_counter() - wall_s:.1f} | {time.process_time() - cpu_s:.1f}",
+    )
 
 
 def added(plan: Plan | None) -> str:

@@ -26,7 +26,8 @@ profile:
   max_operator_bytes: 2GiB # or has larger operands
 
 solver:
-  timeout: 1.5 # seconds for each solve, and for each point of a sweep
+  method: search # or ilp: Pyomo's models alone, from eager's order
+  timeout: 1.5 # seconds' worth of work for each solve, and for each point of a sweep
   seed: 0
 
 reorder:

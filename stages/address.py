@@ -7,15 +7,16 @@ from lowtide.formats.files import write_plan
 from lowtide.solve.address import place
 from stages.common import Done, Record, continue_from, cores, refusing
 from stages.schema import settings
-from stages.solving import limits
+from stages.solving import limits, times_of
 
 
 def solve(record: Record) -> Done:
     graph = record.graph()
     costs, ordered = record.costs(graph), record.plan(graph, "reorder")
-    plan = place(graph, costs, ordered, replace(limits(), address_gap=settings().address.gap))
+    plan = place(graph, costs, ordered, allowed := replace(limits(), address_gap=settings().address.gap))
     write_plan(record.path("address"), graph, costs, plan)
-    return Done(f"{format_bytes(plan.promise_bytes)}, {plan.fragmentation:.2%} of it gaps", {"placed": True})
+    summary = f"{format_bytes(plan.promise_bytes)}, {plan.fragmentation:.2%} of it gaps"
+    return Done(summary, {"placed": True}, {"order": times_of(plan)}, allowed.account.was_stopped)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """What the stages share: the layout of artifacts, and the loop over one model's cases.
 
 artifacts/STAGE/MODEL/ holds a file for each case, and `cases.json`, written last, with each case's record. A case
-that fails keeps its record and its cause, and later stages pass it on. Only unusable input fails a stage.
+that fails keeps its record and its cause, and later stages pass it on. Only unusable input fails a stage. The seconds
+that solves took are in artifacts/times/, so that equal inputs give equal files everywhere else.
 """
 
 import os
@@ -24,11 +25,21 @@ from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.formats import files
 from lowtide.formats.records import from_json, to_json
+from stages.finished import Finished, digest
 from stages.schema import settings
 
 ARTIFACTS = Path("artifacts")
 RESULTS = Path("results")
 STAGES = ("load", "profile", "reorder", "address", "remat_spill", "verify")
+SOLVING = ("reorder", "address", "remat_spill")
+_READS = {
+    "load": (),
+    "profile": STAGES[:1],
+    "reorder": STAGES[:2],
+    "address": STAGES[:3],
+    "remat_spill": STAGES[:3],
+    "verify": ("load", "profile", "address", "remat_spill"),
+}
 _HEARTBEAT_S = 30
 
 
@@ -82,13 +93,24 @@ class Record:
     error: str | None = None
     found: Any = None
     """What the stage has to say beside its files, as plain JSON."""
+    times_s: Any = None
+    """By the name of a plan, the seconds of each of its solves, and then of all."""
+    is_provisional: bool = False
+    """It is to be done again at the next run."""
 
     @property
     def label(self) -> str:
         return f"{self.model} {self.mode} batch {self.batch_size}"
 
+    @property
+    def stem(self) -> str:
+        return f"{self.mode}-{self.batch_size}"
+
     def path(self, stage: str, part: str = "") -> Path:
-        return ARTIFACTS / stage / self.model / f"{self.mode}-{self.batch_size}{part and '.'}{part}.json"
+        return ARTIFACTS / stage / self.model / f"{self.stem}{part and '.'}{part}.json"
+
+    def files_of(self, stage: str) -> list[Path]:
+        return list(self.path(stage).parent.glob(f"{self.stem}.*"))
 
     def as_left_by(self, stage: str) -> "Record":
         for other in read_records(stage, self.model):
@@ -109,6 +131,14 @@ class Record:
             return files.read_plan(self.path(stage, part), graph)
 
 
+def inputs_path(stage: str, model: str) -> Path:
+    return ARTIFACTS / "inputs" / stage / f"{model}.json"
+
+
+def times_path(stage: str, model: str) -> Path:
+    return ARTIFACTS / "times" / model / f"{stage}.json"
+
+
 def read_records(stage: str, model: str) -> list[Record]:
     path = ARTIFACTS / stage / model / "cases.json"
     with reading():
@@ -123,6 +153,8 @@ class Done:
 
     summary: str
     found: Any = None
+    times_s: Any = None
+    is_provisional: bool = False
 
 
 Work = Callable[[Record], Done]
@@ -136,13 +168,46 @@ def continue_from(earlier: str, stage: str, work: Work | None, jobs: int) -> Non
 
 def run_stage(stage: str, model: str, records: list[Record], work: Work | None, jobs: int) -> None:
     """Do each of one model's cases that has not failed, and write the records. With no `work` the stage is off."""
-    started = [replace(record, found=None) for record in records]
-    finished = run_cases(stage, started, work, jobs) if work else started
-    path = ARTIFACTS / stage / model / "cases.json"
-    files.write_document(path, "cases", {"cases": to_json(tuple(finished))})
+    found = {each.stem: replace(each, found=None, is_provisional=False) for each in records}
+    if work:
+        inputs = files.read_json(inputs_path(stage, model))
+        keys = {stem: _key(stage, each, inputs) for stem, each in found.items() if each.failed_in is None}
+        finished, waiting = Finished(stage, model, digest([inputs, keys], ())), []
+        for stem, key in keys.items():
+            if known := finished.restore(stem, key, ARTIFACTS / stage / model):
+                found[stem] = from_json(Record, known)
+                print(f"{stage} {found[stem].label}: finished before", flush=True)
+            else:
+                waiting.append(found[stem])
+
+        def note(record: Record) -> None:
+            found[record.stem] = record
+            if not needs_another_try(stage, record):
+                finished.keep(record.stem, keys[record.stem], to_json(record), record.files_of(stage))
+
+        run_cases(stage, waiting, work, jobs, note)
+        finished.end()
+    if stage in SOLVING:
+        files.write_document(times_path(stage, model), "times", {stem: each.times_s for stem, each in found.items()})
+    cases = tuple(replace(each, times_s=None) for each in found.values())
+    files.write_document(ARTIFACTS / stage / model / "cases.json", "cases", {"cases": to_json(cases)})
 
 
-def run_cases(stage: str, records: list[Record], work: Work, jobs: int) -> list[Record]:
+def needs_another_try(stage: str, record: Record) -> bool:
+    return record.failed_in == stage or record.is_provisional
+
+
+def _key(stage: str, record: Record, inputs: Any) -> str:
+    """All that this case depends on. Which other cases there are is no part of that."""
+    own = {key: item for key, item in inputs["settings"].items() if key not in ("modes", "batch_sizes")}
+    earlier = [to_json(record.as_left_by(each)) for each in _READS[stage]]
+    paths = [path for each in _READS[stage] for path in record.files_of(each)]
+    return digest([own, inputs["code"], earlier], paths or [Path(settings().model_files[record.model])])
+
+
+def run_cases(
+    stage: str, records: list[Record], work: Work, jobs: int, note: Callable[[Record], None] = lambda _: None
+) -> list[Record]:
     """Cases run in child processes, so that one which crashes or exhausts memory takes no other with it."""
     waiting = deque(at for at, record in enumerate(records) if record.failed_in is None)
     finished, total, started_s = list(records), len(waiting), time.monotonic()
@@ -167,6 +232,7 @@ def run_cases(stage: str, records: list[Record], work: Work, jobs: int) -> list[
                 if isinstance(answer, Refusal):
                     raise answer
                 finished[at], summary = answer
+                note(finished[at])
                 progress = f"[{total - len(waiting) - len(busy)}/{total}, {time.monotonic() - started_s:.0f} s]"
                 print(f"{stage} {progress} {records[at].label}: {summary}", flush=True)
     return finished
@@ -182,7 +248,7 @@ def _attempt(stage: str, work: Work, record: Record) -> tuple[Record, str] | Ref
     except Exception as error:  # noqa: BLE001 - a model's own code may raise anything
         traceback.print_exc(limit=-3)
         return _failure(stage, record, f"{type(error).__name__}: {error}")
-    return replace(record, found=done.found), done.summary
+    return replace(record, found=done.found, times_s=done.times_s, is_provisional=done.is_provisional), done.summary
 
 
 def _failure(stage: str, record: Record, cause: str) -> tuple[Record, str]:
@@ -197,6 +263,12 @@ def missing_for_running() -> str | None:
     except ImportError:
         return "torch is not installed"
     return "this machine has no CUDA device" if settings().device == "cuda" and not torch.cuda.is_available() else None
+
+
+def require_torch(purpose: str, way_out: str) -> None:
+    """To go on without would put a poorer result into the cache, from which other machines would take it."""
+    if missing := missing_for_running():
+        raise Refusal(f"{missing}, which {purpose} needs; {way_out}")
 
 
 def require_device() -> None:

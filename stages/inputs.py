@@ -1,7 +1,7 @@
 """What each stage depends on besides artifacts: its settings, and the code that it can import.
 
-Both are written to one small file for each stage, under artifacts/inputs/, and DVC reruns a stage when its file
-changes. DVC parses params.yaml again for each stage that lists a setting, which is too slow for 200 stages.
+Both are written to one small file for each stage and model, under artifacts/inputs/, and DVC reruns a stage when its
+file changes. DVC parses params.yaml again for each stage that lists a setting, which is too slow for 200 stages.
 """
 
 import ast
@@ -9,18 +9,22 @@ import hashlib
 import json
 import re
 import shutil
+import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, reduce
 from operator import getitem
 from pathlib import Path
+from typing import Any
 
-from lowtide.formats.files import write_text
-from stages.common import ARTIFACTS
+from lowtide.core.errors import InputError
+from lowtide.formats.files import read_json, write_text
+from stages.common import ARTIFACTS, STAGES, inputs_path
 from stages.schema import keys, settings
 
 ROOT = Path(__file__).resolve().parent.parent
-_BUILDERS = {"load": "models", "compare": "compared"}
-"""The stages that start from a model's definition, and the setting that lists their models."""
+_BUILDERS = ("load", "compare")
+"""The stages that start from a model's definition."""
 
 
 def keys_by_stage() -> dict[str, list[str]]:
@@ -33,18 +37,35 @@ def keys_by_stage() -> dict[str, list[str]]:
 
 def write_inputs() -> None:
     folder, values = ARTIFACTS / "inputs", settings().model_dump()
+    attempts = {path: _attempt_in(path) for path in folder.glob("*/*.json")}
     shutil.rmtree(folder, ignore_errors=True)
 
     def write(path: Path, stage: str, own: Iterable[str]) -> None:
         chosen = {key: reduce(getitem, key.split("."), values) for key in own}
-        write_text(path, json.dumps({"settings": chosen, "code": code_digest(stage)}, indent=2, sort_keys=True) + "\n")
+        _write(path, {"settings": chosen, "code": code_digest(stage), "attempt": attempts.get(path)})
 
     for stage, own in keys_by_stage().items():
-        if stage in _BUILDERS:
-            for model in values[_BUILDERS[stage]]:
-                write(folder / stage / f"{model}.json", stage, [f"models.{model}", *own])
+        if stage in (*STAGES, "compare"):
+            for model in values["compared" if stage == "compare" else "models"]:
+                write(inputs_path(stage, model), stage, [*[f"models.{model}"] * (stage in _BUILDERS), *own])
         else:
             write(folder / f"{stage}.json", stage, own)
+
+
+def ask_for_another_try(stage: str, model: str) -> None:
+    """DVC has cached the stage as a success. With inputs that no machine has had, it runs again."""
+    path = inputs_path(stage, model)
+    _write(path, read_json(path) | {"attempt": uuid.uuid4().hex})
+
+
+def _attempt_in(path: Path) -> str | None:
+    with suppress(InputError, AttributeError):
+        return read_json(path).get("attempt")
+    return None
+
+
+def _write(path: Path, inputs: dict[str, Any]) -> None:
+    write_text(path, json.dumps(inputs, indent=2, sort_keys=True) + "\n")
 
 
 @cache

@@ -1,13 +1,19 @@
 """A case's sweeps: the costs that they use, and the points that they left."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 from lowtide.core.costs import Costs
-from lowtide.core.graph import Graph
+from lowtide.core.graph import Graph, Tiling
 from lowtide.formats import files
-from lowtide.formats.records import from_json
+from lowtide.formats.records import from_json, to_json
+from lowtide.planning.plan_files import read_outcome
+from lowtide.planning.request import Outcome, Target
 from lowtide.report.case import Tradeoff
 from stages.common import Record, reading
+from stages.finished import digest
 from stages.schema import settings
 
 
@@ -18,13 +24,25 @@ def swept_costs(costs: Costs) -> Costs:
     return replace(costs, transfers=replace(costs.transfers, **fixed, overlap=False, measured=False))
 
 
-def tiled_of(record: Record) -> tuple[Graph, Costs] | None:
-    """The graph that the lever `tiles` was swept on."""
-    if not any(point.lever == "tiles" for point in tradeoffs_of(record)):
-        return None
+def tiled_paths(record: Record, tiling: Tiling) -> tuple[Path, Path]:
+    """Of the case's graph in these tiles, and of its costs. They are stored, so that reading them needs no torch."""
+    part = f"tiled-{digest(to_json(tiling), ())[:8]}"
+    return record.path("remat_spill", part), record.path("remat_spill", f"{part}-profile")
+
+
+def outcomes_of(record: Record, graph: Graph, costs: Costs, names: Iterable[str]) -> dict[str, Outcome]:
+    """Of these points of the sweep."""
+
+    @cache
+    def in_tiles(tiling: Tiling | None) -> tuple[Graph, Costs]:
+        if tiling is None:
+            return graph, Target.named(costs.device).completed(graph, costs)
+        graph_path, costs_path = tiled_paths(record, tiling)
+        return (tiled := files.read_graph(graph_path)), files.read_costs(costs_path, tiled)
+
     with reading():
-        graph = files.read_graph(record.path("remat_spill", "tiled"))
-        return graph, files.read_costs(record.path("remat_spill", "tiled-profile"), graph)
+        paths = {name: record.path("remat_spill", name) for name in names}
+        return {name: read_outcome(path, *in_tiles(files.read_rewrites(path)[0])) for name, path in paths.items()}
 
 
 def tradeoffs_of(record: Record) -> tuple[Tradeoff, ...]:

@@ -24,11 +24,13 @@ def measure(record: Record) -> Done:
         wanted = ProfileSettings(
             device, chosen.threads, chosen.warm_up, chosen.repeats, *limits, max_total_s=chosen.max_case_s
         )
+        for key in [key for key, found in _KNOWN.items() if found.was_busy]:
+            del _KNOWN[key]
         costs = profile(graph, wanted, known=_KNOWN)
         wrong = {key for key, found in _KNOWN.items() if found.real_results}
         misrecorded = sorted({each.target for each in graph.operators if cost_key(each.target, each.call) in wrong})
     write_costs(record.path("profile"), costs)
-    return Done(f"{costs.total_s:.3g} s a step, {costs.basis}", {"misrecorded": misrecorded})
+    return Done(f"{costs.total_s:.3g} s a step, {costs.basis}", {"misrecorded": misrecorded}, None, costs.was_busy)
 
 
 if __name__ == "__main__":

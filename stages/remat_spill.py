@@ -2,48 +2,47 @@
 
 from dataclasses import replace
 
-from lowtide.core.costs import Costs
-from lowtide.core.graph import Graph
+from lowtide.analysis.points import tradeoff
 from lowtide.formats.files import write_costs, write_graph, write_plan
 from lowtide.formats.records import to_json
-from lowtide.report.points import tradeoff
-from lowtide.solve.sweep import sweep, sweep_tiles
-from stages.common import Done, Record, continue_from, cores, refusing
-from stages.points import swept_costs
+from lowtide.planning.sweep import sweep
+from stages.common import Done, Record, Refusal, continue_from, cores, refusing
+from stages.points import swept_costs, tiled_paths
 from stages.schema import settings
-from stages.solving import limits
+from stages.solving import limits, times_of
 
 
 def solve(record: Record) -> Done:
     graph, chosen = record.graph(), settings().remat_spill
+    if "tiles" in chosen.levers:
+        _require_torch()
     costs, ordered = swept_costs(record.costs(graph)), record.plan(graph, "reorder")
-    gaps = replace(limits(), overhead_gap=chosen.gap, address_gap=settings().address.gap)
-    terms = chosen.savings, settings().solver.timeout, gaps
-    swept = sweep(graph, costs, ordered, *terms, [lever for lever in chosen.levers if lever != "tiles"])
-    tiled = _in_tiles(graph, costs) if "tiles" in chosen.levers else None
-    if tiled and (points := sweep_tiles(tiled[0], tiled[1], ordered, *terms)):
-        write_graph(record.path("remat_spill", "tiled"), tiled[0])
-        write_costs(record.path("remat_spill", "tiled-profile"), tiled[1])
-        swept["tiles"] = points
-    tradeoffs = []
-    for lever, points in swept.items():
-        own = tiled if tiled and lever == "tiles" else (graph, costs)
-        for point in points:
-            tradeoffs.append(tradeoff(lever, point))
-            write_plan(record.path("remat_spill", tradeoffs[-1].name), *own, point.plan)
-    deepest = (f"{lever} {last.reached:z.0%} for +{last.plan.overhead:.0%}" for lever, (*_, last) in swept.items())
-    return Done(", ".join(deepest), to_json(tuple(tradeoffs)))
+    allowed = replace(limits(), overhead_gap=chosen.gap, address_gap=settings().address.gap)
+    swept, tradeoffs, times_s = sweep(graph, costs, ordered, chosen.savings, allowed, chosen.levers), [], {}
+    for lever, point in ((lever, point) for lever, points in swept.items() for point in points):
+        figures, outcome, apart = tradeoff(lever, point), point.outcome, point.outcome.ungrouped or point.outcome
+        if apart.graph.tiling and not (paths := tiled_paths(record, apart.graph.tiling))[0].exists():
+            write_graph(paths[0], apart.graph)
+            write_costs(paths[1], apart.costs)
+        write_plan(record.path("remat_spill", figures.name), outcome.graph, outcome.costs, outcome.plan)
+        times_s[figures.name] = times_of(outcome.plan, point.elapsed_s)
+        tradeoffs.append(
+            replace(figures, elapsed_s=None, solve=figures.solve and replace(figures.solve, elapsed_s=None))
+        )
+    deepest = (
+        f"{name} {last.reached:z.0%} for +{last.outcome.plan.overhead:.0%}" for name, (*_, last) in swept.items()
+    )
+    was_stopped = any(point.outcome.was_stopped for points in swept.values() for point in points)
+    return Done(", ".join(deepest), to_json(tuple(tradeoffs)), times_s, was_stopped)
 
 
-def _in_tiles(graph: Graph, costs: Costs) -> tuple[Graph, Costs] | None:
-    """With the smallest exact tiles that help, if any do. Finding them takes PyTorch's schemas, but runs no kernel."""
+def _require_torch() -> None:
+    """Finding tiles takes PyTorch's schemas, but runs no kernel and needs no device."""
     try:
-        from lowtide.planning.tiled_costs import costs_from_whole
-        from lowtide.planning.tiling import levels
+        import torch  # noqa: F401
     except ImportError:
-        return None
-    *_, finest = levels(graph, exact=True)
-    return None if finest.graph is graph else (finest.graph, costs_from_whole(graph, costs, finest.graph))
+        way_out = "install it, or set remat_spill.levers=[remat,spill,joint]"
+        raise Refusal(f"torch is not installed, which the lever `tiles` needs; {way_out}") from None
 
 
 if __name__ == "__main__":

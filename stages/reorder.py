@@ -8,19 +8,17 @@ from lowtide.formats.files import write_plan
 from lowtide.solve.order import reorder
 from stages.common import Done, Record, continue_from, cores, refusing
 from stages.schema import settings
-from stages.solving import limits
+from stages.solving import limits, times_of
 
 
 def solve(record: Record) -> Done:
     graph, chosen = record.graph(), settings().reorder
-    costs = record.costs(graph)
-    if chosen.enabled:
-        plan = reorder(graph, costs, replace(limits(), order_gap=chosen.gap))
-    else:
-        plan = eager_plan(graph, costs)
+    costs, allowed = record.costs(graph), replace(limits(), order_gap=chosen.gap)
+    plan = reorder(graph, costs, allowed) if chosen.enabled else eager_plan(graph, costs)
     write_plan(record.path("reorder"), graph, costs, plan)
     proof = "".join(f", within {solved.gap:.2%} of the bound" for solved in plan.solves)
-    return Done(f"{format_bytes(plan.eager_peak_bytes)} to {format_bytes(plan.peak_bytes)}{proof}")
+    summary = f"{format_bytes(plan.eager_peak_bytes)} to {format_bytes(plan.peak_bytes)}{proof}"
+    return Done(summary, None, {"order": times_of(plan)}, allowed.account.was_stopped)
 
 
 if __name__ == "__main__":

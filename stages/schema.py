@@ -72,6 +72,7 @@ class Profile(Group):
 
 
 class Solver(Group):
+    method: Literal["search", "ilp"] = "search"
     name: str | None
     timeout: Positive
     seed: Annotated[Whole, Field(ge=0)]
@@ -141,7 +142,7 @@ class Settings(Group):
     ranks: Annotated[Count, _OF_A_CASE]
     jobs: Count | None
     profile: Annotated[Profile, Reruns("profile")]
-    solver: Annotated[Solver, Reruns("reorder address remat_spill")]
+    solver: Annotated[Solver, Reruns("reorder address remat_spill report")]
     reorder: Annotated[Reorder, Reruns("reorder")]
     address: Annotated[Address, Reruns("address")]
     remat_spill: Annotated[RematSpill, Reruns("remat_spill")]

@@ -31,8 +31,9 @@ def main(overrides: list[str]) -> int:
     (folder / ".dvc/config.local").write_text("[core]\nno_scm = true\n[cache]\ndir = ../../../.dvc/cache\n")
     compose(folder / PARAMS, overrides)
     path = os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", "")))
+    (folder / "results/report.html").unlink(missing_ok=True)
     done = subprocess.run([sys.executable, "-m", "dvc", "repro"], cwd=folder, env=os.environ | {"PATH": path})
-    if done.returncode == 0:
+    if (folder / "results/report.html").exists():
         shutil.copytree(folder / "results", ROOT / "results", dirs_exist_ok=True)
         print(f"The report is {ROOT / 'results/report.html'}")
     return done.returncode

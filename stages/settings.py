@@ -48,6 +48,8 @@ def validate() -> None:
             raise unknown("saving in verify.savings", saving, map(str, chosen.remat_spill.savings))
     if chosen.solver.name is not None:
         require_solver(chosen.solver.name)
+    elif chosen.solver.method == "ilp":
+        raise InputError("solver.method=ilp needs a solver; choose one with solver=glpk or solver=highs")
 
 
 def _require_composed(given: Mapping[str, Any]) -> None:
@@ -72,7 +74,9 @@ def _require_composed(given: Mapping[str, Any]) -> None:
 
 def clear_other_models() -> None:
     """The report depends on whole folders, which must be the same in every clone. DVC's cache keeps what goes."""
-    kept = {ARTIFACTS / stage: settings().models for stage in STAGES} | {RESULTS / "compare": settings().compared}
+    kept = {ARTIFACTS / stage: settings().models for stage in (*STAGES, "times")} | {
+        RESULTS / "compare": settings().compared
+    }
     for parent, models in kept.items():
         for folder in parent.glob("*/"):
             if folder.name not in models:

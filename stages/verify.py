@@ -1,40 +1,44 @@
-"""Runs plans beside eager, one case at a time. A case that this machine cannot run is marked, and is no failure."""
+"""Runs plans beside eager, one case at a time. A case that is too large to run is marked, and is no failure."""
 
+from lowtide.core.graph import ASSUMED_GPU
 from lowtide.formats.records import to_json
+from lowtide.planning.request import Outcome
 from lowtide.report.case import Run, Tradeoff
 from stages.cases import case_of, spec_of
-from stages.common import Done, Record, continue_from, missing_for_running, refusing
-from stages.points import tradeoffs_of
+from stages.common import Done, Record, continue_from, refusing, require_torch
+from stages.points import outcomes_of, tradeoffs_of
 from stages.schema import settings
 
 
 def run(record: Record) -> Done:
-    graph, chosen = record.graph(), settings().verify
+    graph, chosen, points = record.graph(), settings().verify, tradeoffs_of(record)
     costs = record.costs(graph)
-    plans = {"order": record.plan(graph, "address")} if record.as_left_by("address").found else {}
-    points = [point for point in tradeoffs_of(record) if point.lever != "tiles"]  # the sweep only assumes their bits
-    plans |= {
-        each.name: record.plan(graph, "remat_spill", each.name) for each in points if each.saving in chosen.savings
-    }
-    for point in sorted(points, key=_depth)[::-1] if chosen.deepest else ():
-        if len((plan := record.plan(graph, "remat_spill", point.name)).instructions) > len(graph.operators):
-            plans[point.name] = plan
-            break
+    plans = (
+        {"order": Outcome(graph, costs, record.plan(graph, "address"))} if record.as_left_by("address").found else {}
+    )
+    plans |= outcomes_of(record, graph, costs, (each.name for each in points if each.saving in chosen.savings))
+    for has_tiles in (False, True) if chosen.deepest else ():
+        for point in sorted((each for each in points if (each.lever == "tiles") == has_tiles), key=_depth)[::-1]:
+            found = outcomes_of(record, graph, costs, [point.name])[point.name]
+            if found.graph.tiling if has_tiles else len(found.plan.instructions) > len(found.graph.operators):
+                plans[point.name] = found
+                break
     if not plans:
         return Done("no placed plan to run")
-    if obstacle := _misrecorded(record) or missing_for_running():
+    if obstacle := "it was captured with no GPU" if graph.device == ASSUMED_GPU else _misrecorded(record):
         runs, allocator = dict.fromkeys(plans, Run("not run", obstacle)), dict[str, dict[str, float]]()
     else:
+        require_torch("running the plans", "run this stage elsewhere, or set verify.enabled=false")
         from lowtide.zoo.verify import VerifySettings, verify
 
         spec, case = spec_of(record.model), case_of(record.mode, record.batch_size)
         follow = case.device == "cuda" if chosen.allocator is None else chosen.allocator
-        limits = VerifySettings(chosen.max_bytes, chosen.max_step_s, follow)
-        runs, allocator = verify(spec, case, graph, costs, plans, limits)
+        runs, allocator = verify(spec, case, plans, VerifySettings(chosen.max_bytes, chosen.max_step_s, follow))
     summary = ", ".join(
         f"{name} {run.status}" + (f" ({run.reason})" if run.reason else "") for name, run in runs.items()
     )
-    return Done(summary, {"runs": {name: to_json(run) for name, run in runs.items()}, "allocator": allocator})
+    figures = {"runs": {name: to_json(run) for name, run in runs.items()}, "allocator": allocator}
+    return Done(summary, figures, is_provisional=any(run.status == "FAIL" for run in runs.values()))
 
 
 def _depth(point: Tradeoff) -> tuple[bool, float]:

@@ -6,13 +6,11 @@ from hypothesis import HealthCheck, settings
 
 from lowtide import private
 from lowtide.formats.files import cache_folder
-from tests.clock import ignore_stalls
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=50, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-ignore_stalls()
 
 
 def pytest_sessionstart():
@@ -33,6 +31,12 @@ def either_tracker(request, monkeypatch):
         if not private.CAN_SWAP_DATA:
             pytest.skip("this PyTorch needs the compiled tracker")
         monkeypatch.setattr("lowtide.capture.tracker._has_compiled_tracker", lambda: False)
+
+
+@pytest.fixture(autouse=True)
+def machine_seems_idle(monkeypatch):
+    """Other tests run beside this one."""
+    monkeypatch.setattr("lowtide.measure.profile.is_busy", lambda _: False)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -64,7 +64,7 @@ def check(case, most=None):
             if (expected := eagerly(make)) is not None:
                 for budget in (None, "min"):
                     assert_same(run(make, partial(planned, budget=budget))[0], expected)
-                with patch("lowtide.planning.planner.make_plan", wasteful_plan):
+                with patch("lowtide.planning.plan.make_plan", wasteful_plan):
                     assert_same(run(make, partial(planned, timeout=0.011))[0], expected)  # stored apart from the others
                 count += 1
     return count

@@ -6,7 +6,7 @@ from lowtide.solve import address
 MAX_DEPTH = 3
 
 
-def wasteful_plan(graph, costs, _budget, limits, _spill, place):
+def wasteful_plan(graph, costs, _budget, limits, _levers, place, *_):
     resident, order = set(graph.initial), []
 
     def repeats(value, depth):

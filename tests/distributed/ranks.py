@@ -23,7 +23,6 @@ import lowtide
 from lowtide.core.describe import as_json
 from lowtide.device.arena import arena
 from lowtide.distributed import reducer
-from tests.clock import ignore_stalls
 from tests.loops import Loop, assert_same, assert_trains_as_eager, batches, classifier, mlp, snapshot, training
 
 RANK = int(os.environ.get("RANK", 0))
@@ -393,5 +392,4 @@ def main(folder, names):
 
 
 if __name__ == "__main__":
-    ignore_stalls()
     main(sys.argv[1], sys.argv[2:])

@@ -10,7 +10,6 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState
 
 import lowtide
-from tests.clock import ignore_stalls
 from tests.integrations.data import llama, padded, texts
 from tests.loops import assert_same
 
@@ -111,5 +110,4 @@ def under_ddp():
 
 
 if __name__ == "__main__":
-    ignore_stalls()
     under_ddp()

@@ -76,7 +76,15 @@ def test_the_headline_credits_tiles_and_fused_kernels_and_admits_other_bits(show
     case = chain_case(weight_bytes=4096)  # updating each weight early saves its gradient
     tiling = Tiling((Cut(("op0", "op1"), ((0,), (0,)), 2),), exact=False, fusions=(Fusion(("op2", "op3")),))
     tiled = replace(case.graph, tiling=tiling, alignment_bytes=32)
-    tab = show(page_of(replace(case, asked=replace(case.placed, graph_digest=tiled.digest), tiled=(tiled, case.costs))))
+    tab = show(
+        page_of(
+            replace(
+                case,
+                asked=replace(case.placed, graph_digest=tiled.digest),
+                rewritten={tiled.digest: (tiled, case.costs)},
+            )
+        )
+    )
     assert "by reordering, tiles and fused kernels. Its tiles or fused kernels round" in tab.inner_text(".lead")
     assert "2 operators in tiles and 1 fused kernel" in tab.inner_text(".summary")
 

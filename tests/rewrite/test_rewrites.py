@@ -64,3 +64,22 @@ def test_a_result_may_overwrite_a_temporary_but_no_input_and_no_other_layout():
     graph = record(lambda x: (x.sin().cos().t() + x).sum(), (), (torch.ones(4, 4),), {})
     sine, cosine, _, _ = graph.operators
     assert (sine.overwrites, cosine.overwrites) == (None, sine.makes[0])
+
+
+def test_a_weights_gradient_may_wait_past_the_sum_at_a_residual_connection():
+    layers = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(3))
+
+    def step(x):
+        for layer in layers:
+            x = layer(x.tanh()) + x
+        (x * x.detach()).sum().backward()
+
+    graph = record(step, [layers], (torch.ones(2, 8),), {})
+    written = {old for operator in graph.operators for old, _ in operator.writes}
+    products = [operator for operator in graph.operators if operator.target == "aten.mm.default"]
+    sums = [
+        each
+        for each in graph.operators
+        if each.target == "aten.add.Tensor" and graph.storages[graph.values[each.makes[0]]].added
+    ]
+    assert sums and all(written.isdisjoint(product.reads) for product in products)

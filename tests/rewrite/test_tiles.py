@@ -38,7 +38,7 @@ def forced(monkeypatch):
             tiling = tiles.find_tiling(graph, tile_bytes, assume_same_bits if exact else None)
             return [Level(tiles.tiled(graph, tiling), tile_bytes) if tiling else Level(graph)]
 
-        monkeypatch.setattr("lowtide.planning.planner.choose", choose)
+        monkeypatch.setattr("lowtide.planning.tiling.choose", choose)
         return {"budget": 10**9, "timeout": 0.05}
 
     return force

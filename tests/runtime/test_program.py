@@ -19,7 +19,6 @@ from torch.nn import functional
 
 import lowtide
 from lowtide.device.arena import arena
-from lowtide.planning import planner
 from tests.loops import Loop, assert_trains_as_eager, batches, classifier, mlp, training
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -134,7 +133,7 @@ def test_a_stored_plan_is_reused_and_a_damaged_one_is_made_again(tmp_path, monke
     first = assert_trains_as_eager(classifier, budget="80%", timeout=60)
     with monkeypatch.context() as patch:
         patch.delattr("lowtide.planning.profiler.profile")
-        patch.delattr(planner, "make_plan")
+        patch.delattr("lowtide.planning.plan.make_plan")
         assert assert_trains_as_eager(classifier, budget="80%", timeout=60).plan == first.plan
     for path in tmp_path.iterdir():
         path.write_text(path.read_text()[:200])

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.simulate import eager_plan
+from lowtide.solve.budgets import make_plan
 from lowtide.solve.limits import Limits
-from lowtide.solve.planner import make_plan
 from lowtide.solve.remat import Levers, Search
 from lowtide.solve.tradeoff import fastest, with_ilps
 from tests.graphs import problems, training_chain
@@ -39,6 +39,6 @@ def test_a_large_graph_gets_the_bound_that_arithmetic_gives():
 @settings(max_examples=8)
 @given(problems(12))
 def test_plans_made_with_a_solver_are_valid(problem):
-    plan = make_plan(*problem, Budget(lowest=True), Limits.after(30, "glpk"), spill=True)
+    plan = make_plan(*problem, Budget(lowest=True), Limits.after(30, "glpk"), Levers(spill=True))
     check(problem[0], plan, problem[1])
     assert plan.peak_bytes <= plan.eager_peak_bytes

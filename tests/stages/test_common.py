@@ -1,10 +1,14 @@
+import json
 import os
+import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from stages.common import Done, Record, Refusal, read_records, run_stage
+from lowtide.formats.files import write_text
+from stages.common import Done, Record, Refusal, inputs_path, read_records, run_stage
 
 RECORDS = [Record("net", "train", batch_size) for batch_size in (1, 2, 3, 4)]
 
@@ -12,6 +16,14 @@ RECORDS = [Record("net", "train", batch_size) for batch_size in (1, 2, 3, 4)]
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("stages.common.settings", lambda: SimpleNamespace(model_files={"net": "net.py"}))
+    Path("net.py").touch()
+    for stage in ("load", "profile"):
+        give_inputs(stage)
+
+
+def give_inputs(stage, attempt=None, **settings):
+    write_text(inputs_path(stage, "net"), json.dumps({"settings": settings, "code": "", "attempt": attempt}))
 
 
 def fragile(record):
@@ -36,6 +48,38 @@ def test_a_case_that_raises_or_is_killed_keeps_its_cause_and_the_rest_go_on(jobs
     assert "[4/4" in capsys.readouterr().out
 
 
+def worked_on(records, stop_at=None):
+    """The batch sizes that a run of the stage really does. As DVC does, it first deletes the stage's folder."""
+
+    def work(record):
+        if record.batch_size == stop_at:
+            raise Refusal("killed")
+        write_text(Path(f"ran/{record.batch_size}"), "")
+        write_text(record.path("load"), str(record.batch_size))
+        return fragile(record)
+
+    for folder in ("ran", "artifacts/load"):
+        shutil.rmtree(folder, ignore_errors=True)
+    run_stage("load", "net", records, work, 1)
+    assert all(each.path("load").read_text() == str(each.batch_size) for each in records)
+    return sorted(int(path.name) for path in Path().glob("ran/*"))
+
+
+def test_finished_cases_are_kept_unless_their_inputs_change_or_the_stage_is_forced():
+    first, failing, _, last = RECORDS
+    with pytest.raises(Refusal):
+        worked_on([first, last], stop_at=4)
+    assert worked_on([first, last]) == [4]
+    give_inputs("load", batch_sizes=[1, 2, 4])
+    assert worked_on([first, failing, last]) == [2]
+    give_inputs("load", "another", batch_sizes=[1, 2, 4])
+    assert worked_on([first, failing, last]) == [2]
+    assert [record.found for record in read_records("load", "net")] == [10, None, 40]
+    assert worked_on([first, failing, last]) == [1, 2, 4]
+    Path("net.py").write_text("edited")
+    assert worked_on([first, last]) == [1, 4]
+
+
 def test_a_later_stage_passes_a_failure_on():
     run_stage("load", RECORDS[0].model, RECORDS[:2], fragile, 1)
     run_stage("profile", RECORDS[0].model, read_records("load", "net"), fragile, 1)
@@ -48,7 +92,7 @@ def test_a_later_stage_passes_a_failure_on():
 )
 def test_an_unreadable_artifact_stops_the_stage_by_name(content, fault):
     path = RECORDS[0].path("load")
-    path.parent.mkdir(parents=True)
+    run_stage("load", "net", RECORDS[:1], None, 1)
     path.write_text(content)
     with pytest.raises(Refusal, match=f"{path}.*{fault}"):
         run_stage("profile", RECORDS[0].model, RECORDS[:1], read_graph, 1)

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ def make():
 """
 MODELS = {
     "tiny": "{factory: 'mine:make', inputs: [[10, batch, 16], [20, batch, 16]]}",
-    "broken": "{factory: 'lowtide.zoo.networks:absent'}",
+    "broken": "{factory: 'late:make', inputs: [[10, batch, 16], [20, batch, 16]]}",
     "optional": "{torchvision: alexnet, requires: [no_such_package]}",
 }
 SETTINGS = (
@@ -29,14 +30,14 @@ SETTINGS = (
 )
 
 
-def python(folder, *arguments, **variables):
+def python(folder, *arguments, fails=False, **variables):
     path = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))
     environment = os.environ | {"PATH": path, "DVC_SITE_CACHE_DIR": str(folder / "build")} | variables
     done = subprocess.run(
         [sys.executable, "-m", *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert bool(done.returncode) == fails, done.stdout + done.stderr
+    return done.stdout + done.stderr
 
 
 def machine(folder, remote, models):
@@ -46,6 +47,7 @@ def machine(folder, remote, models):
         f"[core]\nno_scm = true\nremote = team\n['remote \"team\"']\nurl = {remote}\n"
     )
     (folder / "mine.py").write_text(FACTORY)
+    (folder / "late.py").write_text("import mine\ndef make():\n    open('absent')\n    return mine.make()\n")
     for name, spec in MODELS.items():
         (folder / f"conf/model/{name}.yaml").write_text(f"# @package models\n{name}: {spec}\n")
     python(folder, "stages.compose", f"model=[{models}]", *SETTINGS)
@@ -74,7 +76,7 @@ def first_run(tmp_path_factory, remote):
         python(worker, "dvc", "repro", *targets)
         python(worker, "dvc", "push", "--run-cache")
     folder = machine(tmp_path_factory.mktemp("project"), remote, "tiny,broken,optional")
-    output = python(folder, "dvc", "repro", "--pull")
+    output = python(folder, "dvc", "repro", "--pull", fails=True)
     return folder, output, rows(folder), json.loads((folder / "results/summary.json").read_text())
 
 
@@ -90,6 +92,8 @@ def test_each_lever_lowers_the_peak_and_the_plan_matches_eager(first_run):
     for lever in ("rematerialization", "spilling", "joint"):
         assert float(row[f"{lever}.savings_0.25.reached"]) >= 0.25
     assert (row["basis"], row["node_ordering.verification"]) == ("simulated from measured costs", "SUCCESS")
+    assert [row[f"solver.{name}"] for name in ("name", "method", "timeout", "seed")] == ["glpk", "search", "1.0", "0"]
+    assert float(row["node_ordering.solver_time"]) > 0
 
 
 def test_a_failing_case_keeps_its_row_and_is_counted_last(first_run):
@@ -99,6 +103,7 @@ def test_a_failing_case_keeps_its_row_and_is_counted_last(first_run):
     last = "".join(output.splitlines()[-10:])
     assert "1 of 2 cases failed" in last
     assert "not installed: optional" in last
+    assert f"{summary['verified']} of {summary['verified']} plans" in last and summary["verified"] >= 2
 
 
 def test_the_tables_the_comparison_and_the_exports_are_written(first_run):
@@ -108,20 +113,26 @@ def test_the_tables_the_comparison_and_the_exports_are_written(first_run):
     assert {path.name for path in (results / "cases").iterdir()} == {"tiny-train-8.dot", "tiny-train-8.trace.json"}
 
 
-def test_a_second_run_runs_nothing(first_run):
-    assert stages_run(python(first_run[0], "dvc", "repro")) == set()
+def test_a_failed_case_is_tried_again_and_then_nothing_runs(first_run):
+    folder = first_run[0]
+    (folder / "absent").touch()
+    assert not {name for name in stages_run(python(folder, "dvc", "repro")) if name.endswith("@tiny")}
+    assert rows(folder)["broken"]["node_ordering.verification"] == "SUCCESS"
+    assert stages_run(python(folder, "dvc", "repro")) == set()
 
 
-def test_a_machine_without_torch_solves_again_from_the_profiles_that_it_pulled(first_run, tmp_path):
+def test_a_machine_without_torch_is_refused_what_needs_it_and_solves_the_rest_to_the_same_bytes(first_run, tmp_path):
     folder = first_run[0]
     (tmp_path / "torch.py").write_text("raise ImportError('no torch here')")
-    (folder / "params.yaml").write_text((folder / "params.yaml").read_text().replace("timeout: 1", "timeout: 5e-1"))
-    ran = stages_run(python(folder, "dvc", "repro", PYTHONPATH=str(tmp_path)))
-    assert ran >= {"reorder@tiny", "address@tiny", "remat_spill@tiny"}
-    assert not {name.partition("@")[0] for name in ran} & {"load", "profile", "breakdown", "compare"}
-    row = rows(folder)["tiny"]
-    assert row["node_ordering.verification.reason"] == "torch is not installed"
-    assert float(row["joint.savings_0.25.reached"]) >= 0.25
+    solved = {path: path.read_bytes() for path in folder.glob("artifacts/[ar][de]*/tiny/*")}
+    without_torch = partial(python, folder, PYTHONPATH=str(tmp_path))
+    assert "remat_spill.levers=[remat,spill,joint]" in without_torch("stages.remat_spill", "tiny", fails=True)
+    assert "verify.enabled=false" in without_torch("stages.verify", "tiny", fails=True)
+    outputs = [without_torch(f"stages.{stage}", "tiny") for stage in ("reorder", "address")]
+    outputs.append(python(folder, "stages.remat_spill", "tiny"))
+    assert "finished before" not in "".join(outputs)
+    assert len(solved) > 6 and solved == {path: path.read_bytes() for path in solved}
+    python(folder, "dvc", "checkout", "--force")
 
 
 def test_an_edit_to_a_factory_reruns_its_model_alone(first_run):

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 import torchvision
@@ -8,8 +9,12 @@ from lowtide.core.costs import estimate
 from lowtide.core.errors import InputError
 from lowtide.core.graph import Role
 from lowtide.measure.profile import ProfileSettings, profile
+from lowtide.planning.plan import plan
+from lowtide.planning.request import Request, Target
+from lowtide.planning.tiled_costs import costs_from_whole
+from lowtide.solve.budgets import make_plan
 from lowtide.solve.limits import Limits
-from lowtide.solve.planner import make_plan
+from lowtide.solve.remat import Levers
 from lowtide.zoo import verify
 from lowtide.zoo.build import build
 from lowtide.zoo.load import load
@@ -67,29 +72,28 @@ def test_weights_are_counted_as_the_real_model_has_them():
 
 def test_alexnet_updates_its_largest_weight_last_and_alone():
     graph = load(find_spec("alexnet"), Case(batch_size=32))
-    plan = make_plan(graph, estimate(graph), Budget(), Limits.after(10))
+    found = make_plan(graph, estimate(graph), Budget(), Limits.after(10))
     # Unavoidable: the weights, the input, and the gradient of the 9216 x 4096 layer.
     floor_bytes = 4 * (61_100_840 + 32 * 3 * 224 * 224 + 9216 * 4096)
-    assert floor_bytes < plan.order_bound_bytes <= plan.peak_bytes <= plan.arena_peak_bytes <= 399 * 2**20
+    assert floor_bytes < found.order_bound_bytes <= found.peak_bytes <= found.arena_peak_bytes <= 399 * 2**20
 
 
 def test_a_stored_plan_is_verified_beside_eager_or_marked_not_run():
     spec, case = find_spec("transformer"), Case(batch_size=2)
     graph = load(spec, case)
     costs = profile(graph, ProfileSettings())
-    plans = {"low": make_plan(graph, costs, Budget(lowest=True), Limits.after(1), spill=True)}
-    runs, allocator = verify.verify(
-        spec, case, graph, costs, plans, verify.VerifySettings(max_step_s=60, allocator=True)
-    )
+    costs_of = partial(costs_from_whole, graph, costs)
+    plans = {"low": plan(graph, Target(), Request(Budget(lowest=True), Limits.after(1), Levers(spill=True)), costs_of)}
+    runs, allocator = verify.verify(spec, case, plans, verify.VerifySettings(max_step_s=60, allocator=True))
     assert (runs["low"].status, runs["low"].reason) == ("SUCCESS", None)
-    assert abs(runs["low"].measured_peak_bytes - plans["low"].arena_peak_bytes) < 24 * 2**20
+    assert abs(runs["low"].measured_peak_bytes - plans["low"].plan.arena_peak_bytes) < 24 * 2**20
     # Eager allocates every gradient; the plan has them in its arena.
     assert allocator["eager"]["peak_reserved_bytes"] > weight_bytes(graph) > allocator["low"]["peak_reserved_bytes"]
     for other, settings in (
         (case, verify.VerifySettings(max_bytes=1)),
         (Case(ranks=2), verify.VerifySettings(max_step_s=60)),
     ):
-        assert verify.verify(spec, other, graph, costs, plans, settings)[0]["low"].status == "not run"
+        assert verify.verify(spec, other, plans, settings)[0]["low"].status == "not run"
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from typing import Any
 from lowtide.cli.sources import SOURCE_HELP, add_model_flags, load_source
 from lowtide.core.budget import format_bytes, parse_budget
 from lowtide.core.check import check
+from lowtide.core.costs import estimate
 from lowtide.core.errors import for_another_graph
-from lowtide.formats.files import read_costs, read_document, read_plan, read_tiling
+from lowtide.formats.files import read_costs, read_document, read_rewrites
 
 
 def register(commands: Any) -> None:
@@ -25,17 +26,18 @@ def run(options: argparse.Namespace) -> None:
     budget = parse_budget(options.budget)
     settings = read_document(options.plan, "plan").get("source")
     graph = load_source(options, settings if isinstance(settings, dict) else None).graph
-    costs = read_costs(options.profile, graph) if options.profile else None
-    if (tiling := read_tiling(options.plan)) and not graph.tiling:
+    costs = read_costs(options.profile, graph) if options.profile else estimate(graph)
+    if (tiling := read_rewrites(options.plan)[0]) and not graph.tiling:
         from lowtide.planning.tiled_costs import costs_from_whole
         from lowtide.rewrite.recipes import applied
 
         if (rewritten := applied(graph, tiling, None)) is None:
             raise for_another_graph(options.plan)
-        whole, graph = graph, rewritten
-        costs = costs and costs_from_whole(whole, costs, graph)
-    plan = read_plan(options.plan, graph)
-    check(graph, plan, costs, budget.resolve(plan.eager_peak_bytes))
+        graph, costs = rewritten, costs_from_whole(graph, costs, rewritten)
+    from lowtide.planning.plan_files import read_outcome
+
+    plan = (outcome := read_outcome(options.plan, graph, costs)).plan
+    check(outcome.graph, plan, outcome.costs if options.profile else None, budget.resolve(plan.eager_peak_bytes))
     size = format_bytes(plan.promise_bytes)
     count = len(plan.instructions)
     print(f"{options.plan} is valid: {count:,} instructions, within {size} ({plan.promise_bytes:,} bytes)")

@@ -3,27 +3,24 @@
 import argparse
 import json
 import os
-from collections.abc import Iterator
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, cast
+from typing import Any
 
 from lowtide.cli.arguments import add_inexact_flag, count, seconds
 from lowtide.cli.sources import SOURCE_HELP, Source, add_model_flags, load_source
-from lowtide.core.budget import Budget, parse_budget
+from lowtide.core.budget import parse_budget
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.describe import as_json, describe
 from lowtide.core.errors import BudgetError, InputError
 from lowtide.core.graph import Graph
-from lowtide.core.plan import Plan
-from lowtide.core.simulate import eager_peak_bytes
 from lowtide.formats.files import read_costs, write_costs, write_graph, write_plan, write_text
 from lowtide.report.draw import check_drawable, write_drawing
 
-_CURVES_SHARE = 0.25
-"""Asking for a report never takes time from the plan. Its curves get what is left, or this share of the timeout."""
+_CURVES_SHARE = 0.5
+"""Asking for a report never takes time from the plan. Its curves get this share of the timeout more."""
 
 
 def register(commands: Any) -> None:
@@ -52,9 +49,12 @@ def register(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     budget = parse_budget(options.budget)
     _check_outputs(options)
+    from lowtide.planning.plan import plan
+    from lowtide.planning.refusal import refusal
+    from lowtide.planning.request import Request, Target
     from lowtide.solve.ilp.backend import require_solver
     from lowtide.solve.limits import Limits
-    from lowtide.solve.planner import CHOOSING_SHARE, first_that_fits, make_plan
+    from lowtide.solve.remat import Levers
 
     if options.solver:
         require_solver(options.solver)
@@ -70,63 +70,29 @@ def run(options: argparse.Namespace) -> None:
         write_costs(options.save_profile, costs_of.whole)
     if options.draw:
         write_drawing(options.draw, whole)
-    timeout_s, candidates = options.timeout, iter([whole])
-    can_tile = all(operator.call for operator in whole.operators) and find_spec("torch")
-    if (budget != Budget() or options.inexact) and can_tile:
-        candidates = _rewritten(whole, budget, options, costs_of)
-    tried: dict[str, tuple[Graph, Costs, Limits]] = {}
-
-    def plan_for(graph: Graph) -> Plan:
-        costs = costs_of(graph)
-        limits = Limits.after(timeout_s * (1 - CHOOSING_SHARE * (graph is not whole)), options.solver)
-        tried[graph.digest] = graph, costs, limits
-        return make_plan(graph, costs, budget, limits, options.spill, place=graph.device == "cpu")
-
-    try:
-        plan, refusal = first_that_fits(candidates, plan_for), None
-    except BudgetError as error:
-        plan, refusal = cast(Plan, error._plan), error
-    graph, costs, limits = tried[plan.graph_digest]
+    limits, levers = Limits.after(options.timeout, options.solver), Levers(spill=options.spill)
+    request = Request(budget, limits, levers, not options.inexact, tiles=bool(find_spec("torch")))
+    outcome = plan(whole, Target.named(costs_of.device, costs_of.measures), request, costs_of)
     if options.report:
-        from lowtide.report.single import single_page
+        from lowtide.analysis.page import single_page
 
         settings = _settings(source, options)
-        settings["budget"] = f"{options.budget}, which no plan fits" if refusal else options.budget
-        curves = Limits.after(max(limits.remaining_s, _CURVES_SHARE * timeout_s), options.solver)
-        tiles = (graph, costs) if graph is not whole else None
-        write_text(options.report, single_page(whole, costs_of.whole, plan, settings, curves, tiles))
-    if refusal:
-        page = f". {options.report} shows the lowest plan found" * bool(options.report)
-        way = ", or pass --inexact" if can_tile and not options.inexact and _inexact_helps(whole, graph) else ""
-        raise BudgetError(f"{refusal}{way}{page}", refusal.minimum_bytes)
+        settings["budget"] = options.budget if outcome.fits else f"{options.budget}, which no plan fits"
+        page = single_page(whole, costs_of.whole, outcome, settings, limits.anew(_CURVES_SHARE), request.exact)
+        write_text(options.report, page)
+    if not outcome.fits:
+        error = refusal(whole, outcome, request, "pass --inexact")
+        shown = f". {options.report} shows the lowest plan found" * bool(options.report)
+        raise BudgetError(f"{error}{shown}", error.minimum_bytes)
+    graph, costs, found = outcome.graph, outcome.costs, outcome.plan
     if options.output:
-        write_plan(options.output, graph, costs, plan, source.case)
+        write_plan(options.output, graph, costs, found, source.case)
     if options.trace:
         from lowtide.report.trace import write_trace
 
-        write_trace(options.trace, graph, costs, plan)
-    summary = describe(graph, costs, plan, budget.resolve(plan.eager_peak_bytes))
+        write_trace(options.trace, graph, costs, found)
+    summary = describe(graph, costs, found, outcome.budget_bytes)
     print(json.dumps(as_json(summary)) if options.json else summary)
-
-
-def _inexact_helps(whole: Graph, tried: Graph) -> bool:
-    from lowtide.planning.tiling import Level, inexact_would_help
-
-    return inexact_would_help(whole, Level(tried))
-
-
-def _rewritten(whole: Graph, budget: Budget, options: argparse.Namespace, costs_of: "_Costs") -> Iterator[Graph]:
-    """The graph to plan, and then the one to plan if that does not fit."""
-    from lowtide.planning.fusion import candidates
-    from lowtide.planning.tiling import choose
-    from lowtide.solve.limits import Limits
-    from lowtide.solve.planner import CHOOSING_SHARE
-
-    budget = Budget(budget.resolve(eager_peak_bytes(whole, estimate(whole)))) if budget.share else budget
-    limits = Limits.after(CHOOSING_SHARE * options.timeout)
-    levels = choose(whole, budget, not options.inexact, options.spill, limits)
-    for _, graph in candidates(whole, levels, budget, not options.inexact, costs_of.own if costs_of.measures else None):
-        yield graph
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
@@ -169,12 +135,13 @@ class _Costs:
             raise InputError("--costs does not apply to a node-link graph, which has costs of its own")
         self._graph, self._options, self._known = source.graph, options, dict[str, Any]()
         self._given = read_costs(options.profile, source.graph) if options.profile else source.costs
-        self._device = source.case["device"] if source.case else source.graph.device.partition(":")[0]
+        self.device = source.case["device"] if source.case else source.graph.device.partition(":")[0]
+        self.device = self._given.device if self._given else self.device
         self.measures = not self._given and (options.costs or ("measure" if source.case else "estimate")) == "measure"
 
     @cached_property
     def whole(self) -> Costs:
-        return self._given or self.own(self._graph)
+        return self._given or self._own(self._graph)
 
     def __call__(self, graph: Graph) -> Costs:
         if graph is self._graph:
@@ -183,13 +150,13 @@ class _Costs:
             from lowtide.planning.tiled_costs import costs_from_whole
 
             return costs_from_whole(self._graph, self.whole, graph)
-        return self.own(graph)
+        return self._own(graph)
 
-    def own(self, graph: Graph) -> Costs:
+    def _own(self, graph: Graph) -> Costs:
         if not self.measures:
-            return estimate(graph, self._device)
+            return estimate(graph, self.device)
         from lowtide.measure.profile import ProfileSettings, profile
 
         options = self._options
         transfers = bool(options.spill or options.save_profile or options.report)
-        return profile(graph, ProfileSettings(self._device, options.threads, transfers=transfers), self._known)
+        return profile(graph, ProfileSettings(self.device, options.threads, transfers=transfers), self._known)

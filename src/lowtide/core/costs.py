@@ -7,6 +7,8 @@ from functools import cached_property
 from lowtide.core.errors import InputError
 from lowtide.core.graph import COLLECTIVE, Graph, Operator
 
+BUSY = "estimated (busy machine)"
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -77,6 +79,8 @@ class Costs:
     hardware: str = ""
     python_s: float = 0.0
     """An estimate of what the step's own Python takes, beside the launches."""
+    was_busy: bool = False
+    """Other work had the cores, so some times were worked out from runs on one thread. Workspaces are as measured."""
 
     def __post_init__(self) -> None:
         for index, cost in enumerate(self.operators):
@@ -93,7 +97,9 @@ class Costs:
 
     @property
     def basis(self) -> str:
-        """`measured`, `estimated`, or `partly estimated` where some operators could not be run."""
+        """`measured`, `estimated`, or `partly estimated` where some operators could not be run; or `BUSY`."""
+        if self.was_busy:
+            return BUSY
         measured = {cost.measured for cost in self.operators}
         return "partly estimated" if len(measured) == 2 else "measured" if True in measured else "estimated"
 

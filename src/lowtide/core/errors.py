@@ -32,7 +32,6 @@ class BudgetError(LowtideError):
     def __init__(self, message: str, minimum_bytes: int) -> None:
         super().__init__(message, minimum_bytes)
         self.minimum_bytes = minimum_bytes
-        self._plan: object = None
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -4,8 +4,10 @@ Running an operator or fetching a value makes a new copy, and a reader takes the
 instruction that makes it through the last instruction that uses it. docs/reference/formats.md has the full rules.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+
+Groups = tuple[tuple[str | int, ...], ...]
 
 
 class Action(StrEnum):
@@ -43,7 +45,8 @@ class Solve:
     bound: float | None
     bound_for: str
     """The plans that the bound holds for, in words."""
-    elapsed_s: float
+    elapsed_s: float | None = field(default=None, compare=False)
+    """Measured, and so left out of a plan's file."""
 
     @property
     def gap(self) -> float | None:
@@ -67,7 +70,9 @@ class Plan:
     """The resident arena plus all that is outside it, at its highest. None until the plan is placed."""
     solves: tuple[Solve, ...] = ()
     cut_short: bool = False
-    """A deadline stopped a search for it, so more time, or a less busy machine, may give a better plan."""
+    """A search for it used up its work, so a longer timeout may give a better plan."""
+    groups: Groups = ()
+    """The names of the updates that were merged into each of its graph's, in the order in which they run."""
 
     @property
     def promise_bytes(self) -> int:

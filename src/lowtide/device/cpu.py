@@ -16,6 +16,8 @@ from lowtide.device.interface import Device, Meter, SpillStore
 from lowtide.device.resident import PeakMeter, container_limits_bytes
 from lowtide.device.spill import FileStore
 
+_LEAST_WAIT_S = 2e-4
+
 
 class Cpu(Device):
     asynchronous = False
@@ -30,9 +32,11 @@ class Cpu(Device):
         """A kernel has ended when its call returns."""
 
     def time_s(self, run: Callable[[], object]) -> float:
-        start_s = time.perf_counter()
+        """On one thread, a wait for a core is left out."""
+        start_s, start_cpu_s = time.perf_counter(), time.thread_time()
         run()
-        return time.perf_counter() - start_s
+        cpu_s, wall_s = time.thread_time() - start_cpu_s, time.perf_counter() - start_s
+        return cpu_s if torch.get_num_threads() == 1 and 0 < cpu_s < wall_s - _LEAST_WAIT_S else wall_s
 
     def peak_meter(self) -> Meter:
         return PeakMeter()

@@ -67,7 +67,7 @@ class StoreAgreement(Agreement):
         """Whether every rank knows of the present error; None if it has not been brought to a round."""
 
     def once(self, key: str, work: Callable[[], Any], pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> Any:
-        """The first rank to ask does the work, and the others take its result, or its `BudgetError`."""
+        """The first rank to ask does the work, and the others take its result."""
         try:
             if not self._connect(self._timeout_s):
                 return work()
@@ -76,16 +76,11 @@ class StoreAgreement(Agreement):
             return work()
         if not first:
             answer = self._get(f"answer/{key}") if self._await(f"answer/{key}", self._timeout_s) else {}
-            if "refusal" in answer:
-                raise BudgetError(*answer["refusal"])
             return unpack(answer["result"]) if answer else work()
         answer = {}
         try:
             result = work()
             answer = {"result": pack(result)}
-        except BudgetError as refusal:
-            answer = {"refusal": refusal.args}
-            raise
         finally:
             self._set(f"answer/{key}", answer)
         return result

@@ -14,7 +14,7 @@ from lowtide.core.check import check
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, PlanError, for_another_graph
 from lowtide.core.graph import Graph, Tiling
-from lowtide.core.plan import Action, Instruction, Plan
+from lowtide.core.plan import Action, Groups, Instruction, Plan
 from lowtide.formats.records import from_json, to_json
 from lowtide.ir.encoding import decode_call, encode_call
 
@@ -173,18 +173,19 @@ def write_plan(path: Path, graph: Graph, costs: Costs, plan: Plan, source: dict[
         details = to_json(instruction)
         action, index = details.pop("action"), details.pop("index")
         instructions.append({action: graph.operators[index].name if action is Action.RUN else index, **details})
-    figures = to_json(replace(plan, instructions=()))
+    figures = to_json(replace(plan, instructions=(), solves=tuple(replace(s, elapsed_s=None) for s in plan.solves)))
     del figures["instructions"]
     origin = {"source": source, "tiling": graph.tiling and to_json(graph.tiling)}
     body = figures | {key: item for key, item in origin.items() if item} | {"steps": instructions}
     write_document(path, "plan", body)
 
 
-def read_tiling(path: Path) -> Tiling | None:
-    """How the graph of this plan was cut into tiles."""
-    data = read_document(path, "plan").get("tiling")
+def read_rewrites(path: Path) -> tuple[Tiling | None, Groups]:
+    """How the graph of this plan was cut into tiles, and which of its updates were then merged."""
+    body = read_document(path, "plan")
     with naming(path):
-        return None if data is None else from_json(Tiling, data, "tiling")
+        tiling = None if body.get("tiling") is None else from_json(Tiling, body["tiling"], "tiling")
+        return tiling, from_json(Groups, body.get("groups", []), "groups")
 
 
 def read_plan(path: Path, graph: Graph) -> Plan:

@@ -21,6 +21,7 @@ from lowtide.ir.kernels import WRITERS
 from lowtide.ir.optimizers import probe_rows, scratch_step
 from lowtide.ir.tensors import bytes_of, checksum, find_operator, flat, layout_of
 from lowtide.measure.allocations import FOREVER, Allocation, aligned, arrange, traced
+from lowtide.measure.load import time_under_load_s
 
 ENOUGH_S = 0.2
 """Repeats stop once they have taken this long: a slow kernel's time varies little."""
@@ -37,22 +38,28 @@ class Measurement:
     cost: Cost
     real_results: tuple[tuple[Layout, int] | None, ...] | None = None
     """The layout and storage size of each result, where the graph has one of them wrong."""
+    was_busy: bool = False
 
 
-def measure_kernel(
-    graph: Graph, operator: Operator, device: Device, warm_up: int, repeats: int, weights: Weights
-) -> Measurement:
+@dataclass(frozen=True)
+class Timing:
+    warm_up: int
+    repeats: int
+    is_busy: bool = False
+
+
+def measure_kernel(graph: Graph, operator: Operator, device: Device, timing: Timing, weights: Weights) -> Measurement:
     try:
-        return _measure_kernel(graph, operator, device, warm_up, repeats, weights, integer=0)
+        return _measure_kernel(graph, operator, device, timing, weights, integer=0)
     except RuntimeError:  # zero is a valid index, and not a valid divisor or count
         # On a GPU, or in another library, one may not be a valid index, and nothing could run after that.
         if device.asynchronous or not operator.target.startswith("aten."):
             raise
-        return _measure_kernel(graph, operator, device, warm_up, repeats, weights, integer=1)
+        return _measure_kernel(graph, operator, device, timing, weights, integer=1)
 
 
 def _measure_kernel(
-    graph: Graph, operator: Operator, device: Device, warm_up: int, repeats: int, weights: Weights, integer: int
+    graph: Graph, operator: Operator, device: Device, timing: Timing, weights: Weights, integer: int
 ) -> Measurement:
     call = operator.call
     assert isinstance(call, KernelCall)
@@ -71,7 +78,7 @@ def _measure_kernel(
     start_s = time.perf_counter()
     result, allocations = traced(run, device)
     if time.perf_counter() - start_s > SLOW_S:
-        warm_up = repeats = 1
+        timing = replace(timing, warm_up=1, repeats=1)
     expected, tensors = call.results, flat(result)
     real = tuple(
         (layout_of(tensor), private.storage_of(tensor).nbytes()) if view and tensor is not None else None
@@ -95,18 +102,18 @@ def _measure_kernel(
     unplanned_bytes = sum(request.size_bytes for request in requests if request.offset_bytes is None)
     unplanned_bytes += workspaces.hidden_bytes(find_operator(operator.target), args, kwargs)
     rooms = [graph.sizes_bytes[value] for value in operator.makes]
-    time_s, launch_s = _times_s(device, run, requests, [*rooms, workspace_bytes], warm_up - 1, repeats)
+    time_s, launch_s = _times_s(device, run, requests, [*rooms, workspace_bytes], timing.warm_up - 1, timing)
     cost = Cost(time_s, workspace_bytes + aligned(unplanned_bytes, graph.device), True, requests, launch_s=launch_s)
     if kept and agrees:
         recompute = partial(batch_norm.recompute, args[0], args[2], kept)
         with torch.no_grad():
             if _bits(recompute()[0]) == expected_bits:
-                shortcut_s, _ = _times_s(device, recompute, requests, [*rooms, workspace_bytes], 0, repeats)
+                shortcut_s, _ = _times_s(device, recompute, requests, [*rooms, workspace_bytes], 0, timing)
                 cost = replace(cost, shortcut_s=min(time_s, shortcut_s))
     return Measurement(cost, None if agrees else real)
 
 
-def measure_update(call: UpdateCall, device: Device, repeats: int) -> Cost:
+def measure_update(call: UpdateCall, device: Device, timing: Timing) -> Cost:
     """The update of one parameter, once its state exists. A large parameter is scaled up from a few of its rows."""
     ((parameter, options, *_),) = call.members
     whole = parameter.layout._replace(offset=0)
@@ -118,7 +125,7 @@ def measure_update(call: UpdateCall, device: Device, repeats: int) -> Cost:
         step()
         _, allocations = traced(step, device)
         requests, workspace_bytes = arrange(allocations, {}, False, whole.device)
-        time_s, _ = _times_s(device, step, requests, [workspace_bytes], 0, repeats)
+        time_s, _ = _times_s(device, step, requests, [workspace_bytes], 0, timing)
         runs.append((math.prod(first.shape), time_s, allocations))
         return [allocation.size_bytes for allocation in allocations]
 
@@ -144,7 +151,12 @@ def _bits(tensor: torch.Tensor) -> tuple[Layout, int]:
 
 
 def _times_s(
-    device: Device, run: Callable[[], Any], requests: tuple[Request, ...], rooms: list[int], warm_up: int, repeats: int
+    device: Device,
+    run: Callable[[], Any],
+    requests: tuple[Request, ...],
+    rooms: list[int],
+    warm_up: int,
+    timing: Timing,
 ) -> tuple[float, float]:
     """The median time as a plan will run it, and what it takes the host to queue it, where that is another thing.
 
@@ -172,10 +184,10 @@ def _times_s(
             native.arm((whole := Script([(starts[-1], 0)])).address)
             torch.empty(starts[-1], dtype=torch.uint8, device="cpu").zero_()  # another thread's plan may be using it
             del whole
-        while len(times_s) < warm_up + repeats and sum(times_s[warm_up:]) < ENOUGH_S:
+        while len(times_s) < warm_up + timing.repeats and sum(times_s[warm_up:]) < ENOUGH_S:
             if native:
                 native.arm(script.address)
-            times_s.append(device.time_s(launch))
+            times_s.append(time_under_load_s(device, launch) if timing.is_busy else device.time_s(launch))
     finally:
         if native:
             native.arm(None)

@@ -19,13 +19,15 @@ from lowtide.device.interface import Device
 from lowtide.ir import loss_gradient, scratch, switches  # noqa: F401  (the first registers a kernel)
 from lowtide.ir.calls import TRITON, UPDATE, KernelCall, PythonCall, UpdateCall, cost_key
 from lowtide.ir.tensors import is_registered
-from lowtide.measure.operators import Measurement, Weights, measure_kernel, measure_update, operand_bytes
+from lowtide.measure.load import is_busy
+from lowtide.measure.operators import Measurement, Timing, Weights, measure_kernel, measure_update, operand_bytes
 from lowtide.measure.rates import Rates
 from lowtide.measure.transfers import measure_transfers
 
 _MEASURING = threading.RLock()
 _CHEAP_S = 1e-3
 """An operator this quick is measured even after `max_total_s`."""
+_PROBE_EVERY_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ def profile(
     for key in distinct.keys() & known.keys():
         rates.add(graph.operators[distinct[key]], known[key].cost.time_s)
     with working("measuring operators") as task, undisturbed(settings.threads):
+        watch = _LoadWatch(graph, device, settings, live or Live(), known, rates)
         for at in _order(graph, nominal, settings):
             key, operator = keys[at], graph.operators[at]
             # A kernel may trust the size of what another made for it, and crash on scratch data of the wrong size.
@@ -97,13 +100,11 @@ def profile(
                 left_s = (deadline_s - time.perf_counter()) / 2  # it runs twice at least
                 in_time = rates.time_s(operator) <= min(settings.max_operator_s, max(left_s, _CHEAP_S))
                 # An update is scaled up from a few rows, so it is quick whatever its size.
-                if (in_time or operator.target == UPDATE) and (
-                    found := _measure(graph, at, device, settings, live or Live())
-                ):
-                    known[key] = found
-                    rates.add(operator, found.cost.time_s)
+                if in_time or operator.target == UPDATE:
+                    watch.measure(key, at)
             if key not in known or known[key].real_results:
                 misrecorded.update(value for value in operator.makes if _is_token(graph, value))
+        watch.look_back()
         transfers = measure_transfers(device) if settings.transfers else Transfers()
         machine = device.hardware()
     device.trim()
@@ -113,7 +114,45 @@ def profile(
     )
     if live is None and (overhead_bytes := device.overhead_bytes()):  # a real step's graph has a storage for them
         costs = (replace(cost, workspace_bytes=cost.workspace_bytes + overhead_bytes) for cost in costs)
-    return Costs(graph.digest, tuple(costs), transfers, kind, machine)
+    was_busy = any(known[key].was_busy for key in distinct.keys() & known.keys())
+    return Costs(graph.digest, tuple(costs), transfers, kind, machine, was_busy=was_busy)
+
+
+@dataclass
+class _LoadWatch:
+    """Measures operators into `known`. Those that other work may have slowed unnoticed are measured again."""
+
+    graph: Graph
+    device: Device
+    settings: ProfileSettings
+    live: Live
+    known: dict[str, Measurement]
+    rates: Rates
+    _is_busy: bool | None = None
+    _probed_s: float = 0.0
+    _unconfirmed: dict[str, int] = field(default_factory=dict)
+
+    def measure(self, key: str, index: int) -> None:
+        if self._is_busy is None or time.perf_counter() > self._probed_s + _PROBE_EVERY_S:
+            self._probe()
+        timing = Timing(self.settings.warm_up, self.settings.repeats, bool(self._is_busy))
+        if found := _measure(self.graph, index, self.device, self.settings, timing, self.live):
+            self.known[key] = replace(found, was_busy=timing.is_busy)
+            self.rates.add(self.graph.operators[index], found.cost.time_s)
+            self._unconfirmed[key] = index
+
+    def look_back(self) -> None:
+        if self._unconfirmed:
+            self._probe()
+
+    def _probe(self) -> None:
+        """If the load has come or gone since the last probe, it is not known which measurements it has met."""
+        was_busy, self._is_busy = self._is_busy, is_busy(self.device)
+        doubtful, self._unconfirmed = self._unconfirmed if self._is_busy != was_busy else {}, {}
+        self._probed_s = math.inf  # no probe meanwhile
+        for key, index in doubtful.items():
+            self.measure(key, index)
+        self._probed_s = time.perf_counter()
 
 
 def _is_token(graph: Graph, value: int) -> bool:
@@ -149,14 +188,16 @@ def undisturbed(threads: int | None) -> Iterator[None]:
         yield
 
 
-def _measure(graph: Graph, index: int, device: Device, settings: ProfileSettings, live: Live) -> Measurement | None:
+def _measure(
+    graph: Graph, index: int, device: Device, settings: ProfileSettings, timing: Timing, live: Live
+) -> Measurement | None:
     """None where it cannot be run on scratch data, or should not be."""
     operator = graph.operators[index]
     if isinstance(call := operator.call, PythonCall):
         return Measurement(Cost(0.0, measured=True))
     if isinstance(call, UpdateCall) and call.separable and hasattr(torch.optim, call.optimizer):
         with switches.switched(switches.current(), call.switches):
-            return Measurement(measure_update(call, device, settings.repeats))
+            return Measurement(measure_update(call, device, timing))
     if not isinstance(call, KernelCall) or operator.target == TRITON:
         return None
     if not operator.target.startswith("aten.") and not is_registered(operator.target):  # its library is not imported
@@ -165,7 +206,7 @@ def _measure(graph: Graph, index: int, device: Device, settings: ProfileSettings
         return None
     try:
         with switches.switched(switches.current(), call.switches):
-            return measure_kernel(graph, operator, device, settings.warm_up, settings.repeats, live.weights)
+            return measure_kernel(graph, operator, device, timing, live.weights)
     except (RuntimeError, IndexError, ValueError) as error:  # it may want special data, such as a definite matrix
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             live.starved.append(operator.target)

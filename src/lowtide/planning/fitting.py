@@ -8,12 +8,11 @@ from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.core.simulate import adopted, eager_plan
 from lowtide.planning.families import Family
+from lowtide.planning.plan import QUICK_S
 from lowtide.solve import address
 from lowtide.solve.limits import Limits
 from lowtide.solve.relax import relaxed
 
-QUICK_S = 0.1
-"""For a placement."""
 _FREE_HEADROOMS = 2.0, 1.4
 """Room for a batch this many times as large is taken if the plan then still repeats nothing."""
 _HEADROOM = 1.15
@@ -24,7 +23,7 @@ _GAP_ROOMS = 0.015, 0.05
 Fitted = tuple[Graph, Costs, Plan]
 
 
-class Fitter:
+class ScheduleFitter:
     def __init__(self, family: Family, graph: Graph, costs: Costs, placing: bool) -> None:
         self._family, self._graph, self._costs, self._placing = family, graph, costs, placing
 

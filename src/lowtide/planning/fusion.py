@@ -2,34 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
 from lowtide.core.budget import Budget
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Fusion, Graph
 from lowtide.ir.calls import KernelCall
 from lowtide.measure.operators import operand_bytes
-from lowtide.planning.tiling import Level, confirmed
+from lowtide.planning.tiling import Level
 from lowtide.rewrite.fusion import find_fusions, fused, name_of
 
 _SHARE_OF_ROOM = 0.5
 
 
-def candidates(
-    whole: Graph, levels: Sequence[Level], budget: Budget, exact: bool, costs_of: Callable[[Graph], Costs] | None
-) -> Iterator[tuple[Level, Graph]]:
-    """The graph to plan, and then those to plan if it does not fit. A fused run needs all of its tensors at once."""
-    for level in levels:
-        if exact:
-            yield level, confirmed(whole, level, budget.size_bytes) if costs_of else level.graph
-        else:
-            yield level, (graph := with_fusion(level, budget, costs_of))
-            if level is levels[-1] and graph is not level.graph:
-                yield level, level.graph
-
-
 def with_fusion(level: Level, budget: Budget, costs_of: Callable[[Graph], Costs] | None) -> Graph:
-    """`budget` is no share. With no `costs_of` nothing runs, and every run is assumed to compile and to be faster."""
+    """`budget` is in bytes. With no `costs_of` nothing runs, and every run is assumed to compile and to be faster."""
     graph, unfused = level.graph, set[str]()
     room_bytes = math.inf if budget == Budget() else (budget.size_bytes or 0) - graph.resident_bytes
     most_bytes = max(level.crowded_bytes, _SHARE_OF_ROOM * room_bytes)

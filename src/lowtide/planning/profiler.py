@@ -2,40 +2,40 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 
 from lowtide.capture import shapes
+from lowtide.core.budget import Budget
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Graph, Operator
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
+from lowtide.formats.records import from_json, to_json
 from lowtide.ir import switches
 from lowtide.ir.calls import FUSED, KernelCall, cost_key, views
 from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, ProfileSettings, profile
 from lowtide.planning.options import Options
-from lowtide.planning.store import Entry, keep_latest
+from lowtide.planning.store import Entry, digest, keep_latest
 from lowtide.solve.remat.floor import peak_floor
 
 MAX_MEASUREMENTS = 5000
-_PYTHON_S = 2e-5
-"""About what a model's Python, autograd and following take for each operator that they issue."""
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class LiveCall:
     """What a real call lends to planning."""
 
     weights: Mapping[int, torch.Tensor]
     """By storage. They are read in place of scratch copies."""
     state_spilled: Callable[[], AbstractContextManager[object]]
-    step_of: Callable[[Operator], Hashable]
-    """Equal for updates that one `optimizer.step()` made for one group."""
     agreement: Agreement
     """Among the ranks that must end with the same plan."""
 
@@ -46,7 +46,7 @@ class LayoutSurprise(CaptureError):
 
 class Profiler:
     def __init__(self, options: Options) -> None:
-        self._budget_bytes, self._spill, self._static = options.budget.size_bytes, options.spill, options.static
+        self._budget_bytes, self._spill = options.budget.size_bytes, options.spill
         self.known: dict[str, Costs] = {}
         """By the key of their entry."""
         self.has_fitted = False
@@ -63,7 +63,7 @@ class Profiler:
             return self._budget_bytes
         return max(2 * (self._budget_bytes or math.inf), self._host_bytes / 8)
 
-    def costs(self, graph: Graph, entry: Entry, around: Surroundings) -> Costs:
+    def costs(self, graph: Graph, entry: Entry, call: LiveCall) -> Costs:
         stored = self.known.get(entry.key) or entry.costs()
         is_stale = entry.key not in self.known and any(_is_per_process(each, entry) for each in graph.operators)
         if (costs := stored) is None or is_stale:
@@ -76,18 +76,27 @@ class Profiler:
             for operator, cost in zip(graph.operators, stored.operators, strict=True) if stored else ():
                 if cost.measured and not _is_per_process(operator, entry):
                     known.setdefault(cost_key(operator.target, operator.call), Measurement(cost))
-            costs, complete = self._measure(graph, known, around)
+            costs, complete = self._measure(graph, known, call)
             costs = self._after_surprises(graph, costs, known)
             if not complete:
                 return costs
             if stored and _allocates_alike(stored, costs):  # so that the stored plans serve too
                 costs = stored
-            entry.save_costs(costs)
-        if require_device(graph.device).asynchronous:
-            costs = replace(costs, python_s=0.0 if self._static else _PYTHON_S * issued_count(graph))
+            if not costs.was_busy:
+                entry.save_costs(costs)
         return keep_latest(self.known, entry.key, costs)
 
-    def _measure(self, graph: Graph, known: dict[str, Measurement], around: Surroundings) -> tuple[Costs, bool]:
+    def agreed_costs(self, graph: Graph, entry: Entry, call: LiveCall, budget: Budget) -> tuple[Costs, Costs]:
+        """Those for all ranks, and this rank's own. Of the ranks that need one profile, one makes it for the others."""
+
+        def taken(data: Any) -> Costs:
+            return keep_latest(self.known, entry.key, from_json(Costs, data))
+
+        key, ranks = digest(entry.key, budget), call.agreement
+        own = ranks.once(key, partial(self.costs, graph, entry, call), to_json, taken)
+        return _for_all([from_json(Costs, each) for each in ranks.results_of_other_ranks(graph.digest, key)], own), own
+
+    def _measure(self, graph: Graph, known: dict[str, Measurement], call: LiveCall) -> tuple[Costs, bool]:
         """The costs, and whether they are complete."""
         device = require_device(graph.device)
         if native := device.arena():
@@ -99,8 +108,8 @@ class Profiler:
         # A budget that relies on spills may leave no room for an operator beside the whole state.
         largest_bytes = max((operand_bytes(graph, operator) for operator in graph.operators), default=0)
         is_crowded = self._spill and graph.resident_bytes + 2 * largest_bytes > (self._budget_bytes or 0)
-        staying = {at: each for at, each in around.weights.items() if not (is_crowded and graph.storages[at].spillable)}
-        with around.state_spilled() if is_crowded else nullcontext():
+        staying = {at: each for at, each in call.weights.items() if not (is_crowded and graph.storages[at].spillable)}
+        with call.state_spilled() if is_crowded else nullcontext():
             costs = profile(graph, settings, known, live := Live(staying))
         if live.starved:
             warnings.warn(
@@ -144,12 +153,6 @@ def _is_per_process(operator: Operator, entry: Entry) -> bool:
     return operator.target == FUSED or (entry.tunes_kernels and "convolution" in operator.target)
 
 
-def issued_count(graph: Graph) -> int:
-    """How many operators the step's Python has issued, before any were cut or fused."""
-    fused = (name for fusion in (graph.tiling.fusions if graph.tiling else ()) for name in fusion.operators)
-    return len({str(name).partition("/")[0] for name in (*fused, *(op.name for op in graph.operators))})
-
-
 def _allocates_alike(one: Costs, other: Costs) -> bool:
     pairs = zip(one.operators, other.operators, strict=True)
     return all(
@@ -174,7 +177,7 @@ def with_own_requests(common: Costs, own: Costs) -> Costs:
     return replace(common, operators=tuple(operators))
 
 
-def for_all(profiles: list[Costs], own: Costs) -> Costs:
+def _for_all(profiles: list[Costs], own: Costs) -> Costs:
     """Costs whose plan suits ranks on different machines: the first one's times, and the largest workspaces."""
     profiles = [each for each in profiles if each.graph_digest == own.graph_digest]
     if profiles in ([], [own]):

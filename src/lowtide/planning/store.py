@@ -5,36 +5,26 @@ be written is done without.
 """
 
 import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TypeVar, cast
 
-from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
 from lowtide.core.errors import LowtideError
-from lowtide.core.graph import Graph, Tiling
+from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.device.find import require_device
 from lowtide.formats import files
-from lowtide.formats.records import from_json, to_json
+from lowtide.formats.records import from_json
 from lowtide.ir import switches
 from lowtide.ir.calls import KernelCall, cost_key
+from lowtide.planning.request import Request
 
 MAX_FILES, MAX_IN_MEMORY = 300, 32
 Kept = TypeVar("Kept")
-
-
-@dataclass(frozen=True)
-class Lowest:
-    """The lowest peak that any budget has reached for a step, in a time that `"min"` allows."""
-
-    promise_bytes: int
-    tiling: Tiling | None = None
 
 
 class Entry:
@@ -56,46 +46,32 @@ class Entry:
             return files.read_costs(self._path("profile"), self._graph)
         return None
 
-    def plan(self, costs: Costs, request: object, budget_bytes: int | None) -> Plan | None:
+    def plan(self, costs: Costs, key: str) -> Plan | None:
         with suppress(LowtideError):
-            plan = files.read_plan(self._plan_path(costs, request), self._graph)
-            check(self._graph, plan, costs, budget_bytes)
+            plan = files.read_plan(self._path(f"{key}.plan"), self._graph)
+            check(self._graph, plan, costs)
             return plan
         return None
 
-    def tile_bytes(self, budget: Budget, exact: bool) -> int | None:
+    def tile_bytes(self, request: Request) -> int | None:
         with suppress(LowtideError):
-            return from_json(int, files.read_json(self._path(f"{digest(budget, exact)}.tiles")))
+            return from_json(int, files.read_json(self._path(f"{digest(request)}.tiles")))
         return None
 
-    def save_tile_bytes(self, budget: Budget, exact: bool, tile_bytes: int) -> None:
+    def save_tile_bytes(self, request: Request, tile_bytes: int) -> None:
         with self._writing():
-            files.write_text(self._path(f"{digest(budget, exact)}.tiles"), str(tile_bytes))
-
-    def lowest(self, exact: bool) -> Lowest | None:
-        found = []
-        for kind in {True, exact}:
-            with suppress(LowtideError):
-                found.append(from_json(Lowest, files.read_json(self._path(f"{digest(kind)}.lowest"))))
-        return min(found, key=lambda each: each.promise_bytes, default=None)
-
-    def save_lowest(self, exact: bool, lowest: Lowest) -> None:
-        with self._writing():
-            files.write_text(self._path(f"{digest(exact)}.lowest"), json.dumps(to_json(lowest)))
+            files.write_text(self._path(f"{digest(request)}.tiles"), str(tile_bytes))
 
     def save_costs(self, costs: Costs) -> None:
         with self._writing():
             files.write_costs(self._path("profile"), costs)
 
-    def save_plan(self, costs: Costs, request: object, plan: Plan) -> None:
+    def save_plan(self, costs: Costs, key: str, plan: Plan) -> None:
         with self._writing():
-            files.write_plan(self._plan_path(costs, request), self._graph, costs, plan)
+            files.write_plan(self._path(f"{key}.plan"), self._graph, costs, plan)
 
     def _path(self, kind: str) -> Path:
         return files.cache_folder("plans") / f"{self.key}.{kind}.json"
-
-    def _plan_path(self, costs: Costs, request: object) -> Path:
-        return self._path(f"{digest(costs.total_s, request)}.plan")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

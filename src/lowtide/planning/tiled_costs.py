@@ -10,6 +10,8 @@ from lowtide.measure.rates import Rates
 
 def costs_from_whole(whole: Graph, costs: Costs, tiled: Graph) -> Costs:
     """A tile gets its share of the workspace, and the time that the profile's rates predict."""
+    if tiled is whole:
+        return costs
     rates, known = Rates(ROOFLINES[costs.device]), {}
     for operator, cost in zip(whole.operators, costs.operators, strict=True):
         rates.add(operator, cost.time_s)

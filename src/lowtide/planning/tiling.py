@@ -5,8 +5,8 @@ estimated costs, each with a short run of the solvers, so tiles are weighed toge
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
@@ -20,10 +20,9 @@ from lowtide.ir.calls import Trial
 from lowtide.measure.trials import same_bits
 from lowtide.rewrite.tiles import find_tiling, tile_costs, tiled
 from lowtide.rewrite.tiles.exactness import Tester
-from lowtide.solve.compiled import clock_s
+from lowtide.solve.budgets import LOWEST_TIME_RATIO
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
-from lowtide.solve.planner import LOWEST_TIME_RATIO
 from lowtide.solve.remat import Levers, Search
 
 _STEP = 4
@@ -111,21 +110,25 @@ def _level(graph: Graph, tile_bytes: int, least_bytes: int, exact: bool) -> Leve
 
 
 def choose(
-    graph: Graph, budget: Budget, exact: bool, spill: bool, limits: Limits, tile_bytes: int | None = None
+    graph: Graph,
+    budget: Budget,
+    exact: bool,
+    spill: bool,
+    limits: Limits,
+    tile_bytes: int | None,
+    known: Sequence[Level] | None,
 ) -> list[Level]:
-    """What to plan, and what to plan if that does not fit. `budget` is no share.
+    """What to plan, and what to plan if that does not fit. `budget` is in bytes; resolve a share first.
 
-    `tile_bytes` is what was chosen for the same request before, if that is known.
+    `tile_bytes` is what was chosen for the same request before, and `known` is what `levels` gave.
     """
     whole = Level(graph)
     if budget == Budget() or tile_bytes == 0 or (budget.size_bytes and _fits_as_it_is(whole, budget.size_bytes)):
         return [whole]
     with working("choosing tiles"):
-        searching_s = limits.remaining_s
-        found = list(levels(graph, exact, _STATE_BESIDE_SPILLS if spill else 1.0))
+        found = list(known or levels(graph, exact, _STATE_BESIDE_SPILLS if spill else 1.0))
         if budget.size_bytes:
             found = _with_half_steps(found, budget.size_bytes - graph.resident_bytes * (not spill), exact)
-        limits = replace(limits, deadline_s=clock_s() + searching_s)  # cutting the graphs is no search
         best = next((level for level in found if level.tile_bytes == tile_bytes or len(found) == 1), None)
         if budget.size_bytes is None:
             return [best or _lowest(found, spill, limits)]
@@ -148,9 +151,9 @@ def _with_half_steps(found: list[Level], room_bytes: int, exact: bool) -> list[L
     return both
 
 
-def inexact_would_help(graph: Graph, exact: Level) -> bool:
+def inexact_would_help(graph: Graph, exact: Graph) -> bool:
     *_, finest = levels(graph, exact=False)
-    return finest.crowded_bytes < exact.crowded_bytes / 2
+    return finest.crowded_bytes < Level(exact).crowded_bytes / 2
 
 
 def with_small_operators(graph: Graph, budget_bytes: int | None, exact: bool) -> Graph:

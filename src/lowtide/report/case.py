@@ -24,7 +24,7 @@ class Tradeoff:
     peak_bytes: int
     arena_peak_bytes: int
     overhead: float
-    elapsed_s: float
+    elapsed_s: float | None
     solve: Solve | None = None
     cut_short: bool = False
 
@@ -65,8 +65,8 @@ class CaseResult:
     """By the name of a tradeoff, or `order`."""
     asked: Plan | None = None
     """The plan that a user asked for, which the page opens with."""
-    tiled: tuple[Graph, Costs] | None = None
-    """The graph cut into tiles, for the plans that use them."""
+    rewritten: Mapping[str, tuple[Graph, Costs]] = field(default_factory=dict)
+    """By digest, the graphs of the plans that have tiles or merge updates."""
 
     @property
     def label(self) -> str:

@@ -25,6 +25,7 @@ ERROR_COLUMNS = {
     "report": "report.error",
 }
 SETTING_COLUMNS = ("seq_len", "optimizer", "dtype", "autocast", "ranks")
+SOLVER_COLUMNS = ("solver.name", "solver.method", "solver.timeout", "solver.seed")
 _SOLVE = ("solver_time", "method", "gap")
 _ALLOCATOR = ("allocated_mem_at_peak", "max_mem_fragmentation", "alloc_runtime", "alloc_count")
 _RUN = ("reason", "measured_peak_bytes", "promised_peak_bytes", "measured_time_s", "predicted_time_s")
@@ -111,7 +112,7 @@ def columns(rows: Iterable[Row], savings: Sequence[float]) -> list[str]:
     ordering: tuple[str, ...] = ("peak_mem_usage", "saving", "bound", "cut_short", *_SOLVE, "verification")
     ordering += tuple(f"verification.{name}" for name in _RUN)
     fixed = [
-        *("model", "mode", "batch_size", *SETTING_COLUMNS),
+        *("model", "mode", "batch_size", *SETTING_COLUMNS, *SOLVER_COLUMNS),
         *("basis", "device", "hardware", "operators", "resident_mem_usage"),
         *("simulated.peak_mem_usage", "simulated.time"),
         *(f"node_ordering.{name}" for name in ordering),
@@ -151,7 +152,7 @@ def summary(rows: Sequence[Row], savings: Sequence[float]) -> dict[str, Any]:
         "failed": sum(failure(each) is not None for each in rows),
         "verified": verdicts.count("SUCCESS"),
         "basis": "; ".join(sorted({each["basis"] for each in rows if "basis" in each})),
-        "solver_time_s": sum(value for each in rows for name, value in each.items() if name.endswith(".solver_time")),
+        "solver_time_s": sum(v or 0 for each in rows for name, v in each.items() if name.endswith(".solver_time")),
         "order": {
             "mean_saving": mean(cells("node_ordering.saving")),
             "mean_gap": mean(cells("node_ordering.gap")),

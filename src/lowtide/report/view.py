@@ -10,7 +10,6 @@ from dataclasses import asdict, replace
 from itertools import pairwise
 from typing import Any
 
-from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph, Tiling
 from lowtide.core.plan import Action, Plan
 from lowtide.formats.records import to_json
@@ -52,7 +51,7 @@ def view(case: CaseResult) -> Json:
     drawn: list[Plan] = []
     solves = {}
     for figures, plan in _plans(case, case.ordered):
-        graph, costs = _graph_of(plan, (case.graph, case.costs), case.tiled)
+        graph, costs = case.rewritten.get(plan.graph_digest, (case.graph, case.costs))
         at = next((at for at, other in enumerate(drawn) if _same(plan, other)), len(drawn))
         if at == len(drawn):
             timeline = plan_timeline(graph, costs, plan)
@@ -93,10 +92,6 @@ def _plans(case: CaseResult, ordered: Plan) -> Iterator[tuple[Json, Plan]]:
             "missed": point.clipped,
         }
         yield figures, case.drawn[point.name]
-
-
-def _graph_of(plan: Plan, whole: tuple[Graph, Costs], tiled: tuple[Graph, Costs] | None) -> tuple[Graph, Costs]:
-    return tiled if tiled and plan.graph_digest != whole[0].digest else whole
 
 
 def _same(plan: Plan, other: Plan) -> bool:

@@ -8,10 +8,11 @@ from lowtide.rewrite.dropout import narrow_masks
 from lowtide.rewrite.factories import drop_templates
 from lowtide.rewrite.overwrites import allow_overwrites
 from lowtide.rewrite.reads import order_reads
+from lowtide.rewrite.sums import separate_sums
 
 
 def rewrite(graph: Graph, commits: Collection[str] = (), reluctant: Collection[str] = ()) -> Graph:
     """`commits` names the operators that must wait until the step's Python has ended, and `reluctant` those that
     had better."""
     graph = order_reads(drop_templates(graph), commits, reluctant)
-    return allow_overwrites(narrow_masks(split_convolution_backward(graph)))
+    return allow_overwrites(narrow_masks(split_convolution_backward(separate_sums(graph))))

@@ -34,8 +34,8 @@ from lowtide.distributed.replicas import Replicas
 from lowtide.ir import switches
 from lowtide.measure import allocations, trials
 from lowtide.planning.graphs import graph_of, with_future_state
-from lowtide.planning.planner import Part, Planner
-from lowtide.planning.profiler import LayoutSurprise, Surroundings
+from lowtide.planning.planner import CallPart, Planner
+from lowtide.planning.profiler import LayoutSurprise, LiveCall
 from lowtide.planning.tiling import tester_within
 from lowtide.runtime import history
 from lowtide.runtime.graphed import Graphed
@@ -78,7 +78,7 @@ class Execution(FollowedCall):
 
     def begin_segment(self, carried: Sequence[torch.Tensor]) -> None:
         super().begin_segment(carried)
-        self._evaluator = Evaluator(self._planner, self._surroundings)
+        self._evaluator = Evaluator(self._planner, self._live_call)
         self._guesses, self._known_sizes = 0, len(self._programs.paths.sizes.by_id)
         self._wake_at(LAUNCH_EVERY)
 
@@ -98,14 +98,14 @@ class Execution(FollowedCall):
                     self._finish_after(error)
                 raise
             with self.follower.own_work():
-                program = self._program(self._part(Part.WHOLE), result)
+                program = self._program(self._part(CallPart.WHOLE), result)
                 if before_run and program:
                     before_run(program, result)
                 self._finish(program)
         return result
 
-    def _part(self, if_first: Part) -> Part:
-        return Part.LATER if self.ran or self._continues else if_first
+    def _part(self, if_first: CallPart) -> CallPart:
+        return CallPart.LATER if self.ran or self._continues else if_first
 
     def _finish_after(self, error: Exception) -> None:
         """The step's own exception. In eager all that it had issued would have run."""
@@ -113,7 +113,7 @@ class Execution(FollowedCall):
             traceback.clear_frames(error.__traceback__)  # their tensors would all have to be kept
         try:
             with self.follower.own_work():
-                self._finish(self._program(Part.LATER, None))
+                self._finish(self._program(CallPart.LATER, None))
             self.completed = True
         except LowtideError as refusal:
             error.add_note(f"lowtide could not run what the step had done before this error: {refusal}")
@@ -219,7 +219,7 @@ class Execution(FollowedCall):
         if not segment.node.position:
             return
         with self._failing():
-            program, tracker = self._program(self._part(Part.FIRST), None), segment.tracker
+            program, tracker = self._program(self._part(CallPart.FIRST), None), segment.tracker
             assert program
             if not program.update_count:
                 self._keep_commits(program)
@@ -262,10 +262,10 @@ class Execution(FollowedCall):
     def _ending(self) -> Hashable:
         return self.segment.node, tuple(self.segment.tracker.alive()), self.declared.state_count()
 
-    def _program(self, part: Part, result: Any) -> Program | None:
+    def _program(self, part: CallPart, result: Any) -> Program | None:
         """For the segment as it stands. None if there is nothing to run."""
         segment = self.segment
-        if not segment.node.position and (self.ran or part is Part.LATER):
+        if not segment.node.position and (self.ran or part is CallPart.LATER):
             return None
         sizes_bytes = self._sizes_bytes = segment.sizes_bytes()
         if self._planner.budget != Budget() and not self._programs.knows(self._ending()):
@@ -284,7 +284,7 @@ class Execution(FollowedCall):
             graph = with_future_state(graph, self.declared.optimizers) if self._planner.options.trains else graph
             agreement = self._agreement if any(node.meaning for node in nodes) else _ALONE
             with switches.switched(segment.switches):
-                planned = self._planner.plan(graph, part, self._surroundings(graph, links, agreement))
+                planned = self._planner.plan(graph, part, self._live_call(graph, links, agreement))
             program = Program(graph, planned, links, nodes, sizes_bytes)
             if self._continues and self._planner.budget_bytes:  # the next step would have to fault these pages in again
                 program.carried_bytes = max(program.carried_bytes, self._planner.budget_bytes - program.promise_bytes)
@@ -295,13 +295,13 @@ class Execution(FollowedCall):
             self._agreement.agree(program.collectives)
         return program
 
-    def _surroundings(self, graph: Graph, links: Links, agreement: Agreement = _ALONE) -> Surroundings:
+    def _live_call(self, graph: Graph, links: Links, agreement: Agreement = _ALONE) -> LiveCall:
         outside = self.segment.collect_outside()
         weights = {at: outside[links.numbers[at]] for at in links.bases if graph.storages[at].role is Role.PARAMETER}
         movable = [at for at in links.homes if graph.storages[at].spillable]
         sizes_bytes = {at: graph.storages[at].size_bytes for at in movable}
         away = partial(spilled, self.segment, links, sizes_bytes, require_device(graph.device))
-        return Surroundings(weights, away, links.position, agreement)
+        return LiveCall(weights, away, agreement)
 
     @property
     def budget_bytes(self) -> int | None:

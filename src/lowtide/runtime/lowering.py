@@ -34,7 +34,7 @@ from lowtide.ir.calls import (
 from lowtide.ir.kernels import WRITERS
 from lowtide.ir.libraries import is_foreign
 from lowtide.ir.tensors import find_operator
-from lowtide.planning.planner import Planned
+from lowtide.planning.request import Outcome
 from lowtide.private import schema
 from lowtide.runtime import instructions as to
 
@@ -44,12 +44,12 @@ _LAUNCH_GROWTH = {False: 1.0, True: 0.25}
 """Later it waits for this share more nodes. That is less on an asynchronous device, whose queue must not run dry."""
 
 
-def lower(planned: Planned, links: Links, asynchronous: bool) -> to.Lowering:
+def lower(planned: Outcome, links: Links, asynchronous: bool) -> to.Lowering:
     return _Lowerer(planned, links, asynchronous).result
 
 
 class _Lowerer:
-    def __init__(self, planned: Planned, links: Links, asynchronous: bool) -> None:
+    def __init__(self, planned: Outcome, links: Links, asynchronous: bool) -> None:
         self._graph, self._costs, plan = planned.graph, planned.costs, planned.plan
         graph, self._links, self._asynchronous = self._graph, links, asynchronous
         self._out: list[to.Lowered] = []

@@ -8,7 +8,6 @@ import numpy as np
 
 from lowtide.capture.builder import Links
 from lowtide.capture.paths import Node
-from lowtide.core.costs import Costs
 from lowtide.core.describe import Summary, describe
 from lowtide.core.graph import Graph, Tiling, allocation_bytes
 from lowtide.core.plan import Action, Plan
@@ -17,7 +16,7 @@ from lowtide.device.arena import Arena
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device
 from lowtide.ir.calls import UpdateCall
-from lowtide.planning.planner import Planned
+from lowtide.planning.request import Outcome
 from lowtide.rewrite.recipes import before_fusion
 from lowtide.runtime.fusion import FusionGuard
 from lowtide.runtime.lowering import lower
@@ -33,7 +32,7 @@ _UNLIMITED = 2**60
 
 class Program:
     def __init__(
-        self, graph: Graph, planned: Planned, links: Links, nodes: Sequence[Node], sizes_bytes: np.ndarray
+        self, graph: Graph, planned: Outcome, links: Links, nodes: Sequence[Node], sizes_bytes: np.ndarray
     ) -> None:
         """`graph` and `sizes_bytes` are those of the present call. The plan may have room for larger ones."""
         self._planned, self.links, self.nodes = _figures_of(planned), links, {node.position: node for node in nodes}
@@ -100,7 +99,7 @@ class Program:
     def summary(self, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:
         """For a call of these sizes. Its promise is the whole plan's."""
         graph, costs, plan = self._planned.graph, self._planned.costs, self._planned.plan
-        eager_graph, eager_costs = self._planned.ungrouped or (graph, costs)
+        apart = self._planned.ungrouped or self._planned
         if self._planned.measured and np.array_equal(sizes_bytes, self._sizes_bytes):
             return describe(graph, costs, plan, budget_bytes, has_run=True)
         own = {at: n for at, n in self.links.numbers.items() if self._room_bytes[n] < _UNLIMITED}
@@ -115,7 +114,7 @@ class Program:
                 roomy, storages=tuple(replace(s, size_bytes=allocation_bytes(n, roomy.device)) for s, n in pairs)
             )
 
-        graph, eager_peak_bytes = resized(graph), eager_plan(resized(eager_graph), eager_costs).eager_peak_bytes
+        graph, eager_peak_bytes = resized(graph), eager_plan(resized(apart.graph), apart.costs).eager_peak_bytes
         if graph.tiling:  # its figure is that of the call that was planned
             made = [n for at, n in self.links.numbers.items() if at not in graph.held_storages]
             growth = sizes_bytes[made].sum() / max(1, self._sizes_bytes[made].sum())
@@ -139,13 +138,9 @@ def _arena_for(plan: Plan, device: Device) -> Arena | None:
     return arena if arena and (arena.has_pages or is_steady) else None
 
 
-def _figures_of(planned: Planned) -> Planned:
+def _figures_of(planned: Outcome) -> Outcome:
     """Only what a summary needs, since a step keeps many programs."""
-
-    def bare(graph: Graph, costs: Costs) -> tuple[Graph, Costs]:
-        operators = tuple(replace(operator, call=None) for operator in graph.operators)
-        plain = tuple(replace(cost, requests=()) for cost in costs.operators)
-        return replace(graph, operators=operators), replace(costs, operators=plain)
-
-    graph, costs = bare(planned.graph, planned.costs)
-    return replace(planned, graph=graph, costs=costs, ungrouped=planned.ungrouped and bare(*planned.ungrouped))
+    graph = replace(planned.graph, operators=tuple(replace(each, call=None) for each in planned.graph.operators))
+    costs = replace(planned.costs, operators=tuple(replace(cost, requests=()) for cost in planned.costs.operators))
+    apart = planned.ungrouped and _figures_of(replace(planned.ungrouped, plan=planned.plan))
+    return replace(planned, graph=graph, costs=costs, ungrouped=apart)

@@ -15,7 +15,7 @@ from lowtide.capture.undo import Applied
 from lowtide.core.graph import Graph
 from lowtide.planning.graphs import graph_of
 from lowtide.planning.planner import Planner
-from lowtide.planning.profiler import Surroundings
+from lowtide.planning.profiler import LiveCall
 from lowtide.runtime.instructions import END
 from lowtide.runtime.program import Program
 from lowtide.runtime.run import Run
@@ -26,8 +26,8 @@ _KEPT_LARGEST = 4
 
 
 class Evaluator:
-    def __init__(self, planner: Planner, surroundings: Callable[[Graph, Links], Surroundings]) -> None:
-        self._planner, self._surroundings = planner, surroundings
+    def __init__(self, planner: Planner, live_call: Callable[[Graph, Links], LiveCall]) -> None:
+        self._planner, self._live_call = planner, live_call
         self._kept: dict[int, torch.Tensor] = {}
         self._long_reads = self._largest_bytes = 0
 
@@ -46,7 +46,7 @@ class Evaluator:
         wanted = self._worth_keeping(segment, nodes)
         graph, links = graph_of(segment, nodes, wanted, "a value")
         planned, sizes_bytes = (
-            self._planner.plan_for_value(graph, self._surroundings(graph, links)),
+            self._planner.plan_for_value(graph, self._live_call(graph, links)),
             segment.sizes_bytes(),
         )
         program = Program(graph, planned, links, nodes, sizes_bytes)

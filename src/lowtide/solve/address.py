@@ -15,7 +15,7 @@ from lowtide.core.plan import Action, Instruction, Plan, Solve
 from lowtide.core.simulate import Block, added_s, blocks, live_bytes
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.holes import Placed, Range, find_holes
-from lowtide.solve.ilp.address import improve
+from lowtide.solve.ilp.address import improve, pack_by_ilp
 from lowtide.solve.limits import Limits
 from lowtide.solve.pack import Layout, Problem, make_problem, pack
 from lowtide.solve.pack.first_fit import first_fit
@@ -73,6 +73,7 @@ def place(
     if graph.alignment_bytes is None:
         return plan
     started_s, count, cuts = clock_s(), len(plan.instructions), limits.cuts
+    limits.spend_passes(3, count)
     found = blocks(graph, plan.instructions)
     inside = [block for block in found if block.first >= 0 and block.last < count]
     packed = [block for block in inside if block.size_bytes]
@@ -163,10 +164,12 @@ def _with_holes(demand: _Demand, placement: _Placement, limit_bytes: int) -> _Pl
 
 
 def _pack(problem: Problem, limits: Limits, enough: int) -> Layout:
+    if limits.only_ilps:
+        return pack_by_ilp(problem, limits, enough)
     layout = pack(problem, limits, enough, PATIENCE)
     if limits.solver is None or layout.height <= enough:
         return layout
-    return improve(problem, layout, replace(limits, deadline_s=min(limits.deadline_s, clock_s() + ILP_S)))
+    return improve(problem, layout, limits.at_most(ILP_S))
 
 
 def _releases(tops: list[int], allowed: list[int], spare_bytes: int, unit_bytes: int) -> dict[int, int]:

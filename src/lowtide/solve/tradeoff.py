@@ -9,7 +9,7 @@ from dataclasses import replace
 from lowtide.core.plan import Plan, Solve
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.ilp.overhead import SPACE, overhead_bound_s
-from lowtide.solve.ilp.remat import solve_remat
+from lowtide.solve.ilp.remat import solve_remat, solve_remat_at_reads
 from lowtide.solve.ilp.spill import solve_spill
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat import NEGLIGIBLE_SAVING, Search
@@ -25,13 +25,15 @@ _ROUNDING = 1e-7
 def fastest(search: Search, start: Plan, budget_bytes: int, limits: Limits, effort: float = 1.0) -> Plan:
     """The fastest plan found within the budget, or else the nearest to it."""
     started_s = clock_s()
-    plan = search.fit(start, budget_bytes, limits, effort)
+    plan = start if limits.only_ilps else search.fit(start, budget_bytes, limits, effort)
     return _recorded(search, plan, started_s)
 
 
 def lowest(search: Search, start: Plan, limits: Limits, most_s: float = math.inf, effort: float = 1.0) -> Plan:
     """The lowest peak found in a step of at most `most_s`, and the fastest plan at about that peak."""
     started_s = clock_s()
+    if limits.only_ilps:  # they need a budget
+        return _recorded(search, start, started_s)
     plan = search.descend(start, limits.share(0.7), most_s, effort)
     plan = search.fit(plan, plan.peak_bytes, limits.share(0.5), effort / 4)
     about_bytes = min(start.peak_bytes, int(plan.peak_bytes * (1 + 2 * NEGLIGIBLE_SAVING)))
@@ -53,9 +55,10 @@ def with_ilps(search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> 
     if limits.solver is None or (fits and plan.time_s <= total_s):
         return plan
     started_s, solve = clock_s(), plan.solves[-1]
-    limits = replace(limits, deadline_s=min(limits.deadline_s, started_s + _ILP_S))
-    if len(search.graph.operators) <= _MOST_EXACT_OPERATORS[search.levers.name] and not search.overlaps:
-        exact = solve_remat if search.levers.recompute else solve_spill
+    limits = limits if limits.only_ilps else limits.at_most(_ILP_S)
+    is_small = len(search.graph.operators) <= _MOST_EXACT_OPERATORS[search.levers.name]
+    if limits.only_ilps or (is_small and not search.overlaps):
+        exact = solve_spill if not search.levers.recompute else solve_remat if is_small else solve_remat_at_reads
         choice = exact(search, plan, budget_bytes, limits.share(0.7))
         if choice.plan and (not fits or choice.plan.time_s < plan.time_s - _ROUNDING * total_s):
             plan, fits = choice.plan, True
@@ -67,14 +70,13 @@ def with_ilps(search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> 
             )
     if fits and not solve.bound:
         solve = bounded(search, plan, solve, budget_bytes, limits)
-    solve = replace(solve, elapsed_s=solve.elapsed_s + clock_s() - started_s)
+    solve = replace(solve, elapsed_s=(solve.elapsed_s or 0.0) + clock_s() - started_s)
     return replace(plan, solves=(*plan.solves[:-1], solve))
 
 
 def bounded(search: Search, plan: Plan, solve: Solve, budget_bytes: int, limits: Limits) -> Solve:
     """The record of a plan that fits, with the relaxation's bound for these levers and this budget."""
-    limits = replace(limits, deadline_s=min(limits.deadline_s, clock_s() + _ILP_S))
-    bound_s = overhead_bound_s(search, plan, budget_bytes, limits) if limits.solver else None
+    bound_s = overhead_bound_s(search, plan, budget_bytes, limits.at_most(_ILP_S)) if limits.solver else None
     if not bound_s:
         return replace(solve, problem=search.levers.name, bound=0.0, bound_for=_EVERY_PLAN)
     return replace(

@@ -25,9 +25,13 @@ from lowtide.device.find import require_device
 from lowtide.formats import files
 from lowtide.measure.allocator import allocator_figures
 from lowtide.planning.options import Options
-from lowtide.planning.planner import Part, Planned, Planner
-from lowtide.planning.profiler import Surroundings
+from lowtide.planning.plan_files import read_outcome
+from lowtide.planning.planner import CallPart, Planner
+from lowtide.planning.profiler import LiveCall
+from lowtide.planning.request import Outcome
+from lowtide.planning.tiling import tester_within
 from lowtide.report.case import Run
+from lowtide.rewrite.recipes import applied
 from lowtide.runtime.step import PlannedStep
 from lowtide.zoo.build import Workload, build
 from lowtide.zoo.load import load
@@ -52,12 +56,13 @@ class VerifySettings:
 
 
 def verify(
-    spec: ModelSpec, case: Case, graph: Graph, costs: Costs, plans: dict[str, Plan], settings: VerifySettings
+    spec: ModelSpec, case: Case, outcomes: dict[str, Outcome], settings: VerifySettings
 ) -> tuple[dict[str, Run], dict[str, dict[str, float]]]:
     """How each plan fared; and the allocator's figures by the name of a plan or `EAGER`, where they were asked for."""
+    plans = {name: outcome.plan for name, outcome in outcomes.items()}
     reasons = {name: _why_not(plan, case, settings) for name, plan in plans.items()}
-    runnable = {name: plan for name, plan in plans.items() if not reasons[name]}
-    found = _in_fresh_process(spec, case, graph, costs, runnable, settings.allocator) if runnable else {}
+    runnable = {name: outcome for name, outcome in outcomes.items() if not reasons[name]}
+    found = _in_fresh_process(spec, case, runnable, settings.allocator) if runnable else {}
     allocator = {name: answer.pop("allocator") for name, answer in found.items() if "allocator" in answer}
     runs = {
         name: Run(
@@ -86,22 +91,23 @@ def _why_not(plan: Plan, case: Case, settings: VerifySettings) -> str:
 
 
 def _in_fresh_process(
-    spec: ModelSpec, case: Case, graph: Graph, costs: Costs, plans: dict[str, Plan], allocator: bool
+    spec: ModelSpec, case: Case, outcomes: dict[str, Outcome], allocator: bool
 ) -> dict[str, dict[str, Any]]:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        files.write_graph(folder / "graph.json", graph)
-        files.write_costs(folder / "profile.json", costs)
-        for name, plan in plans.items():
-            files.write_plan(folder / f"{name}.plan.json", graph, costs, plan)
-        job = partial(_run_job, folder, spec, case, list(plans), allocator)
+        for name, outcome in outcomes.items():
+            apart = outcome.ungrouped or outcome
+            files.write_graph(folder / f"{name}.graph.json", apart.graph)
+            files.write_costs(folder / f"{name}.profile.json", apart.costs)
+            files.write_plan(folder / f"{name}.plan.json", outcome.graph, outcome.costs, outcome.plan)
+        job = partial(_run_job, folder, spec, case, list(outcomes), allocator)
         cause = "its process gave no answer"
         with Child(job, [folder], {"MALLOC_MMAP_THRESHOLD_": "65536"}) as child:
             try:
                 child.ask().answer()
             except NoAnswer as ending:  # the plans that ran before it keep their answers
                 cause = str(ending)
-        answers = {name: folder / f"{name}.answer.json" for name in (EAGER, *plans)}
+        answers = {name: folder / f"{name}.answer.json" for name in (EAGER, *outcomes)}
         return {
             name: files.read_json(path) if path.exists() else {"status": "FAIL", "reason": cause}
             for name, path in answers.items()
@@ -109,9 +115,6 @@ def _in_fresh_process(
 
 
 def _run_job(folder: Path, spec: ModelSpec, case: Case, names: list[str], allocator: bool) -> None:
-    graph = files.read_graph(folder / "graph.json")
-    costs = files.read_costs(folder / "profile.json", graph)
-
     def answer(name: str, prepare: Prepare, found: dict[str, Any]) -> None:
         if allocator:
             found["allocator"] = asdict(allocator_figures(prepare(build(spec, case)), case.device))
@@ -121,8 +124,15 @@ def _run_job(folder: Path, spec: ModelSpec, case: Case, names: list[str], alloca
     expected = _train(spec, case, _eager)[0]
     answer(EAGER, _eager, {})
     for name in names:
-        planned = partial(_planned, costs, files.read_plan(folder / f"{name}.plan.json", graph))
-        bits, peak_bytes, time_s = _train(spec, case, planned)
+        graph = files.read_graph(folder / f"{name}.graph.json")
+        costs = files.read_costs(folder / f"{name}.profile.json", graph)
+        planned = partial(_planned, costs, folder / f"{name}.plan.json")
+        del graph
+        try:
+            bits, peak_bytes, time_s = _train(spec, case, planned)
+        except _FailedTrial:
+            answer(name, _eager, {"status": "not run", "reason": "its tiles would not keep the bits on this machine"})
+            continue
         if bits == expected:
             verdict = {"status": "SUCCESS"}
         elif _train(spec, case, _eager)[0] == expected:
@@ -136,21 +146,33 @@ def _eager(work: Workload) -> Callable[[], Any]:
     return partial(work.step, *work.args, **work.kwargs)
 
 
-def _planned(costs: Costs, plan: Plan, work: Workload) -> Callable[[], Any]:
-    step = PlannedStep(work.step, work.state, _StoredPlan(costs, plan))
+def _planned(costs: Costs, path: Path, work: Workload) -> Callable[[], Any]:
+    step = PlannedStep(work.step, work.state, _StoredPlan(costs, path))
     return partial(step, *work.args, **work.kwargs)
 
 
-class _StoredPlan(Planner):
-    def __init__(self, costs: Costs, plan: Plan) -> None:
-        super().__init__(Options(Budget()))
-        self._costs, self._plan = costs, plan
+class _FailedTrial(PlanError):
+    """`optimize` would choose other tiles here."""
 
-    def plan(self, graph: Graph, part: Part, around: Surroundings) -> Planned:
-        if graph.digest != self._plan.graph_digest:
+
+class _StoredPlan(Planner):
+    """Its graph is made again from the real step's, whose calls know where their sizes come from."""
+
+    def __init__(self, costs: Costs, path: Path) -> None:
+        """The costs are for the graph in tiles, before its updates are merged."""
+        super().__init__(Options(Budget()))
+        self._stored_costs, self._path = costs, path
+
+    def plan(self, graph: Graph, part: CallPart, call: LiveCall) -> Outcome:
+        tiling, _ = files.read_rewrites(self._path)
+        rewritten = applied(graph, tiling, tester_within(_CPU_BYTES)) if tiling else graph
+        if rewritten is None:
+            raise _FailedTrial
+        if rewritten.digest != self._stored_costs.graph_digest:
             raise PlanError("with real weights the step has another graph than the stored one")
-        check(graph, self._plan, self._costs)
-        return Planned(graph, self._costs, self._plan)
+        outcome = read_outcome(self._path, rewritten, self._stored_costs)
+        check(outcome.graph, outcome.plan, outcome.costs)
+        return outcome
 
 
 def _train(spec: ModelSpec, case: Case, prepare: Prepare) -> tuple[str, int, float]:

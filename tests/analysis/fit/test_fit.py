@@ -46,8 +46,8 @@ def test_a_model_that_is_too_large_to_build_is_answered():
 
 
 def test_a_gpu_is_answered_for_without_one_though_its_allocator_rounds_small_batches_alike():
-    found = lowtide.fit(AT + "mlp", "1MiB", device="cuda", mode="eval", costs="estimate", timeout=0.5)
-    rows_bytes = (2**20 - 6 * 32 * 32 * 4) // 3 // 512 * 512
+    found = lowtide.fit(AT + "mlp", "78MiB", device="cuda", mode="eval", costs="estimate", timeout=0.5)
+    rows_bytes = (2**20 - 6 * 32 * 32 * 4) // 3 // 512 * 512  # the GPU itself holds 77 MiB
     assert found.eager.batch_size == found.spill.batch_size == rows_bytes // (32 * 4)
 
 
@@ -89,12 +89,9 @@ import json, lowtide
 from lowtide.device.resident import PeakMeter
 from lowtide.zoo.build import build
 from lowtide.zoo.spec import choose
-from tests.clock import ignore_stalls, time_operators_by_cpu_time
 
-ignore_stalls()
-time_operators_by_cpu_time()  # the limit on the slowdown decides the batch
 SOURCE, BUDGET, OPTIONS = "tests.analysis.factories:mlp", 48 * 2**20, {"depth": 3}
-found = lowtide.fit(SOURCE, BUDGET, options=OPTIONS, timeout=120)
+found = lowtide.fit(SOURCE, BUDGET, options=OPTIONS, timeout=60)
 
 def peak_bytes(batch_size, planned):
     meter = PeakMeter()
@@ -112,7 +109,7 @@ print(json.dumps([*sizes, found.recompute.costs, peak_bytes(sizes[0], False), pe
 
 @pytest.mark.skipif(not resident.is_supported(), reason="peaks are measured under Linux")
 def test_the_batches_that_measured_costs_name_really_run_within_the_budget():
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
     done = subprocess.run([sys.executable, "-c", _REAL_RUN], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     eager_size, planned_size, costs, *peaks_bytes = json.loads(done.stdout)

@@ -7,9 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lowtide.analysis.fit.batches import Batches
-from lowtide.analysis.fit.search import Fitter
+from lowtide.analysis.fit.search import BatchSearch
+from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.errors import InputError
+from lowtide.planning.plan import plan
+from lowtide.planning.request import Request, Target
+from lowtide.solve.limits import Limits
 from tests.graphs import Builder, training_chain
 
 LAYERS, ROW_BYTES, WEIGHT_BYTES = 6, 1024, 4096
@@ -32,7 +36,12 @@ def answers(capture, budget_bytes, max_slowdown=2.0, least=1):
     """The attempts, and each batch that was captured."""
     captured = []
     batches = Batches(lambda size: captured.append(size) or capture(size), least)
-    return Fitter(batches, budget_bytes, max_slowdown, timeout_s=600, placing=True).answers(), captured
+    request = Request(Budget(budget_bytes), Limits.after(600), slowdown=max_slowdown)
+
+    def planned(size, request):
+        return plan(batches[size].graph, Target(), request, lambda _: batches[size].costs)
+
+    return BatchSearch(batches, Target(), request, planned).answers(), captured
 
 
 def test_each_lever_names_a_checked_plan_for_a_real_capture_after_few_captures():

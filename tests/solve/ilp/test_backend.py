@@ -53,7 +53,7 @@ def test_an_impossible_model_is_infeasible(solver, least_worth):
 
 
 @pytest.mark.parametrize("solver", ["glpk", "highs"])
-def test_a_solver_stopped_by_the_deadline_claims_no_optimum(solver):
+def test_a_solver_stopped_by_its_limit_claims_no_optimum_and_stops_there_again(solver):
     def market_split():
         rng, model = random.Random(0), pyo.ConcreteModel()
         model.take = pyo.Var(range(50), domain=pyo.Binary)
@@ -67,10 +67,13 @@ def test_a_solver_stopped_by_the_deadline_claims_no_optimum(solver):
     outcome = solve(market_split, Limits.after(0.5, solver), 0)
     assert outcome.status in (Status.FEASIBLE, Status.UNKNOWN)
     assert not outcome.solved or outcome.bound < outcome.objective
+    assert solve(market_split, Limits.after(0.5, solver), 0) == outcome
 
 
-def test_a_model_that_is_never_built_is_given_up():
-    assert solve(lambda: time.sleep(3600), Limits.after(0.1, "glpk"), 0).status is Status.UNKNOWN
+def test_a_model_that_is_never_built_is_given_up_and_reported(monkeypatch):
+    monkeypatch.setattr(backend, "GRACE_S", 0)
+    assert solve(lambda: time.sleep(3600), limits := Limits.after(0.02, "glpk"), 0).status is Status.UNKNOWN
+    assert limits.account.was_stopped
 
 
 def test_an_error_while_building_reaches_the_caller():

@@ -8,13 +8,16 @@ from typing import Any
 
 from lowtide.analysis.fit.batches import Batches
 from lowtide.analysis.fit.result import Fit, summarise
-from lowtide.analysis.fit.search import Fitter
-from lowtide.core.budget import format_bytes, parse_bytes
+from lowtide.analysis.fit.search import BatchSearch
+from lowtide.core.budget import Budget, format_bytes, parse_bytes
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.errors import InputError, unknown
 from lowtide.core.graph import Graph, Tiling
 from lowtide.core.progress import working
-from lowtide.solve.planner import LOWEST_TIME_RATIO
+from lowtide.planning.plan import plan
+from lowtide.planning.request import Outcome, Request, Target
+from lowtide.solve.budgets import LOWEST_TIME_RATIO
+from lowtide.solve.limits import Limits
 from lowtide.zoo.spec import Case, ModelSpec, choose
 
 GROWN = ("batch-size", "seq-len")
@@ -43,7 +46,7 @@ def fit(
         budget: bytes, as in `24e9` or `"24GiB"`.
         costs: "measure" runs each distinct operator alone; "estimate" runs nothing, and counts no workspaces.
         max_slowdown: how many times as long as eager's a step may take.
-        timeout: seconds for the solvers, in all.
+        timeout: seconds for planning each answer. Finding its size takes about as long again.
         threads: for measuring.
         exact: False also allows tiles that round differently.
         grow: "seq-len" finds the longest sequence instead, at `batch_size`.
@@ -69,8 +72,9 @@ def fit(
     spec, case = choose(source, **settings)
     with working("searching for the largest step that fits"):
         capturing = _Capturing(spec, case, grown, costs == "measure", threads, exact)
-        fitter = Fitter(capturing.batches(None), budget_bytes, max_slowdown, timeout, _has_arena(case))
-        return summarise(spec, case, grown, fitter, fitter.answers(capturing.tiled))
+        request = Request(Budget(budget_bytes), Limits.after(timeout), exact=exact, fusion=False, slowdown=max_slowdown)
+        search = BatchSearch(capturing.whole, capturing.target, request, capturing.planned)
+        return summarise(spec, case, grown, request, search.answers(capturing.tiled))
 
 
 class _Capturing:
@@ -86,8 +90,13 @@ class _Capturing:
         self._known: dict[str, Any] = {}
         self._first: Costs | None = None
         self._graphs: dict[int, Graph] = {}
+        self.target, self.whole = Target.named(case.device), self._batches(None)
 
-    def batches(self, tiling: Tiling | None) -> Batches:
+    def planned(self, size: int, request: Request) -> Outcome:
+        whole = self._graph(size)
+        return plan(whole, self.target, request, lambda g: self.whole[size].costs if g is whole else self._costs(g))
+
+    def _batches(self, tiling: Tiling | None) -> Batches:
         from lowtide.zoo.huggingface import longest_sequence
 
         if self._grown == "batch_size":
@@ -100,7 +109,7 @@ class _Capturing:
         from lowtide.planning.tiling import levels
 
         *_, finest = levels(self._graph(size), self._exact, _STATE_SHARE)
-        return self.batches(finest.graph.tiling) if finest.graph.tiling else None
+        return self._batches(finest.graph.tiling) if finest.graph.tiling else None
 
     def _graph(self, size: int) -> Graph:
         from lowtide.zoo.load import load
@@ -111,21 +120,19 @@ class _Capturing:
         return self._graphs[size]
 
     def _at(self, tiling: Tiling | None, size: int) -> tuple[Graph, Costs]:
-        from lowtide.measure.profile import profile
         from lowtide.planning.tiling import assume_same_bits
         from lowtide.rewrite import tiles
 
         graph = self._graph(size)
         if tiling and tiles.holds(graph, tiling, assume_same_bits if tiling.exact else None):
             graph = tiles.tiled(graph, tiling)
+        return graph, self.target.completed(graph, self._costs(graph))
+
+    def _costs(self, graph: Graph) -> Costs:
+        from lowtide.measure.profile import profile
+
         if not self._measuring:
-            return graph, estimate(graph, self._case.device)
+            return estimate(graph, self._case.device)
         costs = profile(graph, replace(self._settings, transfers=self._first is None), self._known)
         self._first = self._first or costs
-        return graph, replace(costs, transfers=self._first.transfers)
-
-
-def _has_arena(case: Case) -> bool:
-    from lowtide.device.arena import arena
-
-    return case.device == "cpu" and arena() is not None
+        return replace(costs, transfers=self._first.transfers)

@@ -5,8 +5,7 @@ linear too, so two captures tell how far they reach. A prediction only guides th
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,7 +14,6 @@ from lowtide.core.errors import InputError
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Instruction, Plan
 from lowtide.core.simulate import adopted, blocks, eager_blocks, eager_plan, live_bytes
-from lowtide.solve.compiled import clock_s
 
 _FIRST_LENGTH = 256
 """Shorter tensors are mostly rounding, and would give a poor line."""
@@ -27,14 +25,6 @@ class Batch:
     size: int
     graph: Graph
     costs: Costs
-
-    def matches(self, other: "Batch") -> bool:
-        """Whether one's plans are the other's, with the same figures."""
-        return self.costs == other.costs and self.eager == other.eager
-
-    def has_sizes_of(self, other: "Batch") -> bool:
-        workspaces = [[cost.workspace_bytes for cost in each.costs.operators] for each in (self, other)]
-        return self.graph.digest == other.graph.digest and workspaces[0] == workspaces[1]
 
     @property
     def tiling_slowdown(self) -> float:
@@ -73,26 +63,13 @@ class Batches:
         """With `lengths`, a size is a sequence's length and not a batch's."""
         self._capture, self._least, self.most, self._lengths = capture, least, most, lengths
         self._known: dict[int, Batch] = {}
-        self._spent_s = 0.0
         self.first = int(min(most, _FIRST_LENGTH)) if lengths else max(2, least)
         """Where a search begins: a batch of one often has other operators."""
 
     def __getitem__(self, size: int) -> Batch:
         if size not in self._known:
-            with self._off_the_clock():
-                self._known[size] = self._with_workspaces(self._growing(Batch(size, *self._capture(size))))
+            self._known[size] = self._with_workspaces(self._growing(Batch(size, *self._capture(size))))
         return self._known[size]
-
-    @contextmanager
-    def _off_the_clock(self) -> Iterator[None]:
-        solving_s = self.solving_s
-        yield
-        self._spent_s = clock_s() - solving_s
-
-    @property
-    def solving_s(self) -> float:
-        """A clock that stands still during captures and predictions."""
-        return clock_s() - self._spent_s
 
     @cached_property
     def smallest(self) -> int:
@@ -113,8 +90,7 @@ class Batches:
         largest = max(self._known.values(), key=lambda batch: batch.size, default=None)
         if largest and largest.graph.tiling and size > _MOST_BEYOND * largest.size:
             return self[size]
-        with self._off_the_clock():
-            return self._known.get(size) or self._along_line(size) or self[size]
+        return self._known.get(size) or self._along_line(size) or self[size]
 
     def reach(self, batch: Batch, instructions: Sequence[Instruction] | None, budget_bytes: float) -> int | None:
         """The largest batch at which these instructions should fit; None if the captures so far cannot tell."""
@@ -134,7 +110,7 @@ class Batches:
 
     def _with_workspaces(self, batch: Batch) -> Batch:
         """An operator that has grown too large to measure gets the workspace that smaller batches point to."""
-        line = self._along_line(batch.size) if batch.costs.basis == "partly estimated" else None
+        line = self._along_line(batch.size) if len({cost.measured for cost in batch.costs.operators}) == 2 else None
         if line is None or line.structure != batch.structure:
             return batch
         costs = (

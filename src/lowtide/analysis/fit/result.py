@@ -3,10 +3,12 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from lowtide.analysis.fit.search import Attempt, Fitter
+from lowtide.analysis.fit.search import Attempt
 from lowtide.analysis.profile.text import format_time
 from lowtide.core.budget import format_bytes
 from lowtide.core.columns import aligned
+from lowtide.core.costs import BUSY
+from lowtide.planning.request import Request
 from lowtide.report.timeline import KINDS, eager_timeline, plan_timeline
 from lowtide.zoo.spec import Case, ModelSpec
 
@@ -15,6 +17,7 @@ _GAPS = "gaps"
 _NOTES = {
     "estimated": "Costs are estimated: times come from a roofline, and workspaces count as zero, so leave some room.",
     "partly estimated": "Some operators could not be measured, and their workspaces are extrapolated: leave some room.",
+    BUSY: "Other work had the cores, so times were estimated from runs on one thread.",
 }
 
 
@@ -82,8 +85,9 @@ class Fit:
         return "\n".join([title, *aligned(rows), *notes])
 
 
-def summarise(spec: ModelSpec, case: Case, grown: str, fitter: Fitter, attempts: dict[str, Attempt]) -> Fit:
-    answers = {name: _answer(each, fitter.budget_bytes, name in fitter.timed_out) for name, each in attempts.items()}
+def summarise(spec: ModelSpec, case: Case, grown: str, request: Request, attempts: dict[str, Attempt]) -> Fit:
+    budget_bytes = request.budget.size_bytes or 0
+    answers = {name: _answer(each, budget_bytes) for name, each in attempts.items()}
     if grown == "seq_len":
         answers = {
             name: replace(each, batch_size=each.batch_size and spec.batch_size(case), seq_len=each.batch_size)
@@ -91,15 +95,16 @@ def summarise(spec: ModelSpec, case: Case, grown: str, fitter: Fitter, attempts:
         }
     exact = all(tiling.exact for each in attempts.values() if (tiling := each.batch.graph.tiling))
     settings = {name: value for name, value in asdict(case).items() if name != grown}
-    return Fit(spec.name, settings, fitter.budget_bytes, fitter.max_slowdown, **answers, exact=exact)
+    return Fit(spec.name, settings, budget_bytes, request.slowdown, **answers, exact=exact)
 
 
-def _answer(attempt: Attempt, budget_bytes: int, timed_out: bool) -> Answer:
+def _answer(attempt: Attempt, budget_bytes: int) -> Answer:
     graph, costs, plan = attempt.batch.graph, attempt.batch.costs, attempt.plan
     live_bytes = (plan_timeline(graph, costs, plan) if plan else eager_timeline(graph, costs)).live_bytes
     at_peak = live_bytes[:, live_bytes.sum(axis=0).argmax()].tolist()
     parts = {kind.replace(" ", "_"): size_bytes for kind, size_bytes in zip(KINDS, at_peak, strict=True)}
     parts[_GAPS] = plan.promise_bytes - plan.peak_bytes if plan else 0
+    timed_out = bool(plan and plan.cut_short)
     batch_size = attempt.batch.size if attempt.peak_bytes <= budget_bytes else None
     time_s = attempt.slowdown / attempt.batch.tiling_slowdown * costs.total_s
     tiled = sum(len(cut.operators) for cut in graph.tiling.cuts) if graph.tiling else 0

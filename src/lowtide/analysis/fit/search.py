@@ -1,33 +1,30 @@
 """The largest batch within a budget, for eager and then for each lever in turn. Imports no torch.
 
-Every answer is a checked plan for a real capture of that batch. Each lever starts from the answer of the one before,
-so it never names a smaller batch.
+Predicted batches and warm starts only guide the search. Every answer is the planner's for a real capture of that batch.
+Each lever starts from the answer of the one before, so it never names a smaller batch.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
 from lowtide.analysis.fit.batches import Batch, Batches
-from lowtide.core.check import check
+from lowtide.core.budget import Budget
 from lowtide.core.plan import Plan
-from lowtide.solve import address
-from lowtide.solve.limits import Limits
-from lowtide.solve.order import reorder
-from lowtide.solve.remat import Levers, Search
-from lowtide.solve.tradeoff import fastest
+from lowtide.core.waiting import with_waiting
+from lowtide.planning.plan import solved
+from lowtide.planning.request import Outcome, Request, Target
+from lowtide.solve.remat import Levers
 
 _TRUSTED_GUESSES = 5
 """After these, the search halves or doubles, which ends whatever the peaks do."""
 _WORTHWHILE_GROWTH = 0.02
 """Of the batch, for one more search over recomputation."""
-_SHARE, _SHARE_AFTER_A_TIMEOUT = 0.2, 0.6
-"""Of a lever's remaining time, for one search. On a large graph, one long search gains more than several cut short."""
-_TIGHTENINGS = 3
-_GAP_ROOM = 0.005
-"""Of the budget: what is left for the arena's gaps, beyond those last seen."""
+_ORDER_SHARE, _SEARCH_SHARE = 0.03, 0.15
+"""Of the timeout, for one batch that is tried."""
+_CONFIRMATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -42,73 +39,98 @@ class Attempt:
 
     @property
     def slowdown(self) -> float:
-        return 1.0 if self.plan is None else (1 + self.plan.overhead) * self.batch.tiling_slowdown
+        if self.plan is None:
+            return 1.0
+        return (1 + with_waiting(self.batch.graph, self.batch.costs, self.plan).overhead) * self.batch.tiling_slowdown
 
 
 Lever = Callable[[Batch, Attempt | None], Attempt]
 """Tries a batch, given the latest attempt at another."""
-Allowance = Callable[[float], Limits]
-"""Gives a share of the time that a lever has left."""
 
 
-def _eager(batch: Batch, _: Attempt | None) -> Attempt:
-    return Attempt(batch, None)
+def _attempt(size: int, outcome: Outcome) -> Attempt:
+    return Attempt(Batch(size, outcome.graph, outcome.costs), outcome.plan)
 
 
 @dataclass(frozen=True)
-class Fitter:
+class BatchSearch:
     batches: Batches
-    budget_bytes: int
-    max_slowdown: float
-    timeout_s: float
-    """For all the solves together. Capturing and measuring are outside it."""
-    placing: bool
-    timed_out: set[str] = field(default_factory=set)
-    """The levers whose search ran out of time."""
+    target: Target
+    request: Request
+    """Its budget is in bytes."""
+    planned: Callable[[int, Request], Outcome]
+    """What `plan` gives for the whole step at a size."""
+
+    @property
+    def budget_bytes(self) -> int:
+        return self.request.budget.size_bytes or 0
 
     def answers(self, tiled: Callable[[int], Batches | None] = lambda _: None) -> dict[str, Attempt]:
         """Where a lever fits no batch, its attempt is the lowest found at the smallest one.
 
         `tiled` gives the same batches in tiles that suit those beyond a size, if any help.
         """
-        found = {"eager": self._largest(_eager, self.batches.__getitem__, None, None, exact=True)}
-        found["reorder"] = before = self._in_order(found["eager"], exact=True)
-        fitter = self
-        if (batches := tiled(before.batch.size)) and batches[before.batch.size].tiling_slowdown <= self.max_slowdown:
-            fitter = replace(self, batches=batches)
-            before = fitter._in_order(before, exact=False)
-        found["tile"] = before
-        for name, levers, part in (("recompute", Levers(), 0.54), ("spill", Levers(spill=True), 0.3)):
-            limits = fitter._allowance(part)  # less for spills, which start from the recomputations found
-            lowest = fitter._confirmed(partial(fitter._lowest, levers, limits), before, exact=False)
-            found[name] = before = fitter._quickened(lowest, levers, limits(1.0)) if self._fits(lowest) else lowest
+        eager = self._largest(lambda batch, _: Attempt(batch, None), self.batches.__getitem__, None, None, exact=True)
+        found = {"eager": eager, "reorder": (guide := self._in_order(eager, exact=True))}
+        search = self
+        if (batches := tiled(guide.batch.size)) and batches[guide.batch.size].tiling_slowdown <= self.request.slowdown:
+            search = replace(self, batches=batches)
+            guide = search._in_order(guide, exact=False)
+        found["tile"] = before = guide
+        for name, levers in (("recompute", Levers()), ("spill", Levers(spill=True))):
+            guide = search._largest(
+                partial(search._lowest, levers), search.batches.predicted, guide, guide, exact=False
+            )
+            before = search._confirmed(levers, guide, before)
+            if before.plan and guide.plan and guide.plan.cut_short:  # more time may have led to a larger batch
+                before = replace(before, plan=replace(before.plan, cut_short=True))
+            found[name] = before
         return found
-
-    def _in_order(self, before: Attempt, exact: bool) -> Attempt:
-        limits = self._allowance(0.08)
-        return self._confirmed(lambda batch, _: self._reordered(batch, limits(0.4)), before, exact)
 
     def _fits(self, attempt: Attempt) -> bool:
         return attempt.peak_bytes <= self.budget_bytes
 
-    def _allowance(self, part: float) -> Allowance:
-        ends_s = self.batches.solving_s + part * self.timeout_s
-        return lambda share: Limits.after(share * max(0.0, ends_s - self.batches.solving_s))
+    def _solved(self, batch: Batch, request: Request, share: float, latest: Attempt | None = None) -> Attempt:
+        """It starts from the latest instructions, where they suit this batch."""
+        starts = latest and latest.plan and latest.batch.structure == batch.structure and latest.plan.instructions
+        request = replace(request, limits=request.limits.anew(share))
+        outcome = solved(batch.graph, batch.costs, self.target, request, [batch.plan_of(starts)] if starts else [])
+        return _attempt(batch.size, outcome)
 
-    def _confirmed(self, lever: Lever, before: Attempt, exact: bool) -> Attempt:
-        """Searches on predictions and captures the answer. If that differs, the search goes on with captures."""
-        best = self._largest(lever, self.batches.predicted, before, before, exact)
-        if best is before:
-            return best
-        real = self.batches[best.batch.size]
-        if real.matches(best.batch):
-            return Attempt(real, best.plan)
-        if best.plan and real.structure == best.batch.structure and (not exact or real.has_sizes_of(best.batch)):
-            moved = self._placed(real, real.plan_of(best.plan.instructions), Limits.after(0.05 * self.timeout_s))
-            is_near = moved.peak_bytes >= (1 - _WORTHWHILE_GROWTH) * best.peak_bytes
-            if self._fits(moved) and is_near and moved.slowdown <= self.max_slowdown:
-                return moved
-        return self._largest(lever, self.batches.__getitem__, before, best, exact)
+    def _in_order(self, before: Attempt, exact: bool) -> Attempt:
+        def reordered(batch: Batch, _: Attempt | None) -> Attempt:
+            return self._solved(batch, replace(self.request, levers=Levers(False, False)), _ORDER_SHARE)
+
+        guess = self._largest(reordered, self.batches.predicted, before, before, exact)
+        return before if guess is before else self._largest(reordered, self.batches.__getitem__, before, guess, exact)
+
+    def _lowest(self, levers: Levers, batch: Batch, latest: Attempt | None) -> Attempt:
+        slowdown = max(1, self.request.slowdown / batch.tiling_slowdown)
+        request = replace(self.request, budget=Budget(lowest=True), levers=levers, slowdown=slowdown)
+        return self._solved(batch, request, _SEARCH_SHARE, latest)
+
+    def _confirmed(self, levers: Levers, guide: Attempt, before: Attempt) -> Attempt:
+        """The guide's batch, or a little less, as `optimize` would plan it."""
+        size, request = guide.batch.size, replace(self.request, levers=levers)
+        least = before.batch.size + 1 if self._fits(before) else self.batches.smallest
+        if not self._fits(guide):
+            return self._lowest(levers, self.batches[size], guide)
+        for _ in range(_CONFIRMATIONS):
+            if size < least:
+                break
+            found = _attempt(size, self.planned(size, request))
+            if not self._serves(found) and found.plan and found.plan.cut_short:  # a longer timeout may get there
+                warm = self._solved(self.batches[size], request, _SEARCH_SHARE, guide)
+                found = replace(warm, plan=warm.plan and replace(warm.plan, cut_short=True))
+            if self._serves(found):
+                return found
+            state_bytes = found.batch.graph.resident_bytes * (not levers.spill)
+            share = (self.budget_bytes - state_bytes) / max(1, found.peak_bytes - state_bytes)
+            size = max(min(least, size - 1), int(size * min(max(share, 0.8), 1 - _WORTHWHILE_GROWTH)))
+        return before
+
+    def _serves(self, attempt: Attempt) -> bool:
+        return self._fits(attempt) and attempt.slowdown <= self.request.slowdown * (1 + 1e-9)
 
     def _largest(
         self, lever: Lever, batch_of: Callable[[int], Batch], best: Attempt | None, latest: Attempt | None, exact: bool
@@ -141,53 +163,3 @@ class Fitter:
         plan = attempt.plan
         gaps = plan.fragmentation if plan else 0.0
         return self.batches.reach(attempt.batch, plan.instructions if plan else None, self.budget_bytes * (1 - gaps))
-
-    def _reordered(self, batch: Batch, limits: Limits) -> Attempt:
-        """As in the planner, a budget that eager meets but no arena can gets a plan without addresses."""
-        plan = reorder(batch.graph, batch.costs, limits.share(0.6))
-        placed = self._placed(batch, plan, limits)
-        if self._fits(placed) or plan.eager_peak_bytes > self.budget_bytes:
-            return placed
-        check(batch.graph, plan, batch.costs)
-        return Attempt(batch, plan)
-
-    def _lowest(self, levers: Levers, allowance: Allowance, batch: Batch, latest: Attempt | None) -> Attempt:
-        """The lowest peak within the slowdown, starting from the latest instructions where they suit this batch."""
-        share = _SHARE_AFTER_A_TIMEOUT if self.timed_out else _SHARE
-        search, limits = Search(batch.graph, batch.costs, levers), allowance(share)
-        cap_s = most_s = max(1, self.max_slowdown / batch.tiling_slowdown) * batch.costs.total_s
-        suits = latest is not None and latest.batch.structure == batch.structure
-        start = batch.plan_of(latest.plan.instructions) if suits and latest and latest.plan else None
-        for _ in range(2):  # again if releases of the arena's pages take it past the time
-            if start is None or start.time_s > cap_s:
-                start = reorder(batch.graph, batch.costs, limits.share(0.25))
-            start = search.descend(start, limits, cap_s, effort=0.5)
-            if limits.expired:
-                self.timed_out.add("spill" if levers.spill else "recompute")
-            # Any layout within the budget would do, but its needless gaps would hide how far these instructions reach.
-            placed = self._placed(batch, start, allowance(0.15), start.peak_bytes * (1 + _GAP_ROOM))
-            if (time_s := placed.slowdown / batch.tiling_slowdown * batch.costs.total_s) <= most_s:
-                return placed
-            cap_s, limits = max(batch.costs.total_s, most_s - 1.5 * (time_s - start.time_s)), allowance(share)
-        return self._reordered(batch, limits)
-
-    def _quickened(self, best: Attempt, levers: Levers, limits: Limits) -> Attempt:
-        """The batch is settled, so what is left of the budget goes to speed. Gaps come off the next target."""
-        batch, plan, gaps_bytes = best.batch, best.plan, 0
-        search = Search(batch.graph, batch.costs, levers)
-        for _ in range(_TIGHTENINGS):
-            if plan is None or not plan.overhead or limits.expired:
-                break
-            target_bytes = max(search.floor.size_bytes, int(self.budget_bytes * (1 - _GAP_ROOM)) - gaps_bytes)
-            plan = fastest(search, plan, target_bytes, limits.share(0.5), effort=0.3)
-            placed = self._placed(batch, plan, limits.share(0.4))
-            if self._fits(placed):
-                return max(best, placed, key=self._merit)
-            gaps_bytes = placed.peak_bytes - plan.peak_bytes
-        return best
-
-    def _placed(self, batch: Batch, plan: Plan, limits: Limits, enough_bytes: float = math.inf) -> Attempt:
-        if self.placing:
-            plan = address.place(batch.graph, batch.costs, plan, limits, int(min(enough_bytes, self.budget_bytes)))
-        check(batch.graph, plan, batch.costs)
-        return Attempt(batch, plan)

@@ -17,6 +17,17 @@ from lowtide.solve.pack.first_fit import first_fit
 WINDOW = 12
 
 
+def pack_by_ilp(problem: Problem, limits: Limits, enough: int) -> Layout:
+    """As in MODeL, buffers are first stacked by the length of their lives. The ILP then places the highest again."""
+    offsets = first_fit(problem, np.argsort(problem.first - problem.end, kind="stable"))
+    layout = Layout(offsets, problem.height(offsets) if len(problem) else problem.bound, problem.bound, "greedy")
+    window = WINDOW
+    while layout.height > max(enough, layout.bound) and window < 2 * len(problem) + WINDOW and not limits.expired:
+        height, layout = layout.height, improve(problem, layout, limits.share(0.25), window)
+        window *= 1 + (layout.height == height)
+    return layout
+
+
 def improve(problem: Problem, layout: Layout, limits: Limits, window: int = WINDOW) -> Layout:
     """The layout with its `window` highest buffers placed again, if that is lower.
 

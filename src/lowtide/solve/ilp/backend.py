@@ -1,8 +1,8 @@
 """The one place that runs a Pyomo model.
 
-Each model is built and solved in a forked child that is killed at the deadline, because neither Pyomo's model
-building nor GLPK keeps to a time limit. Forking costs milliseconds and lets `build` be any closure. Only the forking
-thread exists in the child, so `build` must not use torch or a thread pool; a child that hangs is still killed.
+A solver ends at its gap, or after as many iterations or nodes as its work pays for. It runs in a forked child, so that
+the safety stop can end one that does neither; nothing that it had found is then used. Forking lets `build` be any
+closure. Only the forking thread exists in the child, so `build` must not use torch or a thread pool.
 """
 
 import importlib
@@ -22,12 +22,12 @@ from lowtide.child import Child, NoAnswer
 from lowtide.core.errors import InputError, unknown
 from lowtide.core.extras import install_command
 from lowtide.solve.ilp.engines import Outcome, Status, run
-from lowtide.solve.limits import Limits
+from lowtide.solve.limits import SAFETY_FACTOR, WORK_PER_S, Limits
 
 __all__ = ["Outcome", "Status", "require_solver", "size_unit", "solve", "to_units"]
 
-GRACE_S = 0.5
-"""How long past the deadline a solver has to hand over what it found."""
+GRACE_S = 5.0
+"""The safety stop's margin for one model."""
 MAX_UNITS = 10_000
 _WHEELS = {"glpk": "swiglpk", "highs": "highspy"}
 _PROGRAMS = ("cbc", "cplex", "cplex_direct", "gurobi", "gurobi_direct", "mosek", "scip", "xpress")
@@ -88,30 +88,34 @@ def solve(build: Callable[[], Any], limits: Limits, gap: float, relax: bool = Fa
     if limits.solver is None:
         raise ValueError("these limits name no solver")
     require_solver(limits.solver)
-    if not limits.expired:  # imported before the fork, so that only the first solve pays
-        importlib.import_module("pyomo.environ")
-        importlib.import_module(_WHEELS.get(limits.solver, "pyomo"))
     if limits.expired:
         return Outcome(Status.UNKNOWN)
+    importlib.import_module("pyomo.environ")  # before the fork, so that only the first solve pays
+    importlib.import_module(_WHEELS.get(limits.solver, "pyomo"))
     with (
         tempfile.TemporaryDirectory(prefix="lowtide-") as folder,
         Child(partial(_solved, build, limits, gap, relax, Path(folder)), [Path(folder)]) as child,
     ):
         try:
-            answer: Outcome | str = child.ask().answer(limits.remaining_s + GRACE_S)
+            answer: Outcome | str = child.ask().answer(_safety_s(limits))
         except NoAnswer:  # the solver is late, crashed, or ran out of memory
-            answer = Outcome(Status.UNKNOWN)
+            answer, limits.account.was_stopped = Outcome(Status.UNKNOWN, work=limits.left), True
     if isinstance(answer, str):
         raise RuntimeError(f"the {limits.solver} model failed:\n{answer}")
+    limits.spend(answer.work)
     if answer.status in (Status.FEASIBLE, Status.UNKNOWN):
         limits.note_cut()
     return answer
 
 
+def _safety_s(limits: Limits) -> float:
+    return min(SAFETY_FACTOR * limits.left / WORK_PER_S + GRACE_S, 1e6)
+
+
 def _solved(build: Callable[[], Any], limits: Limits, gap: float, relax: bool, folder: Path) -> Outcome | str:
     """Runs in the child. A solver that holds the GIL would not notice that the caller was killed, hence the alarm."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(math.ceil(min(limits.remaining_s, 1e6)) + 2)
+    signal.alarm(math.ceil(_safety_s(limits)) + 2)
     try:
         return run(build(), limits, gap, relax, folder)
     except Exception:  # noqa: BLE001 - the parent raises it

@@ -22,6 +22,8 @@ _MOST_MOMENTS = 8
 _MOST_OPERATORS = 1500
 """Over all moments, unless one alone has more."""
 _BUDGET_UNITS = 1000
+_OPERATOR_WORK = 200_000
+"""About the least that building the model takes."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class _Moment:
 def overhead_bound_s(search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> float | None:
     """Seconds that no plan within the budget can avoid adding, if it has the first runs of `plan`."""
     order = first_runs(plan)
+    if limits.left < _OPERATOR_WORK * len(order):
+        limits.note_cut()
+        return None
+    limits.spend_passes(1, len(order))
     live = live_bytes(blocks(search.graph, run_instructions(search.costs, order)), len(order))[1:-1]
     over = [at for at, size_bytes in enumerate(live) if size_bytes > budget_bytes]
     if not over:

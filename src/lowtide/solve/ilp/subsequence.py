@@ -16,6 +16,9 @@ from lowtide.solve.remat import Search
 from lowtide.solve.remat.state import DESTROY, DONATE, MAKE, READ, VOID
 from lowtide.solve.remat.tasks import LEAST_TIME, Tasks
 
+_CANDIDATE_WORK = 500_000
+"""About the least that building the model takes."""
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -41,11 +44,14 @@ def choose(
 
     Sizes are rounded down, so the bound is true. If that choice does not fit in bytes, they are rounded up instead.
     """
+    if limits.left < _CANDIDATE_WORK * len(instructions):
+        limits.note_cut()
+        return Choice(None, None, space)
     tasks = search.tasks
     slots = tasks.encode(instructions)
     unit_bytes = size_unit([*search.graph.sizes_bytes, *tasks.tasks["own_bytes"].tolist()], budget_bytes)
     bound_s = None
-    for round_up in (False, True):
+    for round_up in (True,) if limits.only_ilps else (False, True):  # with no plan yet, one comes before a bound
         outcome = solve(
             lambda up=round_up: _model(tasks, slots.tolist(), budget_bytes, unit_bytes, up),  # type: ignore[misc]
             limits,

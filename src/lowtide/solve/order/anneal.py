@@ -16,7 +16,8 @@ from lowtide.solve.order.schedule import Schedule, peak_bytes, rearrange, schedu
 
 _TEMPERATURES = np.geomspace(0.3, 0.002, 12)
 _BATCH_MOVES = 4096
-"""Moves between two looks at the clock."""
+"""Moves between two looks at the limits."""
+_BATCH_WORK, _POSITION_WORK = 500_000, 25
 _WIDEST = 512
 _PATIENCE = 2
 """Coolings in a row that may gain nothing."""
@@ -39,6 +40,7 @@ def anneal(problem: Problem, best: Schedule, bound_bytes: int, limits: Limits) -
             starts, stops = _windows(current, floor_bytes, rng)
             allowances = temperature * rng.exponential(size=_BATCH_MOVES)
             _walk(problem, current, starts, stops, allowances, floor_bytes, span_bytes, np.zeros(count, np.int64))
+            limits.spend(_BATCH_WORK + _POSITION_WORK * (count + (stops - starts).sum()))
             if peak_bytes(problem, current) < best_bytes:
                 rearrange(problem, best, 0, current.order)
                 best_bytes = peak_bytes(problem, best)

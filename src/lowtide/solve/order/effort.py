@@ -1,22 +1,24 @@
-"""What a pass may spend. Work is counted, so a run that meets no deadline repeats exactly."""
+"""What one pass of ordering may spend, in positions or arcs visited."""
 
 from dataclasses import dataclass
 
 from lowtide.solve.limits import Limits
 
-_CALL_WORK = 2000
+_CALL_VISITS = 2000
 """What Python costs around one call of a kernel."""
+_VISIT_WORK = 25
 
 
 @dataclass
 class Effort:
-    work: int
-    """What is left, in positions or arcs visited."""
+    visits: int
+    """What is left."""
     limits: Limits
 
     @property
     def spent(self) -> bool:
-        return self.work <= 0 or self.limits.expired
+        return self.visits <= 0 or self.limits.expired
 
-    def charge(self, work: int) -> None:
-        self.work -= _CALL_WORK + work
+    def charge(self, visits: int, calls: int = 1) -> None:
+        self.visits -= calls * _CALL_VISITS + visits
+        self.limits.spend(_VISIT_WORK * (calls * _CALL_VISITS + visits))

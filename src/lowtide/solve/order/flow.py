@@ -40,7 +40,7 @@ def source_side(node_count: int, arcs: Ints, preferred: Ints, effort: Effort) ->
     while (depth := _depths(network, np.array([SOURCE]), 0))[SINK]:
         if effort.spent:
             return None
-        effort.work -= node_count + len(arcs) + _saturate(network, depth)
+        effort.charge(node_count + len(arcs) + _saturate(network, depth), calls=0)
     drains = _depths(network, np.array([SINK]), 1)
     return _depths(network, np.append(preferred[drains[preferred] == 0], SOURCE), 0)
 

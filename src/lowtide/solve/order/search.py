@@ -1,6 +1,4 @@
-"""The ordering passes, cheapest first. None raises the peak, so there is a valid plan at any deadline."""
-
-from dataclasses import replace
+"""The ordering passes, cheapest first. None raises the peak, so there is a valid plan at any limit."""
 
 import numpy as np
 
@@ -39,10 +37,17 @@ def reorder(graph: Graph, costs: Costs, limits: Limits, quick: bool = False) -> 
     problem = build(graph, costs)
     schedule = schedule_of(problem, np.arange(count))
     first_bytes = peak_bytes(problem, schedule)
-    bound_bytes = _search(problem, schedule, limits, quick)
-    brief = replace(limits, deadline_s=min(limits.deadline_s, clock_s() + _ILP_S))
-    polished = limits.solver and _open(problem, schedule, bound_bytes, limits) and _polish(problem, schedule, brief)
-    tidy(problem, schedule, peak_bytes(problem, schedule))
+    if limits.only_ilps:
+        from lowtide.solve.ilp.moments import order_by_ilp  # which imports this package
+
+        bound_bytes = order_by_ilp(problem, schedule, limits)
+        polished = peak_bytes(problem, schedule) < first_bytes
+    else:
+        bound_bytes = _search(problem, schedule, limits, quick)
+        is_open = bool(limits.solver) and _open(problem, schedule, bound_bytes, limits)
+        polished = is_open and _polish(problem, schedule, limits.at_most(_ILP_S))
+        tidy(problem, schedule, peak_bytes(problem, schedule))
+    limits.spend_passes(3, count)
     found_bytes = peak_bytes(problem, schedule)
     method = f"ilp:{limits.solver}" if polished else "search" if found_bytes < first_bytes else "eager"
     instructions = run_instructions(costs, schedule.order.tolist())
@@ -91,6 +96,6 @@ def _polish(problem: Problem, schedule: Schedule, limits: Limits) -> bool:
 
 
 def _open(problem: Problem, schedule: Schedule, bound_bytes: int, limits: Limits) -> bool:
-    """Whether a gap remains, and time to work on it."""
+    """Whether a gap remains, and work is left for it."""
     found_bytes = peak_bytes(problem, schedule)
     return found_bytes - bound_bytes > limits.order_gap * found_bytes and not limits.expired

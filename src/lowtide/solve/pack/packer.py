@@ -1,7 +1,7 @@
 """Runs the packing methods in turn, and keeps the lowest layout and the highest bound.
 
 First fit settles most problems in a few orders. After that, rounds of growing length alternate between more orders
-and the exact search. Effort is counted in work and not in seconds, so a run that ends before its deadline repeats.
+and the exact search.
 """
 
 import math
@@ -19,7 +19,7 @@ from lowtide.solve.pack.problem import FREE, Ints, Problem
 from lowtide.solve.pack.search import Search
 
 PATIENCE = 2_000_000_000
-"""The work, very roughly in nanoseconds, to spend with no progress on a gap of `WIDE_GAP` or more."""
+"""The work to spend with no progress on a gap of `WIDE_GAP` or more."""
 WIDE_GAP = 0.01
 FIRST_ROUND_WORK = 4_000_000
 SET_UP_WORK = 500_000
@@ -58,7 +58,7 @@ def pack(problem: Problem, limits: Limits, enough: int = 0, patience: int = PATI
 
 
 def fit(problem: Problem, limits: Limits, capacity: int) -> Layout:
-    """A layout within the capacity; or the lowest found, once the bound is above it or at the deadline."""
+    """A layout within the capacity; or the lowest found, once the bound is above it or the limits expire."""
     packer = _Packer(problem, limits, capacity)
     work = max(FIRST_ROUND_WORK, packer.pass_work)
     while not packer.done and packer.bound <= capacity:
@@ -105,11 +105,15 @@ class _Packer:
     def layout(self) -> Layout:
         return Layout(self.offsets, self.height, self.bound, self.method)
 
+    def _spend(self, work: int) -> None:
+        self.spent += work
+        self.limits.spend(work)
+
     def offer(self, order: Ints, method: str) -> Ints:
         """Lay out this order, and keep it unless it is higher. Keeping ties lets the squeaky wheel move on."""
         offsets = first_fit(self.problem, order)
         height = self.problem.height(offsets)
-        self.spent += self.pass_work
+        self._spend(self.pass_work)
         if height < self.height:
             self.method = method
         if height <= self.height:
@@ -148,7 +152,8 @@ class _Packer:
             if not len(members):
                 return
             attempt = Search(problem.part(members), self.rng).attempt(capacity, until - self.spent, self.limits)
-            self.spent += attempt.work + SET_UP_WORK
+            self.spent += attempt.work
+            self._spend(SET_UP_WORK)
             if attempt.impossible:
                 self.bound = capacity + problem.grain
             if attempt.offsets is None:

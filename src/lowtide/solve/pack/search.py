@@ -18,7 +18,7 @@ SIZE_WEIGHTS = 0.001, 0.3, 1.0, 3.0
 NODES_PER_BUFFER = 3
 """The shortest run."""
 SLICE_WORK = 20_000_000
-"""Between two looks at the clock."""
+"""Between two looks at the limits."""
 MAX_TRAIL = 1 << 23
 
 
@@ -28,7 +28,7 @@ class Attempt:
     impossible: bool
     """It is proven that no layout fits."""
     work: int
-    """Nodes times their cost; a unit is about a nanosecond."""
+    """Nodes times their cost."""
 
 
 class Search:
@@ -59,7 +59,7 @@ class Search:
         self.node_work = 400 + 2 * (count + sections)
 
     def attempt(self, capacity: int, work: int, limits: Limits) -> Attempt:
-        """Search until there is an answer, or about this much work is done, or the deadline."""
+        """Search until there is an answer, or about this much work is done, or the limits expire."""
         count = len(self.by_first)
         offsets, spent = np.zeros(count, np.int64), 0
         run = length = 1
@@ -73,7 +73,8 @@ class Search:
                     self.buffers, self.state, guide, self.trail, self.stack, offsets, capacity, used, depth, some
                 )
                 nodes -= taken
-                spent += (taken + 50) * self.node_work
+                spent += (work_done := (taken + 50) * self.node_work)
+                limits.spend(work_done)
             if verdict == branch.FOUND:
                 return Attempt(offsets[np.argsort(self.by_first)], False, spent)
             if verdict == branch.EXHAUSTED:

@@ -1,7 +1,6 @@
 """Packs the buffers of a CSV file: those with no size or no lifetime too, and with errors that name the line."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +25,7 @@ def pack_buffers(buffers: Sequence[Buffer], limits: Limits, capacity_bytes: int 
     offsets = np.maximum(fixed, 0)
     least = int((offsets + size).max(initial=0))
     if capacity_bytes is None or capacity_bytes < least:
-        layout = pack(problem, limits if capacity_bytes is None else replace(limits, deadline_s=0), least)
+        layout = pack(problem, limits if capacity_bytes is None else limits.share(0), least)
     else:
         layout = fit(problem, limits, capacity_bytes)
     offsets[real] = layout.offsets

@@ -28,6 +28,8 @@ CHAIN = np.dtype(
         ("best_length", "i8"),
         ("best_peak_bytes", "i8"),
         ("best_time", "f8"),
+        ("moves", "i8"),  # these two count its work
+        ("touched_runs", "i8"),
     ],
     align=True,
 )
@@ -59,6 +61,7 @@ def _try_move(state: SequenceState, chains: np.ndarray, at: int) -> None:
     if status.edit_count == 0 and status.faults == 0:
         return
     prune(state)
+    chain.touched_runs += status.touched_count
     keep = status.faults == 0 and (status.added_time <= 0 or status.time + status.added_time <= chain.time_cap)
     if keep:
         clutter = chain.tidiness * status.added_area / (status.buckets << KEY_BITS)
@@ -86,6 +89,7 @@ def anneal(
                     wait -= 1
                     if wait < 0 and _keep_if_best(state, chains, best):
                         wait = status.length // 32
+            chain.moves += tried
             chain.price *= chain.price_step if 4 * fitting < tried else 1 / chain.price_step
             chain.price = min(max(chain.price, _PRICES[0]), _PRICES[1])
         _keep_if_best(state, chains, best)

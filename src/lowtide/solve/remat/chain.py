@@ -1,7 +1,4 @@
-"""Runs annealing chains from a valid sequence to the best that they meet, under a deadline.
-
-A chain's length is counted in moves, so one that ends well before its deadline repeats exactly.
-"""
+"""Runs annealing chains from a valid sequence to the best that they meet, within a limit on their work."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +7,15 @@ from threading import Event
 
 import numpy as np
 
-from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat.anneal import CHAIN, anneal
 from lowtide.solve.remat.state import SequenceState, new_state
 from lowtide.solve.remat.tasks import LEAST_TIME, Tasks
 
 _CALL_MOVES = 100_000
-"""The moves between two looks at the clock."""
+"""The moves between two looks at the limits."""
+_WORK = {"moves": 10, "touched_runs": 280}
+_CHAIN_WORK, _CALL_WORK = 300_000, 30_000
 SWEEPS = 60
 """The length of a chain. Many short chains, each from the best so far, gain more than a long one in the same time."""
 _EPOCH_SWEEPS = 4
@@ -56,13 +54,14 @@ class Chain:
 
 def run_pair(tasks: Tasks, first: Chain, second: Chain, limits: Limits) -> Found:
     """Run two chains for one budget side by side, and return the better result."""
-    stop = Event()
+    stop, limits_of_first, limits_of_second = Event(), limits.beside(), limits.beside()
     with ThreadPoolExecutor(1, "lowtide-search") as pool:
         try:
-            other = pool.submit(run_chain, tasks, second, limits, stop)
-            results = run_chain(tasks, first, limits, stop), other.result()
+            other = pool.submit(run_chain, tasks, second, limits_of_second, stop)
+            results = run_chain(tasks, first, limits_of_first, stop), other.result()
         finally:
             stop.set()
+    limits.join(limits_of_first, limits_of_second)
     return min(results, key=lambda found: found.rank(first.budget_bytes))
 
 
@@ -86,11 +85,17 @@ def run_chain(tasks: Tasks, settings: Chain, limits: Limits, stop: Event) -> Fou
     chain["tidiness"], chain["time_cap"] = settings.tidiness / tasks.mean_bytes, settings.time_cap
     chain["cooling"] = _COOLING ** (1 / epochs)
 
-    started_s, done, ran = clock_s(), 0, 0
+    def run(epoch_count: int, sweep_count: int) -> None:
+        anneal(state, chains, sequence, best, epoch_count, sweep_count)
+        limits.spend(_CALL_WORK + sum(work * int(chain[counter]) for counter, work in _WORK.items()))
+        chains[list(_WORK)] = 0
+
+    limits.spend(_CHAIN_WORK)
+    first_left, done, ran = limits.left, 0, 0
     while done < epochs and not limits.expired and not stop.is_set():
         count = max(1, min(epochs - done, ran + 1, _CALL_MOVES // (sweeps * event_count)))
-        if ran:  # a chain that the deadline would cut off while hot, or over the budget, takes longer strides instead
-            affordable = 0.8 * ran * limits.remaining_s / max(1e-9, clock_s() - started_s)
+        if ran:  # a chain that the limit would cut off while hot, or over the budget, takes longer strides instead
+            affordable = 0.8 * ran * limits.left / (first_left - limits.left)
             if affordable < epochs - done:
                 count, skipped = 1, int((epochs - done) / max(1.0, affordable) - 0.5)
                 chain["price"] *= _PRICE_STEP ** (skipped * sweeps)
@@ -98,7 +103,7 @@ def run_chain(tasks: Tasks, settings: Chain, limits: Limits, stop: Event) -> Fou
                 if skipped:
                     limits.note_cut()
         chain["temperature"] = settings.hottest * chain["cooling"] ** done
-        anneal(state, chains, sequence, best, count, sweeps)
+        run(count, sweeps)
         done, ran = done + count, ran + count
     price = float(chain["price"])
 
@@ -108,7 +113,7 @@ def run_chain(tasks: Tasks, settings: Chain, limits: Limits, stop: Event) -> Fou
     chain["temperature"], chain["price"] = LEAST_TIME / 100, 1e12
     for _ in range(_CLEANING_SWEEPS):
         if not limits.expired and not stop.is_set():
-            anneal(state, chains, sequence, best, 1, 1)
+            run(1, 1)
     return Found(best[: chain["best_length"]].copy(), int(chain["best_peak_bytes"]), float(chain["best_time"]), price)
 
 

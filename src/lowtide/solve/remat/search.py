@@ -66,7 +66,7 @@ class Search:
             target_bytes = budget_bytes - int(headroom * max(0, budget_bytes - self.floor.size_bytes))
             share = limits.share(1 / (len(guesses) - at))
             found = _fit(tasks, self._found(tasks, best), target_bytes, share, effort / len(guesses))
-            plan = self._plan(tasks, found, start, budget_bytes)
+            plan = self._plan(tasks, found, start, budget_bytes, limits)
             best = min(best, plan, key=lambda plan: (max(plan.peak_bytes, budget_bytes), plan.time_s))
         return best
 
@@ -93,7 +93,7 @@ class Search:
                 if lowest.peak_bytes <= target_bytes:
                     break
             stride = min(1.0, 1.5 * stride) if lowest.peak_bytes <= target_bytes else stride / 2.5
-        return self._plan(tasks, lowest, start, lowest.peak_bytes)
+        return self._plan(tasks, lowest, start, lowest.peak_bytes, limits)
 
     def _found(self, tasks: Tasks, plan: Plan) -> Found:
         sequence = tasks.encode(plan.instructions)
@@ -101,7 +101,8 @@ class Search:
             plan = with_instructions(self.graph, self.costs, plan, tasks.decode(sequence))
         return Found(sequence, plan.peak_bytes, float(tasks.tasks["time"][sequence].sum()))
 
-    def _plan(self, tasks: Tasks, found: Found, start: Plan, budget_bytes: int) -> Plan:
+    def _plan(self, tasks: Tasks, found: Found, start: Plan, budget_bytes: int, limits: Limits) -> Plan:
+        limits.spend_passes(6 if self.overlaps else 2, len(found.sequence))
         plan = with_instructions(self.graph, self.costs, start, tasks.decode(found.sequence))
         if not self.overlaps:
             return plan

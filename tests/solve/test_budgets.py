@@ -1,7 +1,5 @@
 from dataclasses import replace
 from fractions import Fraction
-from itertools import count
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -14,15 +12,22 @@ from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Role
 from lowtide.core.plan import Action
 from lowtide.core.simulate import eager_plan
-from lowtide.solve import compiled
+from lowtide.planning.plan import solved
+from lowtide.planning.refusal import refusal
+from lowtide.planning.request import ArenaKind, Request, Target
 from lowtide.solve.limits import Limits
-from lowtide.solve.planner import make_plan
+from lowtide.solve.remat import Levers
 from tests.graphs import Builder, problems, training_chain
 
 
-def plan_for(problem, budget, timeout_s=30, **options):
+def plan_for(problem, budget, timeout_s=30, spill=False, place=True):
+    graph, costs = problem
     budget = Budget(size_bytes=budget) if isinstance(budget, int) else budget
-    return make_plan(*problem, budget, Limits.after(timeout_s), **options)
+    request = Request(budget, Limits.after(timeout_s), Levers(spill=spill))
+    outcome = solved(graph, costs, Target(ArenaKind.PAGES if place else ArenaKind.NONE), request)
+    if not outcome.fits:
+        raise refusal(graph, outcome, request, "")
+    return outcome.plan
 
 
 @given(problems())
@@ -82,32 +87,6 @@ def test_the_lowest_plan_still_recomputes_where_a_repeat_is_quicker_than_a_first
     costs = replace(costs, operators=tuple(replace(cost, shortcut_s=cost.time_s / 2) for cost in costs.operators))
     plan = plan_for((graph, costs), Budget(lowest=True))
     assert plan.time_s <= 2 * costs.total_s and plan.promise_bytes < 0.5 * plan.order_bound_bytes
-
-
-def stall(monkeypatch, reading):
-    """The solvers' clock jumps by a minute when it is read for this time."""
-    readings, monotonic = count(), compiled.time.monotonic
-    stalled = SimpleNamespace(monotonic=lambda: monotonic() + 60 * (next(readings) >= reading))
-    monkeypatch.setattr(compiled, "time", stalled)
-
-
-@pytest.mark.parametrize("reading", [1, 5, 13, 21, 45])
-def test_a_stall_during_a_short_search_does_not_refuse_a_budget(monkeypatch, reading):
-    problem = training_chain(12)
-    budget_bytes = plan_for(problem, Budget(lowest=True)).promise_bytes * 5 // 4
-    stall(monkeypatch, reading)
-    plan = plan_for(problem, budget_bytes, timeout_s=0.5)
-    assert plan.promise_bytes <= budget_bytes < plan.eager_peak_bytes
-
-
-@pytest.mark.parametrize("reading", [1, 5, 13, 21, 45])
-def test_a_stall_during_a_short_search_does_not_leave_the_lowest_peak_at_eagers(monkeypatch, reading):
-    problem = training_chain(12)
-    unhurried, ordered = plan_for(problem, Budget(lowest=True)), plan_for(problem, Budget())
-    stall(monkeypatch, reading)
-    plan = plan_for(problem, Budget(lowest=True), timeout_s=0.5)
-    assert plan.peak_bytes < ordered.peak_bytes
-    assert plan.cut_short or plan.instructions == unhurried.instructions
 
 
 def test_a_looser_budget_is_not_slower():

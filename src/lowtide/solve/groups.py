@@ -7,56 +7,69 @@ whole group, fit under a limit. The bits stay eager's, since each parameter is s
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from lowtide.core.costs import Cost, Costs
 from lowtide.core.graph import Graph, Operator
-from lowtide.core.plan import Action, Instruction, Plan
+from lowtide.core.plan import Action, Groups, Instruction, Plan
 from lowtide.core.simulate import Block, blocks, live_bytes, with_instructions
 from lowtide.ir.calls import UpdateCall
 
 
-def group_updates(
-    graph: Graph, costs: Costs, plan: Plan, limit_bytes: int, step_of: Callable[[Operator], Hashable]
-) -> tuple[Graph, Costs, Plan]:
-    """The new plan is unplaced. Only updates with an equal `step_of` are merged."""
-    order = _grouped(graph, plan.instructions, limit_bytes, step_of)
-    groups = {group[0].index: [each.index for each in group] for group in order if group[0].action is Action.RUN}
-    starts: dict[Hashable, int] = {}
-    for index, operator in enumerate(graph.operators):
-        starts.setdefault(step_of(operator) if isinstance(operator.call, UpdateCall) else ("alone", index), index)
-    # The updates of one `step()` are listed together, and among themselves as the plan runs them.
-    listed = sorted(groups, key=lambda at: at if ("alone", at) in starts else starts[step_of(graph.operators[at])])
-    places = {index: place for place, first in enumerate(listed) for index in groups[first]}
-    operators, new_costs = [], []
-    for first in listed:
-        members = [graph.operators[index] for index in groups[first]]
-        after = tuple(sorted({places[earlier] for member in members for earlier in member.after}))
-        operators.append(replace(_merged(members), after=after))
-        new_costs.append(_total([costs.operators[index] for index in groups[first]]))
+def group_updates(graph: Graph, costs: Costs, plan: Plan, limit_bytes: int) -> tuple[Graph, Costs, Plan]:
+    """The new plan is unplaced, and names its groups."""
+    order = _grouped(graph, plan.instructions, limit_bytes)
+    steps = _steps(graph)
+    runs = (group for group in order if group[0].action is Action.RUN and group[0].index in steps)
+    groups = tuple(tuple(graph.operators[each.index].name for each in group) for group in runs)
+    new_graph, new_costs = merged(graph, costs, groups)
+    by_name = {operator.name: at for at, operator in enumerate(new_graph.operators)}
+    places = {at: by_name.get(operator.name, 0) for at, operator in enumerate(graph.operators)}
     instructions = [
-        Instruction(Action.RUN, places[first.index], new_costs[places[first.index]].workspace_bytes)
+        Instruction(Action.RUN, places[first.index], new_costs.operators[places[first.index]].workspace_bytes)
         if first.action is Action.RUN
         else Instruction(first.action, first.index, overlap=first.overlap)
         for first, *_ in order
     ]
+    solves = tuple(solve for solve in plan.solves if solve.problem != "address")
+    plan = replace(plan, graph_digest=new_graph.digest, solves=solves, groups=groups)
+    return new_graph, new_costs, with_instructions(new_graph, new_costs, plan, instructions)
+
+
+def merged(graph: Graph, costs: Costs, groups: Groups) -> tuple[Graph, Costs]:
+    """Each group is one operator, named as its first member. A `KeyError` if they are not the graph's updates."""
+    steps = _steps(graph)
+    unused = {graph.operators[at].name: at for at in steps}
+    listed = [[unused.pop(name) for name in group] for group in groups if group]
+    listed += [[at] for at in range(len(graph.operators)) if at not in steps or graph.operators[at].name in unused]
+    # The updates of one `step()` are listed together, and among themselves as the plan runs them.
+    listed.sort(key=lambda group: steps.get(group[0], group[0]))
+    places = {index: place for place, group in enumerate(listed) for index in group}
+    operators = []
+    for group in listed:
+        members = [graph.operators[index] for index in group]
+        after = tuple(sorted({places[earlier] for member in members for earlier in member.after}))
+        operators.append(replace(_merged(members), after=after))
     storages = tuple(replace(storage, eager_until=None) for storage in graph.storages)
     graph = replace(graph, storages=storages, operators=tuple(operators))
-    costs = replace(costs, graph_digest=graph.digest, operators=tuple(new_costs))
-    solves = tuple(solve for solve in plan.solves if solve.problem != "address")
-    return (
-        graph,
-        costs,
-        with_instructions(graph, costs, replace(plan, graph_digest=graph.digest, solves=solves), instructions),
-    )
+    totals = tuple(_total([costs.operators[index] for index in group]) for group in listed)
+    return graph, replace(costs, graph_digest=graph.digest, operators=totals)
 
 
-def _grouped(
-    graph: Graph, instructions: Sequence[Instruction], limit_bytes: int, step_of: Callable[[Operator], Hashable]
-) -> list[list[Instruction]]:
+def _steps(graph: Graph) -> dict[int, int]:
+    """For each update, the first that the same `optimizer.step()` made. Each of those numbers its members from zero."""
+    steps, first, number = {}, 0, math.inf
+    for at, operator in enumerate(graph.operators):
+        if isinstance(call := operator.call, UpdateCall):
+            first, number = at if call.members[0].number <= number else first, call.members[-1].number
+            steps[at] = first
+    return steps
+
+
+def _grouped(graph: Graph, instructions: Sequence[Instruction], limit_bytes: int) -> list[list[Instruction]]:
     """One pass. What waits is run at the last moment at which it fits, or before anything that needs its tensors."""
-    found = blocks(graph, instructions)
+    found, steps = blocks(graph, instructions), _steps(graph)
     live = live_bytes(found, len(instructions))[1:]
     copies = defaultdict(list)
     for block in found:
@@ -81,7 +94,7 @@ def _grouped(
         if not can_wait or operator is None:
             order.append([instruction])
             continue
-        waiting.groups.setdefault(step_of(operator), []).append(instruction)
+        waiting.groups.setdefault(steps[instruction.index], []).append(instruction)
         waiting.used |= used
         waiting.written |= written
         waiting.workspace_bytes += own_bytes
@@ -95,7 +108,7 @@ def _can_join(operator: Operator) -> bool:
 
 @dataclass
 class _Waiting:
-    groups: dict[Hashable, list[Instruction]] = field(default_factory=dict)
+    groups: dict[int, list[Instruction]] = field(default_factory=dict)
     used: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
     workspace_bytes: int = 0
