@@ -227,8 +227,8 @@ def run_cases(
                 try:
                     answer = child.answer()
                     idle.append(child)
-                except NoAnswer as ending:
-                    answer = _failure(stage, records[at], str(ending))
+                except NoAnswer as failure:
+                    answer = _failure(stage, records[at], str(failure))
                 if isinstance(answer, Refusal):
                     raise answer
                 finished[at], summary = answer

@@ -24,7 +24,7 @@ from lowtide.planning import plan as planning
 from lowtide.planning import planner, schedules
 from lowtide.planning.plan import plan
 from lowtide.planning.plan_files import read_outcome
-from lowtide.planning.request import GPU_OWN_BYTES, Request, Target
+from lowtide.planning.request import GPU_OWN_BYTES, PlanRequest, Target
 from lowtide.planning.sweep import sweep
 from lowtide.solve.limits import WORK_PER_S, Limits
 from lowtide.solve.order import reorder
@@ -39,7 +39,7 @@ MLP = "tests.analysis.factories:mlp"
 
 
 def outcome_of(graph, costs, budget, timeout_s=30, target=None, **options):
-    return plan(graph, target or Target(), Request(budget, Limits.after(timeout_s), **options), lambda _: costs)
+    return plan(graph, target or Target(), PlanRequest(budget, Limits.after(timeout_s), **options), lambda _: costs)
 
 
 def ticking(monkeypatch, tick_s):
@@ -147,7 +147,7 @@ def test_the_ilps_alone_reach_the_searchs_peak_on_a_small_step(monkeypatch, solv
     searched = outcome_of(graph, costs := estimate(graph), Budget(), tiles=False).plan
     for search in ("order.search._search", "address.pack", "remat.search.run_pair"):
         monkeypatch.setattr(f"lowtide.solve.{search}", None)
-    request = Request(Budget(), replace(Limits.after(10, solver), only_ilps=True), tiles=False)
+    request = PlanRequest(Budget(), replace(Limits.after(10, solver), only_ilps=True), tiles=False)
     ordered = plan(graph, Target(), request, lambda _: costs).plan
     assert graph.resident_bytes < ordered.order_bound_bytes <= searched.peak_bytes
     assert ordered.peak_bytes <= 1.01 * searched.peak_bytes and ordered.solves[0].method == f"ilp:{solver}"

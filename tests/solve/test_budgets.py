@@ -14,7 +14,7 @@ from lowtide.core.plan import Action
 from lowtide.core.simulate import eager_plan
 from lowtide.planning.plan import solved
 from lowtide.planning.refusal import refusal
-from lowtide.planning.request import ArenaKind, Request, Target
+from lowtide.planning.request import ArenaKind, PlanRequest, Target
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat import Levers
 from tests.graphs import Builder, problems, training_chain
@@ -23,7 +23,7 @@ from tests.graphs import Builder, problems, training_chain
 def plan_for(problem, budget, timeout_s=30, spill=False, place=True):
     graph, costs = problem
     budget = Budget(size_bytes=budget) if isinstance(budget, int) else budget
-    request = Request(budget, Limits.after(timeout_s), Levers(spill=spill))
+    request = PlanRequest(budget, Limits.after(timeout_s), Levers(spill=spill))
     outcome = solved(graph, costs, Target(ArenaKind.PAGES if place else ArenaKind.NONE), request)
     if not outcome.fits:
         raise refusal(graph, outcome, request, "")

@@ -10,7 +10,7 @@ from lowtide.core.errors import InputError
 from lowtide.core.graph import Role
 from lowtide.measure.profile import ProfileSettings, profile
 from lowtide.planning.plan import plan
-from lowtide.planning.request import Request, Target
+from lowtide.planning.request import PlanRequest, Target
 from lowtide.planning.tiled_costs import costs_from_whole
 from lowtide.solve.budgets import make_plan
 from lowtide.solve.limits import Limits
@@ -83,7 +83,9 @@ def test_a_stored_plan_is_verified_beside_eager_or_marked_not_run():
     graph = load(spec, case)
     costs = profile(graph, ProfileSettings())
     costs_of = partial(costs_from_whole, graph, costs)
-    plans = {"low": plan(graph, Target(), Request(Budget(lowest=True), Limits.after(1), Levers(spill=True)), costs_of)}
+    plans = {
+        "low": plan(graph, Target(), PlanRequest(Budget(lowest=True), Limits.after(1), Levers(spill=True)), costs_of)
+    }
     runs, allocator = verify.verify(spec, case, plans, verify.VerifySettings(max_step_s=60, allocator=True))
     assert (runs["low"].status, runs["low"].reason) == ("SUCCESS", None)
     assert abs(runs["low"].measured_peak_bytes - plans["low"].plan.arena_peak_bytes) < 24 * 2**20

@@ -6,7 +6,7 @@ from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.progress import working
 from lowtide.planning.plan import solved
-from lowtide.planning.request import Outcome, Request, Target
+from lowtide.planning.request import Outcome, PlanRequest, Target
 from lowtide.planning.sweep import sweep
 from lowtide.report.case import LEVERS, CaseResult, last_solve
 from lowtide.report.page import page
@@ -26,7 +26,7 @@ def single_page(graph: Graph, costs: Costs, asked: Outcome, settings: Row, limit
     levers = [lever for lever in LEVERS if lever != "tiles" or asked.graph.tiling]
     target, apart = Target.named(costs.device), asked.ungrouped or asked
     only_reorders = not (apart.graph.tiling or last_solve(apart.plan, *LEVERS))
-    reordered = apart if only_reorders else solved(graph, costs, target, Request(Budget(), limits.anew(0.25)))
+    reordered = apart if only_reorders else solved(graph, costs, target, PlanRequest(Budget(), limits.anew(0.25)))
     least, per_lever = Limits.after(0), limits.left * 0.75 / len(levers)
     least.spend_passes(_PASSES_A_POINT, len(graph.operators))
     savings = next((each for each in _SWEEPS if len(each) * least.account.spent <= per_lever), _SWEEPS[-1])

@@ -8,11 +8,11 @@ There are three ways, from the cheapest:
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from lowtide import private
+from lowtide.capture.interfaces import Following
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import COUNTED_BYTES, Purpose
 from lowtide.capture.sizes import Sizes
@@ -20,9 +20,6 @@ from lowtide.capture.tracker import UNKNOWN, is_plain
 from lowtide.core.graph import Phase, Role
 from lowtide.ir.calls import READ, PythonCall, View
 from lowtide.ir.tensors import layout_of, span_of, tensor_in
-
-if TYPE_CHECKING:
-    from lowtide.capture.follower import Follower
 
 _FEW_ACTIVATIONS = 0.1
 """After a backward, a read ends the segment if at most this share of the forward's bytes is still alive."""
@@ -34,7 +31,7 @@ _NO_VALUES = {
 }
 
 
-def read(follower: "Follower", tensors: Sequence[torch.Tensor], cause: str, room_bytes: int = 0) -> list[torch.Tensor]:
+def read(follower: Following, tensors: Sequence[torch.Tensor], cause: str, room_bytes: int = 0) -> list[torch.Tensor]:
     """Real tensors with these values, to be used at once and not written. The plan leaves this much room meanwhile."""
     await_state(follower, tensors)
     segment, tracker = follower.segment, follower.tracker
@@ -66,14 +63,14 @@ def read(follower: "Follower", tensors: Sequence[torch.Tensor], cause: str, room
     return [values.get(id(tensor), tensor) for tensor in tensors]
 
 
-def await_state(follower: "Follower", tensors: Sequence[torch.Tensor]) -> None:
+def await_state(follower: Following, tensors: Sequence[torch.Tensor]) -> None:
     """Run the update that makes any of these."""
     promised = follower.segment.promised
     if promised and any(is_plain(tensor) and private.storage_address(tensor) in promised for tensor in tensors):
         end_segment(follower, "the step uses an optimizer's state before its first update has run")
 
 
-def _ends_segment(follower: "Follower", numbers: Sequence[int]) -> bool:
+def _ends_segment(follower: Following, numbers: Sequence[int]) -> bool:
     flow = follower.segment.flow
     needed = flow.needed_for(numbers)
     if not flow.can_run_early(needed):
@@ -87,7 +84,7 @@ def _ends_segment(follower: "Follower", numbers: Sequence[int]) -> bool:
     return bool(sizes_bytes[list(alive)].sum() <= _FEW_ACTIVATIONS * sizes_bytes[list(forward)].sum())
 
 
-def require_knowable(follower: "Follower", tensors: Sequence[torch.Tensor], cause: str) -> None:
+def require_knowable(follower: Following, tensors: Sequence[torch.Tensor], cause: str) -> None:
     """A replay may read only what is the same at every call, and a recording only what has data behind it."""
     segment, tracker = follower.segment, follower.tracker
     flow, outside = segment.flow, segment.collect_outside()
@@ -104,7 +101,7 @@ def require_knowable(follower: "Follower", tensors: Sequence[torch.Tensor], caus
         follower.refuse(f"{cause}, and {_NO_VALUES[follower.purpose]}")
 
 
-def require_data(follower: "Follower", tensor: torch.Tensor) -> None:
+def require_data(follower: Following, tensor: torch.Tensor) -> None:
     """For a tensor that no node makes. The running plan may have spilled it."""
     if is_plain(tensor) and follower.tracker.status(tensor).hollow:
         follower.executor.stop()
@@ -115,13 +112,13 @@ def require_data(follower: "Follower", tensor: torch.Tensor) -> None:
             )
 
 
-def end_segment(follower: "Follower", cause: str) -> None:
+def end_segment(follower: Following, cause: str) -> None:
     if follower.purpose is not Purpose.RUN:
         follower.refuse(f"{cause}, and {_NO_VALUES[follower.purpose]}")
     follower.executor.end_segment()
 
 
-def expose(follower: "Follower", tensors: Sequence[torch.Tensor], cause: str) -> None:
+def expose(follower: Following, tensors: Sequence[torch.Tensor], cause: str) -> None:
     """Afterwards each has its real bytes, and no node that is still to run depends on them."""
     await_state(follower, tensors)
     tracker = follower.tracker
@@ -154,12 +151,12 @@ def _owns_storage(tensor: torch.Tensor) -> bool:
     return private.storage_of(tensor).nbytes() <= max(2 * layout_of(tensor).span_bytes, 2**20)
 
 
-def on_other_stream(follower: "Follower") -> bool:
+def on_other_stream(follower: Following) -> bool:
     stream = follower.segment.stream
     return stream is not None and torch.cuda.current_stream(stream.device) != stream
 
 
-def snapshot(follower: "Follower", tensor: torch.Tensor) -> torch.Tensor:
+def snapshot(follower: Following, tensor: torch.Tensor) -> torch.Tensor:
     """A private copy of a visible tensor's bytes, at the same alignment. It is made again only if they have changed."""
     require_data(follower, tensor)
     content, segment = span_of(tensor), follower.segment

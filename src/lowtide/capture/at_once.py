@@ -8,12 +8,13 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from lowtide import private
 from lowtide.capture import access, generators
+from lowtide.capture.interfaces import Following
 from lowtide.capture.rooms import Room
 from lowtide.capture.segment import Purpose
 from lowtide.capture.tracker import is_plain
@@ -21,9 +22,6 @@ from lowtide.ir import kernels, libraries, masks, switches, workspaces
 from lowtide.ir.calls import Named
 from lowtide.ir.tensors import find_operator, layout_of, span_of, tensors_in
 from lowtide.private import OpOverload
-
-if TYPE_CHECKING:
-    from lowtide.capture.follower import Follower
 
 aten = torch.ops.aten
 _SEES_WHOLE_STORAGE = ("as_strided", "slice_scatter", "select_scatter", "diagonal_scatter", "resize", "record_stream")
@@ -66,7 +64,7 @@ class Cause(NamedTuple):
     """The operator needs its operands' own bytes: it keeps them, or looks beyond their elements."""
 
 
-def why_now(follower: "Follower", issue: Issue) -> Cause | None:
+def why_now(follower: Following, issue: Issue) -> Cause | None:
     """Why this operator cannot wait for a plan, as far as can be told without its results' layouts."""
     func, args, kwargs = issue.func, issue.args, issue.kwargs
     if libraries.communicates(func):
@@ -96,7 +94,7 @@ def why_now(follower: "Follower", issue: Issue) -> Cause | None:
     return None
 
 
-def _refills(follower: "Follower", issue: Issue) -> bool:
+def _refills(follower: Following, issue: Issue) -> bool:
     """Whether it is a copy to the GPU whose source may be pinned. Put off, it would have to block the host."""
     source = kernels.unawaited_source(issue.func, issue.args, issue.kwargs)
     is_upload = source is not None and source.is_cpu and not follower.tracker.status(source).pending
@@ -107,14 +105,14 @@ def _sees_whole_storage(func: OpOverload) -> bool:
     return func.namespace == "aten" and any(word in func.overloadpacket.__name__ for word in _SEES_WHOLE_STORAGE)
 
 
-def reads_little(follower: "Follower", issue: Issue, visible: list[torch.Tensor], made_bytes: int) -> bool:
+def reads_little(follower: Following, issue: Issue, visible: list[torch.Tensor], made_bytes: int) -> bool:
     """Whether to run it at once is cheaper than to copy its visible operands, as when it takes rows from a dataset."""
     copied_bytes = sum(layout_of(tensor).span_bytes for tensor in visible)
     waits = any(each.is_floating_point() and follower.tracker.status(each).pending for each in issue.given)
     return not waits and copied_bytes > _WORTH_AVOIDING_BYTES and made_bytes < _LITTLE * copied_bytes
 
 
-def run_now(follower: "Follower", issue: Issue, cause: Cause) -> Any:
+def run_now(follower: Following, issue: Issue, cause: Cause) -> Any:
     func, given, written = issue.func, issue.given, issue.written
     if follower.purpose is not Purpose.RUN:
         if issue.is_random or not issue.is_pure or written:
@@ -122,7 +120,9 @@ def run_now(follower: "Follower", issue: Issue, cause: Cause) -> Any:
         access.require_knowable(follower, given, cause.text)
     # A sparse tensor's parts may be in use under other names. Collectives keep eager's order on every rank.
     unknown_parts = not all(is_plain(tensor) or tensor.is_meta for tensor in given)
-    if unknown_parts or (libraries.communicates(func) and any(node.meaning for node in follower.segment.node.path())):
+    if unknown_parts or (
+        libraries.communicates(func) and any(node.communication for node in follower.segment.node.path())
+    ):
         access.end_segment(follower, cause.text)
     other_stream = access.on_other_stream(follower)
     written += [given[at] for at in _undeclared_writes.get(func, ()) if at < len(given)]
@@ -141,7 +141,7 @@ def run_now(follower: "Follower", issue: Issue, cause: Cause) -> Any:
     return result
 
 
-def _run(follower: "Follower", issue: Issue, values: list[torch.Tensor]) -> Any:
+def _run(follower: Following, issue: Issue, values: list[torch.Tensor]) -> Any:
     given, is_pure = issue.given, issue.is_pure
     lent = {at: value for at, value in enumerate(values) if not _is_same_memory(value, given[at])}
     # Where the plan has not moved an operand's bytes, the operator gets the user's own object.
@@ -170,7 +170,7 @@ def _is_same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one is other or private.storage_address(one) == private.storage_address(other)
 
 
-def _in_use(follower: "Follower", tensors: Sequence[torch.Tensor]) -> list[int]:
+def _in_use(follower: Following, tensors: Sequence[torch.Tensor]) -> list[int]:
     return [at for at, tensor in enumerate(tensors) if is_plain(tensor) and follower.tracker.status(tensor).in_use]
 
 
@@ -179,7 +179,7 @@ def _holders(tensor: torch.Tensor) -> int:
 
 
 def _mend_undeclared_writes(
-    follower: "Follower", issue: Issue, values: list[torch.Tensor], before: dict[int, torch.Tensor]
+    follower: Following, issue: Issue, values: list[torch.Tensor], before: dict[int, torch.Tensor]
 ) -> None:
     """Take each back, since earlier nodes may not have run, and make it again in the tensor's own bytes."""
     after = {at: span_of(values[at]).clone() for at in before if not torch.equal(span_of(values[at]), before[at])}
@@ -193,7 +193,7 @@ def _mend_undeclared_writes(
         span_of(tensor).copy_(content)
 
 
-def without_masks(follower: "Follower", tensor: torch.Tensor, indices: Sequence[Any]) -> Issue | None:
+def without_masks(follower: Following, tensor: torch.Tensor, indices: Sequence[Any]) -> Issue | None:
     """The same indexing in a form whose shapes need no data, so that only the masks are read. None if there is none."""
     if not any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         return None

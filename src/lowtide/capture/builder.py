@@ -183,7 +183,7 @@ class _Builder:
             moved_bytes=sizes.moved_bytes + node.sent_bytes,
             call=call,
         )
-        if node.meaning:
+        if node.communication:
             self._note_collective(node, written[0])
         self._append(node.position, node.target.split(".")[1], operator)
         outside = {number for number in (*writes, *statistics) if self._storage(number) in self._held}
@@ -208,7 +208,7 @@ class _Builder:
         """Running statistics have no versions, and collectives share no tensor. Users of either keep eager's order."""
         users = self._statistics_users
         shared = {number for number in node.reads if number in users} | {*statistics}
-        chains = shared | ({-1} if node.meaning else set())
+        chains = shared | ({-1} if node.communication else set())
         after = tuple(sorted({users[chain] for chain in chains if chain in users}))
         users.update(dict.fromkeys(chains, len(self.operators)))
         return after, bool(shared - {*statistics})

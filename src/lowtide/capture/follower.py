@@ -4,9 +4,9 @@ An operator whose results cannot be told without data runs at once, on real oper
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn, Protocol, cast
+from typing import Any, NoReturn, cast
 
 import torch
 
@@ -14,6 +14,7 @@ from lowtide import private
 from lowtide.capture import access, at_once, generators
 from lowtide.capture.at_once import Cause, Issue
 from lowtide.capture.frames import calling_module, user_line
+from lowtide.capture.interfaces import Executor, Use
 from lowtide.capture.nodes import Issued
 from lowtide.capture.paths import Node, Paths
 from lowtide.capture.segment import Purpose, Segment
@@ -29,40 +30,6 @@ from lowtide.ir.tensors import find_operator, layout_of, name_of, tensors_in, wi
 from lowtide.private import OpOverload
 
 aten, own = torch.ops.aten, torch.ops.lowtide
-
-
-class Use(NamedTuple):
-    number: int
-    layout: Layout
-    is_base: bool
-    """Whether that is the layout which the storage was made with, or first used with."""
-
-
-class Executor(Protocol):
-    """Runs what a follower has issued."""
-
-    segment: Segment
-
-    def launch(self) -> None:
-        """Run as much as the nodes so far allow."""
-
-    def values_for(self, node: Node) -> Sequence[torch.Tensor]:
-        """The operands of the read that was just issued. They are valid until the next launch."""
-
-    def end_segment(self) -> None:
-        """Run all that was issued, and begin a new segment."""
-
-    def stop(self) -> None:
-        """Drop the running plan and its memory. Nothing that was issued is lost."""
-
-    def require_unchanged(self) -> None:
-        """Raise if another thread has written to a tensor that a node uses."""
-
-    def before_writing(self, tensors: Sequence[torch.Tensor]) -> None:
-        """These real tensors are about to be written outside any plan."""
-
-    def measured(self, run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
-        """Its result, and the most memory that it held beside that."""
 
 
 class Follower(private.TorchDispatchMode):

@@ -54,7 +54,7 @@ class Node:
     state: tuple[tuple[StateEntry, ...], ...] = ()
     """For each member of an update."""
     bucket: Bucket | None = None
-    meaning: str = ""
+    communication: str = ""
     """For a collective: equal on ranks whose calls match."""
 
     id: int = 0

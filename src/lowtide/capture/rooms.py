@@ -1,19 +1,17 @@
 """Counts the memory of work outside the plan: its workspace while it runs, and its results while they live."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from lowtide import private
 from lowtide.capture import access
+from lowtide.capture.interfaces import Following
 from lowtide.capture.segment import COUNTED_BYTES, Purpose, Segment
 from lowtide.capture.tracker import is_plain
 from lowtide.ir.calls import READ
 from lowtide.ir.tensors import tensors_in
-
-if TYPE_CHECKING:
-    from lowtide.capture.follower import Follower
 
 _TINY_BYTES = 2**11
 """PyTorch's own work on less than this is taken to need no workspace."""
@@ -26,7 +24,7 @@ class Room:
     """
 
     def __init__(
-        self, follower: "Follower", work: Hashable, given: Sequence[torch.Tensor], hidden_bytes: int, is_own: bool
+        self, follower: Following, work: Hashable, given: Sequence[torch.Tensor], hidden_bytes: int, is_own: bool
     ) -> None:
         """No trace shows its `hidden_bytes`. `is_own` says that it is PyTorch's."""
         given, self._follower, self._hidden_bytes = list(filter(is_plain, given)), follower, hidden_bytes

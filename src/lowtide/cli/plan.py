@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
     _check_outputs(options)
     from lowtide.planning.plan import plan
     from lowtide.planning.refusal import refusal
-    from lowtide.planning.request import Request, Target
+    from lowtide.planning.request import PlanRequest, Target
     from lowtide.solve.ilp.backend import require_solver
     from lowtide.solve.limits import Limits
     from lowtide.solve.remat import Levers
@@ -71,7 +71,7 @@ def run(options: argparse.Namespace) -> None:
     if options.draw:
         write_drawing(options.draw, whole)
     limits, levers = Limits.after(options.timeout, options.solver), Levers(spill=options.spill)
-    request = Request(budget, limits, levers, not options.inexact, tiles=bool(find_spec("torch")))
+    request = PlanRequest(budget, limits, levers, not options.inexact, tiles=bool(find_spec("torch")))
     outcome = plan(whole, Target.named(costs_of.device, costs_of.measures), request, costs_of)
     if options.report:
         from lowtide.analysis.page import single_page

@@ -41,7 +41,7 @@ class Collectives:
         target: str,
         tensor: torch.Tensor,
         sent_bytes: int,
-        meaning: str,
+        signature: str,
         start: Start | None,
         bucket: Bucket | None,
     ) -> None:
@@ -50,10 +50,17 @@ class Collectives:
         def describe(used: list[View]) -> Node:
             numbers, call = (used[0].value,), CollectiveCall(used[0], ranks)
             return Node(
-                target, call, numbers, numbers, has_effects=True, sent_bytes=sent_bytes, bucket=bucket, meaning=meaning
+                target,
+                call,
+                numbers,
+                numbers,
+                has_effects=True,
+                sent_bytes=sent_bytes,
+                bucket=bucket,
+                communication=signature,
             )
 
-        self._follower.issue_described([tensor], f"{target} {meaning}", describe, start)
+        self._follower.issue_described([tensor], f"{target} {signature}", describe, start)
 
 
 def same_ranks(one: Any, other: Any) -> bool:

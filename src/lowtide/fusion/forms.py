@@ -30,7 +30,7 @@ FORMS: dict[str, Form] = {}
 """By name. A call holds only that name, so no file can bring code in."""
 
 
-class Run(NamedTuple):
+class FusedCall(NamedTuple):
     call: KernelCall
     writes: tuple[tuple[int, int], ...]
 
@@ -39,7 +39,7 @@ class _Inexpressible(Exception):
     pass
 
 
-def run_of(members: Sequence[Operator], needed: Collection[int], widths: tuple[int, ...] = ()) -> Run | None:
+def run_of(members: Sequence[Operator], needed: Collection[int], widths: tuple[int, ...] = ()) -> FusedCall | None:
     """`needed` are the values of theirs that others read. None if they have no form.
 
     `widths` are the model's own sizes, which the compiler may take as fixed.
@@ -149,7 +149,7 @@ class _Writer:
         self._operands.append(view)
         return len(self._operands) - 1
 
-    def finish(self, needed: Collection[int], widths: tuple[int, ...]) -> Run:
+    def finish(self, needed: Collection[int], widths: tuple[int, ...]) -> FusedCall:
         made = [held for value, held in self._held.items() if value in needed and held.operand is None]
         written = {held.operand: held for held in self._held.values() if held.operand is not None}
         writes = tuple((self._operands[at].value, held.view.value) for at, held in written.items())
@@ -171,7 +171,7 @@ class _Writer:
         changed = tuple(self._operands[at] for at in written)
         args = name, tuple(self._operands), changed, tuple(self._numbers), tuple(self._sizes), widths
         call = KernelCall((*args, *self._statistics), results=tuple(held.view for held in made))
-        return Run(replace(call, first_run_only=tuple(range(len(args), len(call.args)))), writes)
+        return FusedCall(replace(call, first_run_only=tuple(range(len(args), len(call.args)))), writes)
 
 
 def _outermost_first(layout: Layout) -> list[int]:

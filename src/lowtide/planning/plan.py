@@ -15,7 +15,7 @@ from lowtide.core.costs import Costs, estimate
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.ir.calls import UPDATE
-from lowtide.planning.request import Outcome, Request, Target
+from lowtide.planning.request import Outcome, PlanRequest, Target
 from lowtide.solve import address
 from lowtide.solve.budgets import make_plan
 from lowtide.solve.groups import group_updates
@@ -51,7 +51,7 @@ class Hints:
     """Stands in for `solved`, where the caller keeps its outcomes."""
 
 
-def plan(graph: Graph, target: Target, request: Request, costs_of: CostsOf, hints: Hints | None = None) -> Outcome:
+def plan(graph: Graph, target: Target, request: PlanRequest, costs_of: CostsOf, hints: Hints | None = None) -> Outcome:
     """`costs_of` is asked about the graph, or about that graph in tiles. Nothing is raised if no plan fits."""
     hints, refused, choosing = hints or Hints(), [], request.limits.anew(_CHOOSING_SHARE)
     for candidate, tile_bytes in _candidates(graph, target, replace(request, limits=choosing), costs_of, hints):
@@ -74,7 +74,7 @@ def plan(graph: Graph, target: Target, request: Request, costs_of: CostsOf, hint
 
 
 def _candidates(
-    graph: Graph, target: Target, request: Request, costs_of: CostsOf, hints: Hints
+    graph: Graph, target: Target, request: PlanRequest, costs_of: CostsOf, hints: Hints
 ) -> Iterator[tuple[Graph, int]]:
     """The graph to plan, and then those to plan if it does not fit, each with the size of its tiles."""
     may_change = request.tiles and (request.budget != Budget() or not request.exact)
@@ -99,7 +99,7 @@ def _candidates(
         yield level.graph, level.tile_bytes
 
 
-def solved(graph: Graph, costs: Costs, target: Target, request: Request, starts: Sequence[Plan] = ()) -> Outcome:
+def solved(graph: Graph, costs: Costs, target: Target, request: PlanRequest, starts: Sequence[Plan] = ()) -> Outcome:
     """For the graph as it is."""
     costs, limits = target.completed(graph, costs), request.limits.anew()
     budget, places = request.budget_for(graph, costs), target.places(graph, request.levers.spill)
@@ -107,7 +107,7 @@ def solved(graph: Graph, costs: Costs, target: Target, request: Request, starts:
     return Outcome(graph, costs, found, budget.size_bytes, was_stopped=limits.account.was_stopped)
 
 
-def grouped(outcome: Outcome, target: Target, request: Request) -> Outcome:
+def grouped(outcome: Outcome, target: Target, request: PlanRequest) -> Outcome:
     """Groups use what the budget leaves; with no budget, what the plan leaves below its own peak."""
     graph, costs, apart, budget_bytes = outcome.graph, outcome.costs, outcome.plan, outcome.budget_bytes
     updates = sum(operator.target == UPDATE for operator in graph.operators)

@@ -22,7 +22,7 @@ from lowtide.planning.options import Options
 from lowtide.planning.plan import SHORT_S, Hints, grouped, plan, solved
 from lowtide.planning.profiler import LiveCall, Profiler, with_own_requests
 from lowtide.planning.refusal import refusal
-from lowtide.planning.request import PYTHON_S, ArenaKind, Outcome, Request, Target
+from lowtide.planning.request import PYTHON_S, ArenaKind, Outcome, PlanRequest, Target
 from lowtide.planning.schedules import Schedules
 from lowtide.planning.store import Entry, digest, keep_latest
 from lowtide.planning.tiling import assume_same_bits, tester_within, with_small_operators
@@ -54,7 +54,7 @@ class CallPart(Enum):
 class Planner:
     def __init__(self, options: Options) -> None:
         self.options, self.budget, self.profiler = options, options.budget, Profiler(options)
-        self._request = Request(
+        self._request = PlanRequest(
             self.budget, Limits.after(options.timeout_s), Levers(spill=options.spill), options.exact
         )
         self._schedules, self._highest_promise_bytes = Schedules(), 0

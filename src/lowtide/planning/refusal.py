@@ -3,11 +3,11 @@
 from lowtide.core.budget import format_bytes
 from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Graph
-from lowtide.planning.request import Outcome, Request
+from lowtide.planning.request import Outcome, PlanRequest
 from lowtide.solve.remat.floor import peak_floor
 
 
-def refusal(whole: Graph, outcome: Outcome, request: Request, inexact: str) -> BudgetError:
+def refusal(whole: Graph, outcome: Outcome, request: PlanRequest, inexact: str) -> BudgetError:
     """`whole` is the graph that was asked for. `inexact` is how the caller's user gives up eager's bits."""
     graph, budget_bytes = outcome.graph, outcome.budget_bytes or 0
     floor = peak_floor(graph, outcome.costs, request.levers.spill)

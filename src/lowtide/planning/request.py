@@ -69,7 +69,7 @@ def _issued_count(graph: Graph) -> int:
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     budget: Budget
     limits: Limits
     """For each search."""

@@ -9,7 +9,7 @@ from lowtide.core.plan import Plan
 from lowtide.distributed.agreement import Agreement
 from lowtide.formats.records import from_json, to_json
 from lowtide.planning.plan import solved
-from lowtide.planning.request import Outcome, Request, Target
+from lowtide.planning.request import Outcome, PlanRequest, Target
 from lowtide.planning.store import Entry, digest, keep_latest
 
 
@@ -19,11 +19,11 @@ class Schedules:
         """How many that fit were needed, wherever they came from."""
         self._known: dict[str, Plan] = {}
 
-    def knows(self, graph: Graph, costs: Costs, target: Target, request: Request) -> bool:
+    def knows(self, graph: Graph, costs: Costs, target: Target, request: PlanRequest) -> bool:
         return _key(graph, costs, target, request) in self._known
 
     def outcome(
-        self, graph: Graph, costs: Costs, target: Target, request: Request, entry: Entry, ranks: Agreement
+        self, graph: Graph, costs: Costs, target: Target, request: PlanRequest, entry: Entry, ranks: Agreement
     ) -> Outcome:
         """What `solved` gives. A plan that the clock has stopped is not stored."""
         key, was_stopped = _key(graph, costs, target, request), False
@@ -45,6 +45,6 @@ class Schedules:
         return outcome
 
 
-def _key(graph: Graph, costs: Costs, target: Target, request: Request) -> str:
+def _key(graph: Graph, costs: Costs, target: Target, request: PlanRequest) -> str:
     in_bytes = replace(request, budget=request.budget_for(graph, costs), earlier_peak_bytes=0)
     return digest(graph.digest, costs.total_s, [cost.workspace_bytes for cost in costs.operators], target, in_bytes)

@@ -21,7 +21,7 @@ from lowtide.formats import files
 from lowtide.formats.records import from_json
 from lowtide.ir import switches
 from lowtide.ir.calls import KernelCall, cost_key
-from lowtide.planning.request import Request
+from lowtide.planning.request import PlanRequest
 
 MAX_FILES, MAX_IN_MEMORY = 300, 32
 Kept = TypeVar("Kept")
@@ -53,12 +53,12 @@ class Entry:
             return plan
         return None
 
-    def tile_bytes(self, request: Request) -> int | None:
+    def tile_bytes(self, request: PlanRequest) -> int | None:
         with suppress(LowtideError):
             return from_json(int, files.read_json(self._path(f"{digest(request)}.tiles")))
         return None
 
-    def save_tile_bytes(self, request: Request, tile_bytes: int) -> None:
+    def save_tile_bytes(self, request: PlanRequest, tile_bytes: int) -> None:
         with self._writing():
             files.write_text(self._path(f"{digest(request)}.tiles"), str(tile_bytes))
 

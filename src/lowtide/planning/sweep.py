@@ -15,7 +15,7 @@ from lowtide.core.errors import InputError, unknown
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan
 from lowtide.planning.plan import Hints, plan, solved
-from lowtide.planning.request import Outcome, Request, Target
+from lowtide.planning.request import Outcome, PlanRequest, Target
 from lowtide.planning.tiled_costs import costs_from_whole
 from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
@@ -53,9 +53,9 @@ def sweep(
         if not 0 <= saving <= 1:
             raise InputError(f"a saving is a share of the peak from 0 to 1, not {saving}")
     target, found = Target.named(costs.device), dict[str, list[Point]]()
-    unchanged = solved(graph, costs, target, Request(Budget(), limits), [ordered])
+    unchanged = solved(graph, costs, target, PlanRequest(Budget(), limits), [ordered])
     for name in (name for name in LEVERS if name in levers):
-        request, hints = Request(Budget(), limits, LEVERS[name], exact, tiles=name == "tiles"), Hints()
+        request, hints = PlanRequest(Budget(), limits, LEVERS[name], exact, tiles=name == "tiles"), Hints()
         if request.tiles:
             from lowtide.planning.tiling import levels
 
@@ -72,7 +72,7 @@ def _points(
     graph: Graph,
     costs: Costs,
     target: Target,
-    request: Request,
+    request: PlanRequest,
     hints: Hints,
     known: list[Outcome],
     savings: list[float],

@@ -1,10 +1,5 @@
-"""One call of a step: its Python runs under a follower, while the likeliest program runs behind it.
+"""One call of a step: its Python runs under a follower, each segment gets a program, and a failure is undone."""
 
-If the Python leaves that program's path, the program is dropped, and the right one starts from the beginning. That is
-sound because nothing that commits runs before the Python has ended; see `capture.dataflow`.
-"""
-
-import gc
 import math
 import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -16,41 +11,28 @@ import numpy as np
 import torch
 
 from lowtide import private
-from lowtide.capture.builder import Links
 from lowtide.capture.call import FollowedCall
 from lowtide.capture.frames import user_line
 from lowtide.capture.paths import Node
 from lowtide.capture.rollback import explain
 from lowtide.capture.segment import Purpose
 from lowtide.capture.state import ModulesAndOptimizers
-from lowtide.capture.tracker import NEVER
 from lowtide.core.budget import Budget
 from lowtide.core.errors import BudgetError, CaptureError, LowtideError
-from lowtide.core.graph import Graph, Role
-from lowtide.device.arena import trim_heap
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.distributed.replicas import Replicas
 from lowtide.ir import switches
-from lowtide.measure import allocations, trials
-from lowtide.planning.graphs import graph_of, with_future_state
+from lowtide.measure import allocations
 from lowtide.planning.planner import CallPart, Planner
-from lowtide.planning.profiler import LayoutSurprise, LiveCall
-from lowtide.planning.tiling import tester_within
+from lowtide.planning.profiler import LayoutSurprise
 from lowtide.runtime import history
+from lowtide.runtime.building import new_program
 from lowtide.runtime.graphed import Graphed
-from lowtide.runtime.instructions import END
-from lowtide.runtime.lowering import LAUNCH_EVERY
 from lowtide.runtime.program import Program
 from lowtide.runtime.programs import Programs
-from lowtide.runtime.run import Run
-from lowtide.runtime.state import spilled
+from lowtide.runtime.speculation import Speculation
 from lowtide.runtime.values import Evaluator
-
-_MAX_GUESSES = 3
-"""In one segment. Each wrong one costs the work that it has done."""
-_WORTH_COLLECTING_BYTES = 64 * 2**20
-_ALONE = Agreement()
 
 
 class Execution(FollowedCall):
@@ -69,7 +51,6 @@ class Execution(FollowedCall):
         self._programs, self._planner, self._name, self._agreement = programs, planner, name, agreement
         self.ran: list[tuple[Program, np.ndarray]] = []
         """For each segment so far, its program and its sizes."""
-        self._run: Run | None = None
         self._partial_line = ""
         self._known_nodes = len(programs.paths.nodes)
         # A replay has no Python that could look at a tensor, so only a spill must know who else can.
@@ -78,9 +59,8 @@ class Execution(FollowedCall):
 
     def begin_segment(self, carried: Sequence[torch.Tensor]) -> None:
         super().begin_segment(carried)
-        self._evaluator = Evaluator(self._planner, self._live_call)
-        self._guesses, self._known_sizes = 0, len(self._programs.paths.sizes.by_id)
-        self._wake_at(LAUNCH_EVERY)
+        self._evaluator = Evaluator(self._planner)
+        self._speculation = Speculation(self._programs, self.segment, self._evaluator.forget)
 
     def call(
         self,
@@ -138,50 +118,14 @@ class Execution(FollowedCall):
             self._evaluator.forget()
             self.close()
 
-    def _wake_at(self, position: int) -> None:
-        self._wake = position
-        self.segment.tracker.wake_at(position)
-
     def launch(self) -> None:
-        if (node := self.segment.node).position >= self._wake:
+        if (node := self.segment.node).position >= self._speculation.wakes_at:
             self._advance(node, reading=False)
 
     def _advance(self, node: Node, reading: bool) -> Sequence[torch.Tensor] | None:
         with self._failing():
             self.require_unchanged()
-            sizes_bytes = self.segment.sizes_bytes()
-            if self._run and not (self._run.program.passes_through(node) and self._may_go_on(sizes_bytes)):
-                self.stop()
-            # New sizes may need a trial of the tiles, and a program that had begun would have to make room for it.
-            waits = not reading and len(self._programs.paths.sizes.by_id) > self._known_sizes
-            may_guess = not self._run and self._guesses < _MAX_GUESSES and not (waits and self._programs.needs_trials)
-            if may_guess and (program := self._programs.likeliest(node, sizes_bytes, self._admits)):
-                self._guesses += 1
-                self._evaluator.forget()
-                self._run = self._start(program)
-            values = self._run.advance(node.position, sizes_bytes, reading) if self._run else None
-            self._wake_at(self._run.waits_for if self._run else NEVER)
-            return values
-
-    def _start(self, program: Program) -> Run:
-        return Run(program, self.segment, self.checkpoint.applied, spill_memory=self._programs.spill_memory)
-
-    def _may_go_on(self, sizes_bytes: np.ndarray) -> bool:
-        assert self._run
-        program = self._run.program
-        return program.has_room_for(sizes_bytes) and self._admits(program)
-
-    def _admits(self, program: Program) -> bool:
-        """No trial is made beside a running program."""
-        if not program.leaves_room(self.segment.rooms):
-            return False
-        if program.fusions and not program.fusions.admits(self.segment.collect_sizes(), self.segment.coefficients):
-            return False
-        if not program.tiles:
-            return True
-        tester = (lambda trial: bool(trials.seen(trial))) if self._run else tester_within(program.trial_bytes)
-        with switches.switched(self.segment.switches):
-            return program.tiles.admits(self.segment.collect_sizes(), tester)
+            return self._speculation.advance(node, self.checkpoint.applied, reading)
 
     def values_for(self, node: Node) -> Sequence[torch.Tensor]:
         if (values := self._advance(node, reading=True)) is not None:
@@ -207,12 +151,7 @@ class Execution(FollowedCall):
         return allocations.with_workspace_bytes(run, require_device(str(device)))
 
     def stop(self) -> None:
-        if run := self._run:
-            self._run = None
-            run.close()
-            if run.program.arena:
-                run.program.arena.release()
-            self._wake_at(self.segment.node.position + LAUNCH_EVERY)
+        self._speculation.stop()
 
     def end_segment(self) -> None:
         segment, applied = self.segment, self.checkpoint.applied
@@ -259,7 +198,7 @@ class Execution(FollowedCall):
             self.follower.failure, self._partial_line = error, user_line()
             raise
 
-    def _ending(self) -> Hashable:
+    def _path_end(self) -> Hashable:
         return self.segment.node, tuple(self.segment.tracker.alive()), self.declared.state_count()
 
     def _program(self, part: CallPart, result: Any) -> Program | None:
@@ -268,40 +207,19 @@ class Execution(FollowedCall):
         if not segment.node.position and (self.ran or part is CallPart.LATER):
             return None
         sizes_bytes = self._sizes_bytes = segment.sizes_bytes()
-        if self._planner.budget != Budget() and not self._programs.knows(self._ending()):
+        if self._planner.budget != Budget() and not self._programs.knows(self._path_end()):
             history.release(result, segment.tracker)
-        ending = self._ending_key = self._ending()
-        if self._run and self._programs.ends_as(self._run.program, ending) and self._may_go_on(sizes_bytes):
-            program: Program | None = self._run.program  # it has begun, and that is worth more than a snugger one
-        else:
-            self.stop()
-            program = self._programs.find(ending, sizes_bytes, self._admits)
+        path_end = self._last_path_end = self._path_end()
+        program = self._speculation.known_program(path_end, sizes_bytes)
         self._evaluator.forget()
         if not program:
             self._meet_new_work()
-            nodes = segment.node.path()
-            graph, links = graph_of(segment, nodes, segment.tracker.alive(), self._name)
-            graph = with_future_state(graph, self.declared.optimizers) if self._planner.options.trains else graph
-            agreement = self._agreement if any(node.meaning for node in nodes) else _ALONE
-            with switches.switched(segment.switches):
-                planned = self._planner.plan(graph, part, self._live_call(graph, links, agreement))
-            program = Program(graph, planned, links, nodes, sizes_bytes)
+            program = new_program(segment, self._name, part, self._planner, self.declared.optimizers, self._agreement)
             if self._continues and self._planner.budget_bytes:  # the next step would have to fault these pages in again
                 program.carried_bytes = max(program.carried_bytes, self._planner.budget_bytes - program.promise_bytes)
-            if planned.measured and program.promise_bytes > _WORTH_COLLECTING_BYTES:
-                gc.collect()
-            trim_heap()  # what planning has freed must not stay resident beside the arena
         if program.collectives:
             self._agreement.agree(program.collectives)
         return program
-
-    def _live_call(self, graph: Graph, links: Links, agreement: Agreement = _ALONE) -> LiveCall:
-        outside = self.segment.collect_outside()
-        weights = {at: outside[links.numbers[at]] for at in links.bases if graph.storages[at].role is Role.PARAMETER}
-        movable = [at for at in links.homes if graph.storages[at].spillable]
-        sizes_bytes = {at: graph.storages[at].size_bytes for at in movable}
-        away = partial(spilled, self.segment, links, sizes_bytes, require_device(graph.device))
-        return LiveCall(weights, away, agreement)
 
     @property
     def budget_bytes(self) -> int | None:
@@ -315,11 +233,7 @@ class Execution(FollowedCall):
         return graphed(self.segment, self.checkpoint.applied, partial(self._run_to_end, program, sizes_bytes))
 
     def _run_to_end(self, program: Program, sizes_bytes: np.ndarray) -> dict[int, torch.Tensor]:
-        run = self._run = self._run or self._start(program)
-        run.advance(END, sizes_bytes)
-        run.close()
-        self._run = None
-        return run.outputs
+        return self._speculation.run_to_end(program, sizes_bytes, self.checkpoint.applied)
 
     def _finish(self, program: Program | None) -> None:
         """No signal is heeded in here, so no weight is left half updated."""
@@ -333,5 +247,5 @@ class Execution(FollowedCall):
         for number, tensor in outputs.items():
             for whole in tracker.whole(number) if tensor is not None else ():
                 tracker.fill(whole, tensor)
-        self._programs.note_run(self._ending_key, program)
+        self._programs.note_run(self._last_path_end, program)
         self.ran.append((program, self._sizes_bytes))

@@ -72,10 +72,10 @@ class _Lowerer:
         self._births = {block.values[0] for block in found if block.values}
         self._runs = Counter(each.index for each in plan.instructions if each.action is Action.RUN)
         self._spilled = {graph.values[each.index] for each in plan.instructions if each.action is Action.SPILL}
-        ending: dict[int, list[Block]] = defaultdict(list)
+        dying: dict[int, list[Block]] = defaultdict(list)
         for block in found:
             if block.values:
-                ending[block.last].append(block)
+                dying[block.last].append(block)
 
         for moment, instruction in enumerate(plan.instructions):
             if instruction.release_to is not None:
@@ -85,7 +85,7 @@ class _Lowerer:
             step = {Action.RUN: self._run, Action.SPILL: self._spill, Action.FETCH: self._fetch}[instruction.action]
             step(moment, instruction)
             self._settle(self._leaving.pop(moment, ()))
-            self._free(ending[moment])
+            self._free(dying[moment])
         made = [value for value in graph.outputs if not self._is_held(value)]
         outputs = {links.numbers[graph.values[value]]: self._places[value][0] for value in made}
         self.result = to.Lowering(tuple(self._out), outputs, self._arena_bytes, self._resident_bytes)

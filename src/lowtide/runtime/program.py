@@ -63,8 +63,8 @@ class Program:
         self.made = frozenset(lowering.outputs)
         """The numbers of the storages that it leaves."""
         self.update_count = sum(len(node.call.members) for node in nodes if isinstance(node.call, UpdateCall))
-        meanings = "".join(node.meaning for node in nodes)
-        self.collectives = meanings and hashlib.sha256(meanings.encode()).hexdigest()[:16]
+        signatures = "".join(node.communication for node in nodes)
+        self.collectives = signatures and hashlib.sha256(signatures.encode()).hexdigest()[:16]
         """Equal on ranks whose calls communicate alike; empty if this one does not communicate."""
 
     def passes_through(self, node: Node) -> bool:

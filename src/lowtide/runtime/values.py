@@ -4,18 +4,16 @@ Only what the value needs is run, and nothing is kept for backward. If a step re
 experts does in each layer, the latest few results are kept, so that each read does not start from the beginning.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from lowtide.capture.builder import Links
 from lowtide.capture.paths import Node
 from lowtide.capture.segment import Segment
 from lowtide.capture.undo import Applied
-from lowtide.core.graph import Graph
 from lowtide.planning.graphs import graph_of
 from lowtide.planning.planner import Planner
-from lowtide.planning.profiler import LiveCall
+from lowtide.runtime.building import live_call
 from lowtide.runtime.instructions import END
 from lowtide.runtime.program import Program
 from lowtide.runtime.run import Run
@@ -26,8 +24,8 @@ _KEPT_LARGEST = 4
 
 
 class Evaluator:
-    def __init__(self, planner: Planner, live_call: Callable[[Graph, Links], LiveCall]) -> None:
-        self._planner, self._live_call = planner, live_call
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
         self._kept: dict[int, torch.Tensor] = {}
         self._long_reads = self._largest_bytes = 0
 
@@ -46,7 +44,7 @@ class Evaluator:
         wanted = self._worth_keeping(segment, nodes)
         graph, links = graph_of(segment, nodes, wanted, "a value")
         planned, sizes_bytes = (
-            self._planner.plan_for_value(graph, self._live_call(graph, links)),
+            self._planner.plan_for_value(graph, live_call(segment, graph, links)),
             segment.sizes_bytes(),
         )
         program = Program(graph, planned, links, nodes, sizes_bytes)

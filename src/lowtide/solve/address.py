@@ -17,7 +17,7 @@ from lowtide.solve.compiled import clock_s
 from lowtide.solve.holes import Placed, Range, find_holes
 from lowtide.solve.ilp.address import improve, pack_by_ilp
 from lowtide.solve.limits import Limits
-from lowtide.solve.pack import Layout, Problem, make_problem, pack
+from lowtide.solve.pack import Packing, Problem, make_problem, pack
 from lowtide.solve.pack.first_fit import first_fit
 from lowtide.solve.pack.orders import flipped
 from lowtide.solve.pack.problem import Ints
@@ -163,7 +163,7 @@ def _with_holes(demand: _Demand, placement: _Placement, limit_bytes: int) -> _Pl
     return _Placement(placement.offsets, releases, holes.peak_bytes, refault_bytes, placement.method, holes.released)
 
 
-def _pack(problem: Problem, limits: Limits, enough: int) -> Layout:
+def _pack(problem: Problem, limits: Limits, enough: int) -> Packing:
     if limits.only_ilps:
         return pack_by_ilp(problem, limits, enough)
     layout = pack(problem, limits, enough, PATIENCE)

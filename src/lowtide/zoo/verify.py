@@ -105,8 +105,8 @@ def _in_fresh_process(
         with Child(job, [folder], {"MALLOC_MMAP_THRESHOLD_": "65536"}) as child:
             try:
                 child.ask().answer()
-            except NoAnswer as ending:  # the plans that ran before it keep their answers
-                cause = str(ending)
+            except NoAnswer as failure:  # the plans that ran before it keep their answers
+                cause = str(failure)
         answers = {name: folder / f"{name}.answer.json" for name in (EAGER, *outcomes)}
         return {
             name: files.read_json(path) if path.exists() else {"status": "FAIL", "reason": cause}

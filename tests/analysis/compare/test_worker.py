@@ -7,7 +7,7 @@ import torch
 from torch._functorch import config
 
 from lowtide.analysis.compare import CompareSettings, choose_methods, meters, worker
-from lowtide.analysis.compare.process import Job
+from lowtide.analysis.compare.records import Job
 from lowtide.device.cuda import Cuda
 from lowtide.zoo.spec import Case, ModelSpec
 from tests.analysis.compare import models

@@ -12,7 +12,7 @@ from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.errors import InputError
 from lowtide.planning.plan import plan
-from lowtide.planning.request import Request, Target
+from lowtide.planning.request import PlanRequest, Target
 from lowtide.solve.limits import Limits
 from tests.graphs import Builder, training_chain
 
@@ -36,7 +36,7 @@ def answers(capture, budget_bytes, max_slowdown=2.0, least=1):
     """The attempts, and each batch that was captured."""
     captured = []
     batches = Batches(lambda size: captured.append(size) or capture(size), least)
-    request = Request(Budget(budget_bytes), Limits.after(600), slowdown=max_slowdown)
+    request = PlanRequest(Budget(budget_bytes), Limits.after(600), slowdown=max_slowdown)
 
     def planned(size, request):
         return plan(batches[size].graph, Target(), request, lambda _: batches[size].costs)

@@ -10,7 +10,7 @@ from lowtide.core.simulate import eager_plan
 from lowtide.solve import address
 from lowtide.solve.ilp.address import improve
 from lowtide.solve.limits import Limits
-from lowtide.solve.pack import Layout
+from lowtide.solve.pack import Packing
 from tests.graphs import training_chain
 from tests.layouts import GAPPED, optimum, problem_of, random_rows, valid_height
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.parametrize("solver", ["glpk", "highs"])
 def stacked(problem):
     """The worst layout: no two buffers share an address."""
     tops = problem.floor.max() + np.cumsum(problem.size)
-    return Layout(tops - problem.size, int(tops[-1]), problem.bound, "greedy")
+    return Packing(tops - problem.size, int(tops[-1]), problem.bound, "greedy")
 
 
 def improved(rows, solver, floor=None, window=12):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lowtide.analysis.compare.choice import PEERS, choose_methods
-from lowtide.analysis.compare.process import Job, run_job
-from lowtide.analysis.compare.records import KINDS, OK, CompareSettings, Comparison, Method, Row, as_csv, as_json
+from lowtide.analysis.compare.process import run_job
+from lowtide.analysis.compare.records import KINDS, OK, CompareSettings, Comparison, Job, Method, Row, as_csv, as_json
 from lowtide.core.errors import InputError
 from lowtide.zoo.spec import Case, ModelSpec, choose
 

@@ -4,32 +4,16 @@ import json
 import pickle
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from lowtide.analysis.compare.records import CompareSettings, Method, Row
+from lowtide.analysis.compare.records import Job, Row
 from lowtide.child import Child, NoAnswer
 from lowtide.core.errors import InputError
 from lowtide.formats import files
-from lowtide.zoo.spec import Case, ModelSpec
 
 _BUILT_ONCE = ("kernels", "allocator", "tracker")
 """The parts of lowtide's cache that belong to the installation, and not to a model."""
-
-
-@dataclass(frozen=True)
-class Job:
-    spec: ModelSpec
-    case: Case
-    method: Method
-    settings: CompareSettings
-    reference: str
-    """The folder of eager's results and final state."""
-    leads: bool
-    """Whether it writes those, or is held against them."""
-    snapshot: str | None
-    """A path, less its suffix."""
 
 
 def run_job(job: Job) -> tuple[Row, str]:
@@ -46,8 +30,8 @@ def run_job(job: Job) -> tuple[Row, str]:
         with child:
             try:
                 found = json.loads(child.ask().answer(timeout_s))
-            except NoAnswer as ending:
-                found = _failure(ending, timeout_s)
+            except NoAnswer as failure:
+                found = _failure(failure, timeout_s)
     if "refusal" in found:
         raise InputError(found["refusal"])
     hardware = found.pop("hardware", "")
@@ -74,7 +58,7 @@ def _environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _failure(ending: NoAnswer, timeout_s: float) -> dict[str, str]:
-    if ending.code is None:
+def _failure(failure: NoAnswer, timeout_s: float) -> dict[str, str]:
+    if failure.code is None:
         return {"status": "timed out", "cause": f"it ran past the method timeout of {timeout_s:g} s"}
-    return {"status": "killed" if ending.code < 0 else "failed", "cause": str(ending)}
+    return {"status": "killed" if failure.code < 0 else "failed", "cause": str(failure)}

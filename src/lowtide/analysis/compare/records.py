@@ -9,6 +9,7 @@ from lowtide.core.budget import format_bytes
 from lowtide.core.columns import aligned
 from lowtide.core.errors import InputError
 from lowtide.formats.sheets import csv_text
+from lowtide.zoo.spec import Case, ModelSpec
 
 KINDS = ("eager", "checkpoint", "chunked", "compile", "lowtide")
 OK = "ok"
@@ -122,3 +123,17 @@ def as_csv(*comparisons: Comparison) -> str:
 
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: ModelSpec
+    case: Case
+    method: Method
+    settings: CompareSettings
+    reference: str
+    """The folder of eager's results and final state."""
+    leads: bool
+    """Whether it writes those, or is held against them."""
+    snapshot: str | None
+    """A path, less its suffix."""

@@ -14,8 +14,7 @@ from lowtide.analysis.compare.chunking import NoLanguageHead
 from lowtide.analysis.compare.equality import Reference, final_state
 from lowtide.analysis.compare.meters import Meter, meter_for
 from lowtide.analysis.compare.methods import rehearse, wrap
-from lowtide.analysis.compare.process import Job
-from lowtide.analysis.compare.records import OK
+from lowtide.analysis.compare.records import OK, Job
 from lowtide.core.errors import InputError, LowtideError
 from lowtide.core.extras import compiler_command
 from lowtide.device.find import require_device

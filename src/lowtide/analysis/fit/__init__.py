@@ -15,7 +15,7 @@ from lowtide.core.errors import InputError, unknown
 from lowtide.core.graph import Graph, Tiling
 from lowtide.core.progress import working
 from lowtide.planning.plan import plan
-from lowtide.planning.request import Outcome, Request, Target
+from lowtide.planning.request import Outcome, PlanRequest, Target
 from lowtide.solve.budgets import LOWEST_TIME_RATIO
 from lowtide.solve.limits import Limits
 from lowtide.zoo.spec import Case, ModelSpec, choose
@@ -72,7 +72,9 @@ def fit(
     spec, case = choose(source, **settings)
     with working("searching for the largest step that fits"):
         capturing = _Capturing(spec, case, grown, costs == "measure", threads, exact)
-        request = Request(Budget(budget_bytes), Limits.after(timeout), exact=exact, fusion=False, slowdown=max_slowdown)
+        request = PlanRequest(
+            Budget(budget_bytes), Limits.after(timeout), exact=exact, fusion=False, slowdown=max_slowdown
+        )
         search = BatchSearch(capturing.whole, capturing.target, request, capturing.planned)
         return summarise(spec, case, grown, request, search.answers(capturing.tiled))
 
@@ -92,7 +94,7 @@ class _Capturing:
         self._graphs: dict[int, Graph] = {}
         self.target, self.whole = Target.named(case.device), self._batches(None)
 
-    def planned(self, size: int, request: Request) -> Outcome:
+    def planned(self, size: int, request: PlanRequest) -> Outcome:
         whole = self._graph(size)
         return plan(whole, self.target, request, lambda g: self.whole[size].costs if g is whole else self._costs(g))
 

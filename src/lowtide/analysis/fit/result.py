@@ -8,7 +8,7 @@ from lowtide.analysis.profile.text import format_time
 from lowtide.core.budget import format_bytes
 from lowtide.core.columns import aligned
 from lowtide.core.costs import BUSY
-from lowtide.planning.request import Request
+from lowtide.planning.request import PlanRequest
 from lowtide.report.timeline import KINDS, eager_timeline, plan_timeline
 from lowtide.zoo.spec import Case, ModelSpec
 
@@ -85,7 +85,7 @@ class Fit:
         return "\n".join([title, *aligned(rows), *notes])
 
 
-def summarise(spec: ModelSpec, case: Case, grown: str, request: Request, attempts: dict[str, Attempt]) -> Fit:
+def summarise(spec: ModelSpec, case: Case, grown: str, request: PlanRequest, attempts: dict[str, Attempt]) -> Fit:
     budget_bytes = request.budget.size_bytes or 0
     answers = {name: _answer(each, budget_bytes) for name, each in attempts.items()}
     if grown == "seq_len":

@@ -15,7 +15,7 @@ from lowtide.core.budget import Budget
 from lowtide.core.plan import Plan
 from lowtide.core.waiting import with_waiting
 from lowtide.planning.plan import solved
-from lowtide.planning.request import Outcome, Request, Target
+from lowtide.planning.request import Outcome, PlanRequest, Target
 from lowtide.solve.remat import Levers
 
 _TRUSTED_GUESSES = 5
@@ -56,9 +56,9 @@ def _attempt(size: int, outcome: Outcome) -> Attempt:
 class BatchSearch:
     batches: Batches
     target: Target
-    request: Request
+    request: PlanRequest
     """Its budget is in bytes."""
-    planned: Callable[[int, Request], Outcome]
+    planned: Callable[[int, PlanRequest], Outcome]
     """What `plan` gives for the whole step at a size."""
 
     @property
@@ -90,7 +90,7 @@ class BatchSearch:
     def _fits(self, attempt: Attempt) -> bool:
         return attempt.peak_bytes <= self.budget_bytes
 
-    def _solved(self, batch: Batch, request: Request, share: float, latest: Attempt | None = None) -> Attempt:
+    def _solved(self, batch: Batch, request: PlanRequest, share: float, latest: Attempt | None = None) -> Attempt:
         """It starts from the latest instructions, where they suit this batch."""
         starts = latest and latest.plan and latest.batch.structure == batch.structure and latest.plan.instructions
         request = replace(request, limits=request.limits.anew(share))

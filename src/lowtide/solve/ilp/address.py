@@ -11,16 +11,16 @@ import numpy as np
 
 from lowtide.solve.ilp.backend import size_unit, solve, to_units
 from lowtide.solve.limits import Limits
-from lowtide.solve.pack import FREE, Layout, Problem
+from lowtide.solve.pack import FREE, Packing, Problem
 from lowtide.solve.pack.first_fit import first_fit
 
 WINDOW = 12
 
 
-def pack_by_ilp(problem: Problem, limits: Limits, enough: int) -> Layout:
+def pack_by_ilp(problem: Problem, limits: Limits, enough: int) -> Packing:
     """As in MODeL, buffers are first stacked by the length of their lives. The ILP then places the highest again."""
     offsets = first_fit(problem, np.argsort(problem.first - problem.end, kind="stable"))
-    layout = Layout(offsets, problem.height(offsets) if len(problem) else problem.bound, problem.bound, "greedy")
+    layout = Packing(offsets, problem.height(offsets) if len(problem) else problem.bound, problem.bound, "greedy")
     window = WINDOW
     while layout.height > max(enough, layout.bound) and window < 2 * len(problem) + WINDOW and not limits.expired:
         height, layout = layout.height, improve(problem, layout, limits.share(0.25), window)
@@ -28,7 +28,7 @@ def pack_by_ilp(problem: Problem, limits: Limits, enough: int) -> Layout:
     return layout
 
 
-def improve(problem: Problem, layout: Layout, limits: Limits, window: int = WINDOW) -> Layout:
+def improve(problem: Problem, layout: Packing, limits: Limits, window: int = WINDOW) -> Packing:
     """The layout with its `window` highest buffers placed again, if that is lower.
 
     With all the buffers in the window and no size rounded, the result is optimal and its bound says so.
@@ -52,8 +52,8 @@ def improve(problem: Problem, layout: Layout, limits: Limits, window: int = WIND
         order = members[np.argsort([outcome.values["offset"][at] for at in range(len(part))], kind="stable")]
         offsets = first_fit(problem, np.concatenate([below, order]))
         if problem.height(offsets) < layout.height:
-            return Layout(offsets, problem.height(offsets), bound, f"ilp:{limits.solver}")
-    return Layout(layout.offsets, layout.height, bound, layout.method)
+            return Packing(offsets, problem.height(offsets), bound, f"ilp:{limits.solver}")
+    return Packing(layout.offsets, layout.height, bound, layout.method)
 
 
 def _model(problem: Problem, base: int, unit: int, known_height: int) -> Any:

@@ -21,10 +21,10 @@ from typing import Any
 from lowtide.child import Child, NoAnswer
 from lowtide.core.errors import InputError, unknown
 from lowtide.core.extras import install_command
-from lowtide.solve.ilp.engines import Outcome, Status, run
+from lowtide.solve.ilp.engines import Solution, Status, run
 from lowtide.solve.limits import SAFETY_FACTOR, WORK_PER_S, Limits
 
-__all__ = ["Outcome", "Status", "require_solver", "size_unit", "solve", "to_units"]
+__all__ = ["Solution", "Status", "require_solver", "size_unit", "solve", "to_units"]
 
 GRACE_S = 5.0
 """The safety stop's margin for one model."""
@@ -80,7 +80,7 @@ def _pyomo_finds(name: str) -> bool:
         return name in SolverFactory and bool(SolverFactory(name).available(exception_flag=False))
 
 
-def solve(build: Callable[[], Any], limits: Limits, gap: float, relax: bool = False) -> Outcome:
+def solve(build: Callable[[], Any], limits: Limits, gap: float, relax: bool = False) -> Solution:
     """Solve the `ConcreteModel` that `build` returns with `limits.solver`, to a relative `gap`.
 
     With `relax`, integer variables are continuous. An error in `build` or the solver is a `RuntimeError` here.
@@ -89,7 +89,7 @@ def solve(build: Callable[[], Any], limits: Limits, gap: float, relax: bool = Fa
         raise ValueError("these limits name no solver")
     require_solver(limits.solver)
     if limits.expired:
-        return Outcome(Status.UNKNOWN)
+        return Solution(Status.UNKNOWN)
     importlib.import_module("pyomo.environ")  # before the fork, so that only the first solve pays
     importlib.import_module(_WHEELS.get(limits.solver, "pyomo"))
     with (
@@ -97,9 +97,9 @@ def solve(build: Callable[[], Any], limits: Limits, gap: float, relax: bool = Fa
         Child(partial(_solved, build, limits, gap, relax, Path(folder)), [Path(folder)]) as child,
     ):
         try:
-            answer: Outcome | str = child.ask().answer(_safety_s(limits))
+            answer: Solution | str = child.ask().answer(_safety_s(limits))
         except NoAnswer:  # the solver is late, crashed, or ran out of memory
-            answer, limits.account.was_stopped = Outcome(Status.UNKNOWN, work=limits.left), True
+            answer, limits.account.was_stopped = Solution(Status.UNKNOWN, work=limits.left), True
     if isinstance(answer, str):
         raise RuntimeError(f"the {limits.solver} model failed:\n{answer}")
     limits.spend(answer.work)
@@ -112,7 +112,7 @@ def _safety_s(limits: Limits) -> float:
     return min(SAFETY_FACTOR * limits.left / WORK_PER_S + GRACE_S, 1e6)
 
 
-def _solved(build: Callable[[], Any], limits: Limits, gap: float, relax: bool, folder: Path) -> Outcome | str:
+def _solved(build: Callable[[], Any], limits: Limits, gap: float, relax: bool, folder: Path) -> Solution | str:
     """Runs in the child. A solver that holds the GIL would not notice that the caller was killed, hence the alarm."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(math.ceil(_safety_s(limits)) + 2)

@@ -32,7 +32,7 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Solution:
     status: Status
     values: dict[str, dict[Any, float]] = field(default_factory=dict)
     """By variable name, then index (None for a scalar). Integer variables are rounded. Empty with no solution."""
@@ -46,7 +46,7 @@ class Outcome:
         return self.status in (Status.OPTIMAL, Status.FEASIBLE)
 
 
-def run(model: Any, limits: Limits, gap: float, relax: bool, folder: Path) -> Outcome:
+def run(model: Any, limits: Limits, gap: float, relax: bool, folder: Path) -> Solution:
     import pyomo.environ as pyo
 
     if relax:
@@ -54,7 +54,7 @@ def run(model: Any, limits: Limits, gap: float, relax: bool, folder: Path) -> Ou
     size = model.nvariables() + model.nconstraints()
     building_work, iteration_work = _FORK_WORK + _BUILDING_WORK * size, _ITERATION_WORK * (size + _LEAST_SIZE)
     if (allowed := min((limits.left - building_work) // iteration_work, 2**30)) <= 0:
-        return Outcome(Status.UNKNOWN, work=building_work)
+        return Solution(Status.UNKNOWN, work=building_work)
     if limits.solver in ("glpk", "highs"):
         path = folder / "model.lp"
         _, key = model.write(str(path))
@@ -96,7 +96,7 @@ class _GlpkSearch(ctypes.Structure):
     )
 
 
-def _glpk(path: Path, allowed: int, gap: float) -> tuple[Outcome, dict[str, float]]:
+def _glpk(path: Path, allowed: int, gap: float) -> tuple[Solution, dict[str, float]]:
     import swiglpk as glp
 
     library, callbacks = ctypes.CDLL(glp._swiglpk.__file__), 0
@@ -124,12 +124,12 @@ def _glpk(path: Path, allowed: int, gap: float) -> tuple[Outcome, dict[str, floa
     glp.glp_scale_prob(lp, glp.GLP_SF_AUTO)
     code = glp.glp_simplex(lp, simplex)
     if code in (glp.GLP_ENOPFS, glp.GLP_EBOUND) or glp.glp_get_status(lp) == glp.GLP_NOFEAS:
-        return Outcome(Status.INFEASIBLE, work=iterations()), {}
+        return Solution(Status.INFEASIBLE, work=iterations()), {}
     if code or glp.glp_get_status(lp) != glp.GLP_OPT:
-        return Outcome(Status.UNKNOWN, work=allowed), {}
+        return Solution(Status.UNKNOWN, work=allowed), {}
     bound = glp.glp_get_obj_val(lp)
     if not glp.glp_get_num_int(lp):
-        return Outcome(Status.OPTIMAL, objective=bound, bound=bound, work=iterations()), columns(glp.glp_get_col_prim)
+        return Solution(Status.OPTIMAL, objective=bound, bound=bound, work=iterations()), columns(glp.glp_get_col_prim)
 
     search = glp.glp_iocp()
     glp.glp_init_iocp(search)
@@ -138,18 +138,18 @@ def _glpk(path: Path, allowed: int, gap: float) -> tuple[Outcome, dict[str, floa
     code = glp.glp_intopt(lp, search)
     found = glp.glp_mip_status(lp)
     if found == glp.GLP_NOFEAS:
-        return Outcome(Status.INFEASIBLE, work=iterations()), {}
+        return Solution(Status.INFEASIBLE, work=iterations()), {}
     logged = re.findall(r"^\+.* [<>]= +(-?\d\.\d+e[+-]\d+)", path.with_name("log").read_text(), re.MULTILINE)
     bound = float(logged[-1]) if logged else bound  # GLPK gives the tree's bound nowhere else
     if found == glp.GLP_UNDEF:
-        return Outcome(Status.UNKNOWN, bound=bound, work=iterations()), {}
+        return Solution(Status.UNKNOWN, bound=bound, work=iterations()), {}
     objective = glp.glp_mip_obj_val(lp)
     status = Status.OPTIMAL if found == glp.GLP_OPT or code == glp.GLP_EMIPGAP else Status.FEASIBLE
     bound = objective if found == glp.GLP_OPT else bound
-    return Outcome(status, objective=objective, bound=bound, work=iterations()), columns(glp.glp_mip_col_val)
+    return Solution(status, objective=objective, bound=bound, work=iterations()), columns(glp.glp_mip_col_val)
 
 
-def _highs(path: Path, allowed: int, gap: float, seed: int) -> tuple[Outcome, dict[str, float]]:
+def _highs(path: Path, allowed: int, gap: float, seed: int) -> tuple[Solution, dict[str, float]]:
     import highspy
 
     callbacks = 0
@@ -170,15 +170,15 @@ def _highs(path: Path, allowed: int, gap: float, seed: int) -> tuple[Outcome, di
     ended, info, lp = highs.getModelStatus(), highs.getInfo(), highs.getLp()
     work = callbacks * _HIGHS_STEP_ITERATIONS or max(0, info.simplex_iteration_count)
     if ended == highspy.HighsModelStatus.kInfeasible:
-        return Outcome(Status.INFEASIBLE, work=work), {}
+        return Solution(Status.INFEASIBLE, work=work), {}
     status = Status.OPTIMAL if ended == highspy.HighsModelStatus.kOptimal else Status.FEASIBLE
     bound = info.objective_function_value if status is Status.OPTIMAL else None
     if highspy.HighsVarType.kInteger in lp.integrality_ and info.mip_node_count >= 0:
         bound = info.mip_dual_bound
     if info.primal_solution_status != highspy.kSolutionStatusFeasible:
-        return Outcome(Status.UNKNOWN, bound=bound, work=work), {}
+        return Solution(Status.UNKNOWN, bound=bound, work=work), {}
     columns = dict(zip(lp.col_names_, highs.getSolution().col_value, strict=True))
-    return Outcome(status, objective=info.objective_function_value, bound=bound, work=work), columns
+    return Solution(status, objective=info.objective_function_value, bound=bound, work=work), columns
 
 
 _OPTION_NAMES = {
@@ -192,7 +192,7 @@ _OPTION_NAMES = {
 """What each family calls its limit on nodes, and its gap. One that is not listed runs until it ends or is killed."""
 
 
-def _other(model: Any, name: str, allowed: int, gap: float, folder: Path) -> Outcome:
+def _other(model: Any, name: str, allowed: int, gap: float, folder: Path) -> Solution:
     import pyomo.environ as pyo
     from pyomo.common.tempfiles import TempfileManager
 
@@ -204,13 +204,13 @@ def _other(model: Any, name: str, allowed: int, gap: float, folder: Path) -> Out
     results = solver.solve(model, load_solutions=False)
     ended = results.solver.termination_condition
     if ended == pyo.TerminationCondition.infeasible:
-        return Outcome(Status.INFEASIBLE)
+        return Solution(Status.INFEASIBLE)
     goal = next(model.component_data_objects(pyo.Objective, active=True))
     bound = results.problem.lower_bound if goal.is_minimizing() else results.problem.upper_bound
     bound = bound if isinstance(bound, int | float) else None
     if not len(results.solution) or ended == pyo.TerminationCondition.intermediateNonInteger:
-        return Outcome(Status.UNKNOWN, bound=bound)
+        return Solution(Status.UNKNOWN, bound=bound)
     results.solver.status = pyo.SolverStatus.ok  # Pyomo refuses to load from a run that a limit stopped
     model.solutions.load_from(results)
     status = Status.OPTIMAL if ended == pyo.TerminationCondition.optimal else Status.FEASIBLE
-    return Outcome(status, objective=pyo.value(goal), bound=bound)
+    return Solution(status, objective=pyo.value(goal), bound=bound)

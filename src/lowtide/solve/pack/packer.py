@@ -30,7 +30,7 @@ SLACK_SHARES = 0.3, 0.6, 1.2, 2.0
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Packing:
     offsets: Ints
     height: int
     bound: int
@@ -39,7 +39,7 @@ class Layout:
     """`greedy`, `search` or `ilp:SOLVER`."""
 
 
-def pack(problem: Problem, limits: Limits, enough: int = 0, patience: int = PATIENCE) -> Layout:
+def pack(problem: Problem, limits: Limits, enough: int = 0, patience: int = PATIENCE) -> Packing:
     """The lowest layout found. It stops at a height of `enough`, at its bound, or once it stops improving."""
     packer = _Packer(problem, limits, enough)
     work, stalled = max(FIRST_ROUND_WORK, 2 * packer.pass_work), 0
@@ -57,7 +57,7 @@ def pack(problem: Problem, limits: Limits, enough: int = 0, patience: int = PATI
     return packer.layout
 
 
-def fit(problem: Problem, limits: Limits, capacity: int) -> Layout:
+def fit(problem: Problem, limits: Limits, capacity: int) -> Packing:
     """A layout within the capacity; or the lowest found, once the bound is above it or the limits expire."""
     packer = _Packer(problem, limits, capacity)
     work = max(FIRST_ROUND_WORK, packer.pass_work)
@@ -102,8 +102,8 @@ class _Packer:
         return self.height <= self.goal or self.limits.expired
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.offsets, self.height, self.bound, self.method)
+    def layout(self) -> Packing:
+        return Packing(self.offsets, self.height, self.bound, self.method)
 
     def _spend(self, work: int) -> None:
         self.spent += work

@@ -23,7 +23,7 @@ MAX_TRAIL = 1 << 23
 
 
 @dataclass(frozen=True, eq=False)
-class Attempt:
+class Verdict:
     offsets: Ints | None
     impossible: bool
     """It is proven that no layout fits."""
@@ -58,7 +58,7 @@ class Search:
         self.failures = np.ones(sections)
         self.node_work = 400 + 2 * (count + sections)
 
-    def attempt(self, capacity: int, work: int, limits: Limits) -> Attempt:
+    def attempt(self, capacity: int, work: int, limits: Limits) -> Verdict:
         """Search until there is an answer, or about this much work is done, or the limits expire."""
         count = len(self.by_first)
         offsets, spent = np.zeros(count, np.int64), 0
@@ -76,12 +76,12 @@ class Search:
                 spent += (work_done := (taken + 50) * self.node_work)
                 limits.spend(work_done)
             if verdict == branch.FOUND:
-                return Attempt(offsets[np.argsort(self.by_first)], False, spent)
+                return Verdict(offsets[np.argsort(self.by_first)], False, spent)
             if verdict == branch.EXHAUSTED:
-                return Attempt(None, True, spent)
+                return Verdict(None, True, spent)
             self.failures = 1 + 0.6 * (self.failures - 1)
             run, length = (run + 1, 1) if run & -run == length else (run, 2 * length)  # Knuth's form of Luby's series
-        return Attempt(None, False, spent)
+        return Verdict(None, False, spent)
 
     def _guide(self) -> branch.Guide:
         buffers, rng, sections = self.buffers, self.rng, len(self.failures)

@@ -8,11 +8,11 @@ from lowtide.core.errors import InputError
 from lowtide.formats.buffers import Buffer
 from lowtide.solve.limits import Limits
 from lowtide.solve.pack.first_fit import first_fit
-from lowtide.solve.pack.packer import Layout, fit, pack
+from lowtide.solve.pack.packer import Packing, fit, pack
 from lowtide.solve.pack.problem import FREE, Problem, make_problem
 
 
-def pack_buffers(buffers: Sequence[Buffer], limits: Limits, capacity_bytes: int | None = None) -> Layout:
+def pack_buffers(buffers: Sequence[Buffer], limits: Limits, capacity_bytes: int | None = None) -> Packing:
     """An offset for each buffer. The height is over `capacity_bytes` if no layout within it was found."""
     rows = [
         (b.lower, b.upper, b.size_bytes, b.alignment_bytes, FREE if b.offset_bytes is None else b.offset_bytes)
@@ -29,7 +29,7 @@ def pack_buffers(buffers: Sequence[Buffer], limits: Limits, capacity_bytes: int 
     else:
         layout = fit(problem, limits, capacity_bytes)
     offsets[real] = layout.offsets
-    return Layout(offsets, max(layout.height, least), max(layout.bound, least), layout.method)
+    return Packing(offsets, max(layout.height, least), max(layout.bound, least), layout.method)
 
 
 def _require_fixed_apart(problem: Problem, buffers: list[Buffer]) -> None:

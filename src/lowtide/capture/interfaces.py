@@ -1,0 +1,65 @@
+"""What the parts of following know of each other: the follower's helpers of it, and it of whoever runs its kernels."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import torch
+
+from lowtide.capture.paths import Node, Paths
+from lowtide.capture.segment import Purpose, Segment
+from lowtide.capture.tracker import Tracker
+from lowtide.ir.calls import Layout
+
+
+class Use(NamedTuple):
+    number: int
+    layout: Layout
+    is_base: bool
+    """Whether that is the layout which the storage was made with, or first used with."""
+
+
+class Executor(Protocol):
+    """Runs what a follower has issued."""
+
+    segment: Segment
+
+    def launch(self) -> None:
+        """Run as much as the nodes so far allow."""
+
+    def values_for(self, node: Node) -> Sequence[torch.Tensor]:
+        """The operands of the read that was just issued. They are valid until the next launch."""
+
+    def end_segment(self) -> None:
+        """Run all that was issued, and begin a new segment."""
+
+    def stop(self) -> None:
+        """Drop the running plan and its memory. Nothing that was issued is lost."""
+
+    def require_unchanged(self) -> None:
+        """Raise if another thread has written to a tensor that a node uses."""
+
+    def before_writing(self, tensors: Sequence[torch.Tensor]) -> None:
+        """These real tensors are about to be written outside any plan."""
+
+    def measured(self, run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
+        """Its result, and the most memory that it held beside that."""
+
+
+class Following(Protocol):
+    """A `Follower`, as the code that reads values and runs operators at once uses it."""
+
+    paths: Paths
+    tracker: Tracker
+    executor: Executor
+    purpose: Purpose
+
+    @property
+    def segment(self) -> Segment: ...
+
+    def refuse(self, cause: str) -> NoReturn: ...
+
+    def is_visible(self, tensor: torch.Tensor) -> bool: ...
+
+    def use(self, tensor: torch.Tensor) -> Use: ...
+
+    def add(self, key: Hashable, node: Node) -> Node: ...
