@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from lowtide.core.costs import Cost, Transfers
+from lowtide.core.graph import Cut, Tiling
 from lowtide.core.plan import Action, Instruction, Solve
-from lowtide.core.simulate import with_instructions
+from lowtide.core.simulate import eager_plan, with_instructions
 from lowtide.report.case import CaseResult, Run, Tradeoff
 from lowtide.report.page import page
 from lowtide.report.table import row
@@ -11,7 +13,7 @@ from lowtide.report.view import view
 from lowtide.solve.address import place
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
-from tests.graphs import training_chain
+from tests.graphs import Builder, training_chain
 
 
 def chain_case(layers=4, weight_bytes=256, **changes):
@@ -67,6 +69,29 @@ def swept_case():
         ("joint", 0.25): spilled,
     }
     return with_points(case, plans)
+
+
+def releasing_case():
+    """Three operators of 1 s. Each call faults 1 KiB back in at the first, and a hole of 128 B at the last: 2.25 s."""
+    builder = Builder()
+    builder.run(sizes=[1280])
+    builder.run(builder.run(sizes=[256]))
+    graph, costs = builder.finish(transfers=Transfers(refault_bytes_per_s=512.0))
+    instructions = (
+        Instruction(Action.RUN, 0, offsets=(0,)),
+        Instruction(Action.RUN, 1, offsets=(0,), release_to=256),
+        Instruction(Action.RUN, 2, holes=((0, 128),)),
+    )
+    plan = replace(eager_plan(graph, costs), instructions=instructions, arena_peak_bytes=1280, time_s=5.25)
+    return CaseResult("releasing", "train", 1, {}, graph, costs, plan, plan)
+
+
+def in_tiles(case, plan, slowdown=1):
+    """The plan for a graph in tiles whose operators take this much longer, and that graph as `rewritten` holds it."""
+    graph = replace(case.graph, tiling=Tiling((Cut(("op0", "op1"), ((0,), (0,)), 2),)), alignment_bytes=32)
+    costs = replace(case.costs, operators=tuple(Cost(slowdown * each.time_s) for each in case.costs.operators))
+    times = {"time_s": slowdown * plan.time_s, "eager_time_s": costs.total_s}
+    return replace(plan, graph_digest=graph.digest, **times), {graph.digest: (graph, costs)}
 
 
 def page_of(*cases, **cells):

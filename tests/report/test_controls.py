@@ -1,10 +1,12 @@
 """Picking plans and blocks, and following links, in a real browser."""
 
+from dataclasses import replace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from tests.report.cases import page_of
+from lowtide.report.case import CaseResult
+from tests.report.cases import page_of, with_points
 
 NAMES = {"remat": "Recomputing", "spill": "Spilling", "joint": "Both"}
 
@@ -112,24 +114,25 @@ def test_filter_order_case_and_plan_are_set_by_keyboard_and_survive_in_the_addre
     assert (listed(tab), picked(tab)) == (["bert", "gpt2", "vgg11"], "Recomputing, target 10%")
     tab.get_by_role("button", name="Previous").press("Enter")
     wait_for_case(tab, "vgg11")
-    assert picked(tab) == "Recomputing, target 10%"
+    assert picked(tab) == "Recomputing, target 50%"
     tab.go_back()
     wait_for_case(tab, "bert")
+    assert picked(tab) == "Recomputing, target 10%"
     tab.get_by_label("Memory over the step: Eager").press("Home")
     assert "about" in tab.locator(".readout").first.inner_text()
 
 
-def test_every_link_keeps_the_plan_filter_and_order(show, suite):
+def test_every_link_keeps_the_filter_and_order_but_not_another_cases_plan(show, suite):
     tab = show(suite, "#sort=-eager")
     tab.get_by_label("Filter cases").fill("train")
     tab.get_by_role("button", name="Recomputing, target 10%").click()
     kept = {"sort": "-eager", "filter": "train"}
     links = [state_of(each) for each in tab.locator("a").evaluate_all("all => all.map(link => link.href)")]
     assert len(links) > 10
-    assert all(kept.items() <= link.items() and "plan" in link for link in links)
+    assert all(kept.items() <= link.items() and link.get("plan") != "remat-0.1" for link in links)
     tab.locator("details.failure a").click()
     wait_for_case(tab, "lost")
-    assert state_of(tab.url) == kept | {"case": "lost eval 1", "plan": "remat-0.1"}
+    assert state_of(tab.url) == kept | {"case": "lost eval 1"}
 
 
 def test_an_unknown_case_or_plan_says_so(show, suite):
@@ -152,3 +155,51 @@ def test_a_point_of_the_suites_curve_names_a_case_that_has_its_time(show, suite)
     card.get_by_role("link").click()
     wait_for_case(tab, "vit")
     assert "for 4.2% more time" in tab.inner_text(".summary")
+
+
+def test_a_row_opens_its_own_usual_plan_and_a_saving_opens_that_levers(show, suite):
+    tab = show(suite, "#case=gpt2+train+32&plan=remat-0.1")
+    tab.locator(".cases tr", has_text="bert").locator("td").first.click()
+    wait_for_case(tab, "bert")
+    assert "60% less memory than eager for 30% more time" in tab.inner_text(".summary")
+    tab.locator(".cases tr", has_text="vit").locator("td").nth(1).click()
+    wait_for_case(tab, "vit")
+    assert picked(tab) == "Reordering"
+
+
+def test_among_close_points_a_click_takes_the_nearest_and_the_readout_names_it(show, swept):
+    plan = swept.drawn["remat-0.5"]
+    plans = {("remat", at / 10): replace(plan, arena_peak_bytes=plan.promise_bytes + 50 * at) for at in (1, 2, 3)}
+    tab = show(page_of(with_points(swept, plans)))
+    seen = []
+    for target in (20, 10, 30, 30, 30):
+        dot = tab.get_by_role("option", name=f"target {target}%")
+        dot.scroll_into_view_if_needed()
+        x, y = centre(dot)
+        tab.mouse.click(x, y)
+        tab.mouse.move(x, y + 1)
+        assert tab.locator("#chosen .reading b").first.inner_text() == picked(tab)
+        seen.append(picked(tab))
+    assert seen == [f"Recomputing, target {target}%" for target in (20, 10, 30, 20, 10)]
+
+
+def test_the_filter_finds_a_model_however_its_name_is_spelt(show):
+    names = "resnet18", "resnet152", "gpt2", "opt-1_3b", "mobilenetv1", "llama-3_2-1b"
+    tab = show(page_of(*(CaseResult(name, "train", batch, {"load": "no"}) for name in names for batch in (1, 32))))
+    expected = {
+        **{spelling: ["resnet18"] * 2 for spelling in ("ResNet 18", "ResNet-18", "resnet_18", "18", "res net18")},
+        "ResNet 18, batch 32": ["resnet18"],
+        "resnet 1": ["resnet18", "resnet152"],
+        "resnet 15": [],
+        "GPT-2": ["gpt2"] * 2,
+        "OPT 1.3B": ["opt-1_3b"] * 2,
+        "opt 1": ["opt-1_3b"],
+        "MobileNet V1": ["mobilenetv1"] * 2,
+        "mobilenet 1": ["mobilenetv1"],
+        "Llama 3.2 1B 32": ["llama-3_2-1b"],
+    }
+    found = {}
+    for query in expected:
+        tab.get_by_label("Filter cases").fill(query)
+        found[query] = listed(tab)
+    assert found == expected

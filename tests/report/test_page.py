@@ -10,24 +10,27 @@ import pytest
 
 from lowtide.cli.main import main
 from lowtide.core.graph import Cut, Fusion, Tiling
+from lowtide.core.plan import Solve
 from lowtide.report.case import CaseResult, Run
 from lowtide.report.page import data_of
-from tests.report.cases import chain_case, page_of, with_points
+from tests.report.browser import words
+from tests.report.cases import chain_case, in_tiles, page_of, releasing_case, with_points
 
 MARKUP = '</script><img src=x onerror="alert(1)"><!--&amp;#%'
 NODE_LINK = """{"nodes": [{"id": "<img src=x>", "cost_ram": 8, "cost_cpu": 2}, {"id": 1, "cost_ram": 0, "cost_cpu": 0}],
                 "links": [{"source": "<img src=x>", "target": 1}]}"""
 
 
-def words(locator):
-    return " ".join(locator.inner_text().split())
+def measured(case, **changes):
+    operators = tuple(replace(cost, measured=True) for cost in case.costs.operators)
+    return replace(case, costs=replace(case.costs, operators=operators, **changes))
 
 
 def test_it_opens_with_the_middle_cases_saving_and_time_and_with_models_figures(show, suite):
     tab = show(suite)
     assert tab.inner_text("h1") == "40% less memory for 3.0% more time"
     assert "gpt2, train, batch 32 needs" in tab.inner_text(".lead")
-    assert "40% less for 3.0% more time gpt2" in words(tab.locator(".levers figure").last)
+    assert "40% less than reordering, for 3.0% more time gpt2" in words(tab.locator(".levers figure").last)
     assert "train, batch 32 2 cases 0.0% +0.0% 40.0% +3.0%" in words(tab.locator("figure", has_text="By mode"))
     beside = tab.locator("figure", has_text="beside MODeL")
     assert beside.locator("a").all_inner_texts() == ["vit", "bert"]
@@ -47,8 +50,7 @@ def test_a_case_has_every_figure_and_each_says_what_it_rests_on(show, case):
 
 
 def test_spills_at_an_assumed_rate_are_not_called_simulated(show, swept):
-    costs = replace(swept.costs, operators=tuple(replace(cost, measured=True) for cost in swept.costs.operators))
-    tab = show(page_of(replace(swept, costs=costs)))
+    tab = show(page_of(measured(swept)))
     assert tab.locator(".levers .tag").all_inner_texts() == ["simulated"] * 2 + ["partly estimated"] * 2
 
 
@@ -113,12 +115,12 @@ def test_a_search_that_was_cut_short_says_so_wherever_its_plan_is_shown(show, sw
         ("remat", 0.5): replace(swept.drawn["remat-0.5"], cut_short=True),
     }
     tab = show(page_of(with_points(swept, plans), CaseResult("lost", "eval", 1, {"load": "no such model"})))
-    assert all("A deadline stopped the search" in tab.inner_text(part) for part in (".lead", ".summary"))
+    assert all("a longer timeout may give" in tab.inner_text(part) for part in (".lead", ".summary"))
     for part in (".levers", ".tabs", ".plans", "#chosen .reading"):
         assert tab.inner_text(part).count("cut short") == 1
     assert tab.locator(".cases abbr").count() == 1
     tab.get_by_role("button", name="Recomputing, target 10%").click()
-    assert "deadline" not in tab.inner_text(".summary")
+    assert "timeout" not in tab.inner_text(".summary")
 
 
 def test_a_plan_above_eagers_peak_is_not_called_a_saving(show, swept):
@@ -234,3 +236,94 @@ def test_the_readmes_picture_is_made_from_a_results_folder(suite, tmp_path):
     subprocess.run([sys.executable, script, tmp_path, tmp_path / "picture.svg"], check=True)
     words = list(ElementTree.parse(tmp_path / "picture.svg").getroot().itertext())
     assert [name for name in ("vit", "bert", "gpt2", "vgg11") if name in words] == ["bert", "gpt2"]
+
+
+def test_a_lever_is_credited_only_with_what_it_adds_to_reordering(show, swept):
+    def at(plan, share):
+        return replace(plan, arena_peak_bytes=round(share * plan.eager_peak_bytes))
+
+    plans = {
+        ("remat", 0.5): at(swept.placed, 0.59),
+        ("joint", 0.5): at(swept.drawn["remat-0.1"], 0.45),
+        ("tiles", 0.5): at(swept.drawn["remat-0.1"], 0.45),
+    }
+    case = with_points(replace(swept, placed=at(swept.placed, 0.6)), plans)
+    tab = show(page_of(case, replace(case, batch_size=2)))
+    assert tab.locator(".levers .figure").all_inner_texts() == ["40% less", "Not used", "25% less", "Not used"]
+    assert "55% below eager in all" in words(tab.locator(".levers figure").nth(2))
+    assert "The plan uses no tiles" in words(tab.locator(".levers figure").last)
+    assert "40.0% 0.0% not used 25.0% +4.2% 0.0% not used" in words(tab.locator(".cases tbody tr").first)
+    assert "40.0% +0.0% 0.0% +0.0% 25.0% +4.2% 0.0% +0.0%" in words(tab.locator("figure", has_text="By mode"))
+    assert tab.inner_text("h1") == "55% less memory for 4.2% more time"  # two recomputations among 48 operators
+    assert "recomputes nothing" in words(tab.locator(".plans tr", has_text="Recomputing"))
+
+
+def test_page_faults_count_in_the_added_time_and_in_the_timeline(show):
+    text = words(show(page_of(releasing_case())).locator("#plan"))
+    assert "for 75% more time" in text
+    assert "which takes 3 s." in text and "which takes 5.25 s. Of that, 2.25 s goes to faulting" in text
+
+
+def test_a_plan_in_tiles_is_timed_against_the_whole_graph_and_marked_by_its_own_costs(show, swept):
+    plan, rewritten = in_tiles(swept, swept.placed, slowdown=1.25)
+    tab = show(page_of(replace(measured(swept), asked=plan, rewritten=rewritten)))
+    assert "for 25% more time" in tab.inner_text("h1")
+    assert all(f"which takes {time_s} s." in words(tab.locator("#plan")) for time_s in (48, 60))
+    assert tab.locator("#plan figcaption .tag").all_inner_texts()[:2] == ["simulated", "partly estimated"]
+
+
+def test_only_bounds_that_hold_for_a_plan_are_set_beside_it(show, swept):
+    tiled, rewritten = in_tiles(swept, swept.placed)
+    tab = show(page_of(replace(swept, asked=tiled, rewritten=rewritten)))
+    bounds, found = tab.locator("figure", has_text="bounds and gaps"), {}
+    for way in ("Reordering", "Recomputing", "Spilling", "Your plan"):
+        tab.locator(".tabs").get_by_role("button", name=way).click()
+        names, order = bounds.locator(".name").all_inner_texts(), bounds.locator("tr", has_text="Order (live")
+        found[way] = "Bound for reordering alone" in names, "State and inputs" in names, "KiB" in words(order)
+    assert found == {
+        "Reordering": (True, True, True),
+        "Recomputing": (False, True, False),
+        "Spilling": (False, False, False),
+        "Your plan": (False, True, True),  # the table has the bound of its own graph's order
+    }
+    assert "State and inputs 4 KiB" in words(bounds)  # twelve weights of 256 B, and the input
+    assert "This plan does more" in words(bounds)
+
+
+@pytest.mark.parametrize("phone", [False, True])
+def test_published_figures_have_their_own_mark_and_every_case_shows_one(show, suite, phone):
+    tab = show(suite, phone=phone)
+    beside = tab.locator("figure", has_text="beside MODeL")
+    assert (words(beside.locator(".legend")), beside.locator(".tag").count()) == (
+        "lowtide estimated MODeL published",
+        2,
+    )
+    assert "MODeL (published)" in tab.locator(".cases thead").text_content()
+    assert tab.locator(".cases .tag:visible").all_inner_texts() == ["estimated"] * 4 + ["failed"]
+
+
+def test_costs_from_a_busy_machine_are_marked_as_estimated(show, swept):
+    busy = replace(measured(swept, was_busy=True), runs={})
+    tab = show(page_of(busy), phone=True)
+    assert set(tab.locator(":is(figcaption, .lead) .tag").all_inner_texts()) == {"estimated (busy machine)"}
+    assert "Other work had the cores" in tab.locator(".lead .tag").get_attribute("title")
+    assert tab.evaluate("document.documentElement.scrollWidth") == 360
+    assert show(page_of(busy, swept)).locator("figure", has_text="By mode").locator(".tag").inner_text() == "estimated"
+
+
+@pytest.mark.parametrize(
+    ("setting", "method", "said"),
+    [
+        ("search", "search", "the search; the ILP solver glpk improved none of 2 plans"),
+        ("search", "ilp:glpk", "the search; the ILP solver glpk improved 1 of 2 plans"),
+        ("ilp", "ilp:glpk", "the ILP solver glpk, with no search; it improved on its start in 1 of 2 plans"),
+    ],
+)
+def test_the_solver_and_its_settings_are_named_once(show, case, setting, method, said):
+    untimed = replace(case.placed, solves=(Solve("order", method, 1, 1, "every order"),))
+    cases = (
+        replace(case, placed=plan, tradeoffs=(), batch_size=at) for at, plan in enumerate((untimed, case.placed), 1)
+    )
+    cells = {"solver.name": "glpk", "solver.method": setting, "solver.timeout": 1.5, "solver.seed": 0}
+    text = words(show(page_of(*cases, **cells)).locator("main"))
+    assert text.count(f"Plans came from {said}. Timeout: 1.5 s of work for each solve. Seed: 0.") == 1

@@ -8,6 +8,7 @@ from lowtide.core.plan import Action, Instruction
 from lowtide.core.simulate import eager_plan, with_instructions
 from lowtide.report.trace import trace
 from tests.graphs import Builder, problems
+from tests.report.cases import releasing_case
 
 
 def slices(found):
@@ -65,3 +66,8 @@ def test_times_with_no_unit_are_scaled_to_what_a_viewer_can_show(time):
     builder.run(sizes=[1], time_s=time)
     graph, costs = builder.finish(alignment_bytes=None)
     assert slices(trace(graph, costs, eager_plan(graph, costs)))["operators"] == [(0, pytest.approx(3))]
+
+
+def test_page_faults_lengthen_the_operators_that_cause_them():
+    case = releasing_case()
+    assert slices(trace(case.graph, case.costs, case.placed))["operators"] == [(0, 3), (3, 4), (4, 5.25)]

@@ -122,3 +122,11 @@ def test_a_plan_is_credited_with_what_it_does_and_not_with_what_it_may_do():
     assert uses["joint-0.1"] == {"reordered": 1, "recomputed": 2}
     assert uses["joint-0.25"] == {"reordered": 1, "spills": 10, "spilled_bytes": 10 * 1024}
     assert view(in_eager_order(*training_chain(2)))["plans"][0]["uses"] == {}
+
+
+@settings(max_examples=25)
+@given(problems())
+def test_a_plans_added_time_is_what_its_timeline_adds_to_eagers(problem):
+    case = in_eager_order(*problem)
+    eager, planned = pictures(case)
+    assert planned["time_s"] == pytest.approx(eager["time_s"] * (1 + view(case)["plans"][0]["overhead"]), rel=2e-6)

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from stages.scratch import copy_project
+from tests.report.browser import browser, show, words  # noqa: F401 (fixtures)
 
 FACTORY = """from torch import nn
 
@@ -77,7 +79,8 @@ def first_run(tmp_path_factory, remote):
         python(worker, "dvc", "push", "--run-cache")
     folder = machine(tmp_path_factory.mktemp("project"), remote, "tiny,broken,optional")
     output = python(folder, "dvc", "repro", "--pull", fails=True)
-    return folder, output, rows(folder), json.loads((folder / "results/summary.json").read_text())
+    summary, page = ((folder / "results" / name).read_text("utf-8") for name in ("summary.json", "report.html"))
+    return folder, output, rows(folder), json.loads(summary), page
 
 
 def test_models_that_ran_on_other_machines_are_only_gathered(first_run):
@@ -97,7 +100,7 @@ def test_each_lever_lowers_the_peak_and_the_plan_matches_eager(first_run):
 
 
 def test_a_failing_case_keeps_its_row_and_is_counted_last(first_run):
-    _, output, found, summary = first_run
+    _, output, found, summary, _ = first_run
     assert "absent" in found["broken"]["load_model.error"]
     assert (summary["cases"], summary["failed"]) == (2, 1)
     last = "".join(output.splitlines()[-10:])
@@ -111,6 +114,40 @@ def test_the_tables_the_comparison_and_the_exports_are_written(first_run):
     assert "tiny train batch 8,measured,mm," in (results / "profile/train/operators.csv").read_text()
     assert json.loads((results / "compare/tiny/methods.json").read_text())["rows"][0]["status"] == "ok"
     assert {path.name for path in (results / "cases").iterdir()} == {"tiny-train-8.dot", "tiny-train-8.trace.json"}
+
+
+def test_the_page_shows_the_tables_figures_the_real_runs_and_the_failure(first_run, show):  # noqa: F811
+    _, _, found, summary, page = first_run
+    tab, row = show(page), found["tiny"]
+    assert "1 of 2 cases failed" in (failure := words(tab.locator("details.failure"))) and "absent" in failure
+    header = words(tab.locator("header"))
+    assert f"{summary['verified']} plans ran beside eager" in header
+    assert (
+        "Plans came from the search; the ILP solver glpk" in header and "1 s of work for each solve. Seed: 0." in header
+    )
+    runs = tab.locator("figure", has_text="Measured use")
+    assert (runs.locator(".tag").inner_text(), words(runs).count("same bits")) == ("measured", summary["verified"])
+    columns = "simulated", "address_generation", "rematerialization.savings_0.25"
+    eager, ordered, recomputed = (float(row[f"{name}.peak_mem_usage"]) for name in columns)
+    savings = tab.locator(".cases tr", has_text="tiny").locator("b").all_inner_texts()
+    assert [float(each.rstrip("%")) for each in savings[:2]] == pytest.approx(
+        [100 * (1 - ordered / eager), 100 * (1 - recomputed / ordered)], abs=0.051
+    )
+    assert tab.locator(".levers .tag").first.inner_text() == "simulated"
+    tab.locator(".cases a", has_text="broken").click()
+    assert "absent" in tab.inner_text("#chosen pre")
+
+
+def test_a_page_from_estimated_costs_calls_nothing_measured_or_simulated(first_run, show, tmp_path):  # noqa: F811
+    folder = shutil.copytree(first_run[0], tmp_path / "project", symlinks=True)
+    changes = "profile.costs=estimate", "verify.enabled=false", "remat_spill.levers=[remat]"
+    python(folder, "stages.compose", "model=[tiny]", *SETTINGS, *changes)
+    for stage in ("profile", "reorder", "address", "remat_spill", "verify"):
+        python(folder, f"stages.{stage}", "tiny")
+    python(folder, "stages.report")
+    tab = show((folder / "results/report.html").read_text("utf-8"), phone=True)
+    assert set(tab.locator(":is(figcaption, .lead) .tag").all_inner_texts()) == {"estimated"}
+    assert "No plan of this case was run beside eager" in tab.inner_text("#chosen")
 
 
 def test_a_failed_case_is_tried_again_and_then_nothing_runs(first_run):

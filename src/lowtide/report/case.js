@@ -12,6 +12,7 @@ function aboutCase(item) {
 }
 
 const remarksOn = (item, plan) => [
+  isUnused(plan) && html("span", { class: "tag" }, UNUSED[plan.way]),
   plan.missed && html("span", { class: "tag", title: "This is the lowest peak that the search found." }, "target missed"),
   cutShort(plan),
   item.runs[plan.key]?.status === "SUCCESS" && html("span", { class: "tag measured" }, "was run"),
@@ -36,7 +37,7 @@ function curvesPicker(item, pick) {
   const eager = { value: item.eager_bytes, overhead: 0, caption: !crowded && "eager" };
   const { nodes, mark } = curvesChart("Added time against peak memory", x, curves, [eager], (point) => pick(point.plan));
   const withSpills = item.plans.some(spills);
-  const node = card("Memory against time", basisOf([item], withSpills),
+  const node = card("Memory against time", basisOf([item], anyPlan),
     note("Each point is a plan. Click or tap one, or use the arrow keys. Where points overlap, click again for the next."),
     nodes, withSpills && note(transfersOf(item)));
   return { node, mark: (plan) => mark(points.get(plan)) };
@@ -45,11 +46,11 @@ function curvesPicker(item, pick) {
 function tablePicker(item, pick) {
   if (item.plans.length < 2) return null;
   const line = (plan) => [[html("button", {}, nameOf(plan)), remarksOn(item, plan)],
-    bytes(plan.size_bytes), percent(savedBy(item, plan)), percent(plan.reached), added(plan.overhead)];
+    bytes(plan.size_bytes), percent(savedBy(item, plan)), plan.way !== "order" ? percent(belowReordered(item, plan)) : "–", added(plan.overhead)];
   const listed = table(["Plan", "Peak", "Below eager", "Below reordered", "Time"], item.plans.map(line));
   const rows = [...listed.querySelectorAll("tbody tr")];
   rows.forEach((row, at) => row.addEventListener("click", () => pick(item.plans[at])));
-  const node = card("Every plan", basisOf([item], item.plans.some(spills)),
+  const node = card("Every plan", basisOf([item], anyPlan),
     note("A target is the share to take off the reordered peak."), listed);
   node.classList.add("plans");
   function mark(plan) {
@@ -84,9 +85,10 @@ function runsCard(item) {
   if (!runs.some(([, run]) => ["SUCCESS", "FAIL"].includes(run.status))) {
     return wide(note("No plan of this case was run beside eager", reasons ? `: ${reasons}` : "."));
   }
+  const basis = basisOf([item], (plan) => plan.key in item.runs);
   return wide(card("Run beside eager", "measured", note(reasons),
     note("What a process uses also holds Python's objects and the libraries' buffers: some MiB, which no plan counts."),
-    table(["Plan", "Result", "Measured use", "Plan's peak (simulated)", "Measured time", "Plan's time (simulated)"], runs.map(line))));
+    table(["Plan", "Result", "Measured use", `Plan's peak, ${basis}`, "Measured time", `Plan's time, ${basis}`], runs.map(line))));
 }
 
 function allocatorCard({ row }) {

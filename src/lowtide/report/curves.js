@@ -24,6 +24,7 @@ function curvesChart(title, x, curves, landmarks, onpick) {
   })]));
   const [ring, hover] = ["ring", "hover"].map((name) => svg("circle", { r: 10, class: name, visibility: "hidden" }));
   const readout = html("p", { class: "reading" });
+  const hint = html("p", { class: "note hint" });
   const drawn = chart(x, y,
     svg("g", { "aria-hidden": true }, lines.map((line, rank) => line.slice(1).map((point, at) =>
       segment(line[at], point, { stroke: `var(--${ways[rank]})`, "stroke-width": Math.max(1, 3 - 0.75 * rank) }))),
@@ -41,20 +42,26 @@ function curvesChart(title, x, curves, landmarks, onpick) {
     drawn.setAttribute("aria-activedescendant", dots.get(point).id);
     fill(ring, { ...place(point), visibility: "visible" }, []);
     describe(point);
+    preview();
   }
   const pick = (point) => point && (mark(point), onpick?.(point));
 
-  // The nearest point within reach. Where several lie on each other, each click takes the next.
+  // A click takes the nearest point within reach. Where several lie on each other, a click on the same one takes the next.
+  let clicked;
   function aimedAt(event) {
     const at = pointedAt(drawn, event);
     const far = (point) => Math.hypot((x.at(point.value) - at.x) * at.width, (y.at(point.overhead) - at.y) * at.height);
     const nearest = Math.min(...points.map(far));
     const pile = points.filter((point) => far(point) <= Math.min(REACH_PX, nearest + OVERLAP_PX)).sort((a, b) => far(a) - far(b));
-    return pile[(pile.indexOf(current) + 1) % pile.length];
+    if (!clicked || clicked.point !== current || clicked.pile[0] !== pile[0]) return { pile, point: pile[0] };
+    const known = distinct([...clicked.pile, ...pile]).filter((point) => pile.includes(point));
+    return { pile: known, point: known[(known.indexOf(current) + 1) % known.length] };
   }
+  // The readout is the picked point's alone, so what a click would pick has a line of its own.
   const preview = (point) => {
-    fill(hover, { ...(point && place(point)), visibility: point ? "visible" : "hidden" }, []);
-    describe(point ?? current);
+    const other = point !== current && point;
+    fill(hover, { ...(other && place(other)), visibility: other ? "visible" : "hidden" }, []);
+    refill(hint, other && `Click for ${other.label}`);
   };
   const along = (by) => () => pick(lines[rank][clamp(lines[rank].indexOf(current) + by, 0, lines[rank].length - 1)]);
   const over = (by) => () => {
@@ -64,12 +71,12 @@ function curvesChart(title, x, curves, landmarks, onpick) {
   describe();
   fill(drawn, {
     role: "listbox", "aria-label": `${title}. Left and right move along a curve; up and down change curve`,
-    onclick: (event) => pick(aimedAt(event)),
-    onpointermove: byMouse((event) => preview(aimedAt(event))), onpointerleave: byMouse(() => preview()),
+    onclick: (event) => pick((clicked = aimedAt(event)).point),
+    onpointermove: byMouse((event) => preview(aimedAt(event).point)), onpointerleave: byMouse(() => preview()),
     onkeydown: onKeys({ ArrowLeft: along(-1), ArrowRight: along(1), ArrowUp: over(-1), ArrowDown: over(1),
       Home: along(-Infinity), End: along(Infinity) }),
   }, []);
   const names = { ...WAYS, asked: "Your plan" };
   const drawnWays = distinct([...points.map((point) => point.way), ...ways]);
-  return { mark, nodes: [drawn, legend(drawnWays.map((way) => swatch(`var(--${way})`, names[way]))), readout] };
+  return { mark, nodes: [drawn, legend(drawnWays.map((way) => swatch(`var(--${way})`, names[way]))), readout, hint] };
 }

@@ -60,11 +60,13 @@ const BASES = {
   simulated: "Worked out from tensor sizes and from each operator's cost, as measured or as given by a graph file.",
   "partly estimated": "Simulated, but some operators or the transfers were not measured.",
   estimated: "Simulated with no kernel run: times come from a roofline model, and workspaces count as zero.",
+  "estimated (busy machine)": "Other work had the cores, so some times were worked out from runs on one thread.",
+  published: "Taken from MODeL's paper, and not reproduced here.",
 };
 const tag = (basis) => html("span", { class: `tag ${basis.split(" ")[0]}`, title: BASES[basis] }, basis);
 const note = (...text) => html("p", { class: "note" }, text);
 const card = (title, basis, ...content) =>
-  html("figure", { class: "card" }, html("figcaption", {}, html("h3", {}, title), tag(basis)), content);
+  html("figure", { class: "card" }, html("figcaption", {}, html("h3", {}, title), basis && tag(basis)), content);
 const wide = (node) => (node && node.classList.add("wide"), node);
 const grid = (...cards) => html("div", { class: "grid" }, cards);
 const kindColour = (kind) => `var(--kind${kind})`;

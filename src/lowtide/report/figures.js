@@ -32,36 +32,57 @@ function creditOf(item, plan) {
   if (!saves(plan)) return "which saves nothing";
   return `by ${listing(used.map((name) => CREDITS[name])) ?? "freeing each tensor at its last use"}`;
 }
-const CUT_SHORT = "A deadline stopped the search, so more time may give a better plan.";
+
+// A lever is credited with what its plan adds to reordering: a share of the reordered peak, and the time beyond that plan's.
+// A plan that does not use its lever owes it nothing, however small it is.
+const LEVER_USES = { remat: ["recomputed"], spill: ["spills"], joint: ["recomputed", "spills"], tiles: ["tiled"] };
+const UNUSED = { remat: "recomputes nothing", spill: "spills nothing", joint: "recomputes and spills nothing", tiles: "uses no tiles" };
+const isUnused = (plan) => plan.way in LEVER_USES && !LEVER_USES[plan.way].some((name) => plan.uses[name]);
+const belowReordered = (item, plan) => 1 - (plan.size_bytes || 1) / (headlineOf(item, "order").size_bytes || 1);
+const totalOf = (item, plan) => ({ saved: savedBy(item, plan), overhead: plan.overhead });
+function gainOf(item, plan) {
+  if (plan.way === "order") return totalOf(item, plan);
+  if (isUnused(plan)) return { saved: 0, overhead: 0 };
+  return { saved: belowReordered(item, plan), overhead: Math.max(0, plan.overhead - headlineOf(item, "order").overhead) };
+}
+const GAINS = "Reordering's saving is a share of eager's peak. Each other lever shows only what it adds: the share of the " +
+  "reordered peak that it saves, and the further time that this takes.";
+
+const CUT_SHORT = "The search did all the work that its timeout allows, so a longer timeout may give a better plan.";
 const cutShort = (plan) => plan.cut_short && html("span", { class: "tag short", title: CUT_SHORT }, "cut short");
 const INEXACT = "Its tiles or fused kernels round differently, so its results are not eager's bit for bit.";
 
 // One real case stands for many, so that a saving is always shown with the time that it costs: the middle one by saving,
-// or the lesser of two.
-function typical(items, way) {
+// or the lesser of two. `figuresOf` is `gainOf` or `totalOf`.
+function typical(items, way, figuresOf = gainOf) {
   const found = items.filter((item) => headlineOf(item, way)).map((item) => {
     const plan = headlineOf(item, way);
-    return { item, plan, saved: savedBy(item, plan) };
-  }).sort((a, b) => a.saved - b.saved || b.plan.overhead - a.plan.overhead);
+    return { item, plan, ...figuresOf(item, plan) };
+  }).sort((a, b) => a.saved - b.saved || b.overhead - a.overhead);
   return found.length ? { ...found[(found.length - 1) >> 1], all: found } : null;
 }
 
 const TRAINING = PLANNED.filter((item) => item.row.mode === "train");
 const LEADING = TRAINING.length ? TRAINING : PLANNED;
-const LEADING_WAY = ["remat", "tiles", "joint", "spill"]
-  .find((way) => typical(LEADING, way)?.saved > typical(LEADING, "order")?.saved + 0.005) ?? "order";
+const LEADING_WAY = ["remat", "tiles", "joint", "spill"].find((way) => typical(LEADING, way)?.saved > 0.005) ?? "order";
 
 // The case and the plan that the headline speaks of. The page opens with them.
-const FEATURED = SINGLE && askedOf(CASES[0]) ? { item: CASES[0], plan: askedOf(CASES[0]) } : typical(LEADING, LEADING_WAY);
+const FEATURED = SINGLE && askedOf(CASES[0]) ? { item: CASES[0], plan: askedOf(CASES[0]) } : typical(LEADING, LEADING_WAY, totalOf);
 
-// The weakest basis among these cases. A figure that involves spills also rests on the transfer rates.
-function basisOf(items, withSpills = false) {
-  const bases = distinct(items.map(({ row, abstract, transfers }) => {
-    const costs = abstract ? "measured" : row.basis?.replace(/^simulated from | costs$/g, "");
-    return costs !== "measured" ? costs : withSpills && !transfers.measured ? "partly estimated" : "simulated";
+// What the figures of these cases rest on, with those of the plans that `shown` accepts. A plan in tiles has costs of its
+// own, and one that spills also rests on the transfer rates.
+function basisOf(items, shown = () => false) {
+  const bases = distinct(items.flatMap(({ row, abstract, transfers, plans }) => {
+    const costs = abstract ? ["measured"] : [row.basis?.replace(/^simulated from | costs$/g, ""), ...plans.filter(shown).map((plan) => plan.costs)];
+    const assumed = plans.filter(shown).some(spills) && !transfers.measured;
+    return costs.map((basis) => (basis !== "measured" ? basis : assumed ? "partly estimated" : "simulated"));
   }));
-  return bases.length > 1 ? "partly estimated" : (bases[0] ?? "estimated");
+  if (bases.length === 1) return bases[0];
+  return bases.every((basis) => basis.startsWith("estimated")) ? "estimated" : "partly estimated";
 }
+const basisOfPlan = (item, plan) => basisOf([item], (each) => each === plan);
+const anyPlan = () => true;
+const isHeadline = (plan) => plan.headline;
 const spills = (plan) => plan.uses.spills > 0;
 const transfersOf = ({ transfers, abstract }) =>
   `Spills move at ${transfers.measured ? "a measured" : "an assumed"} ${digits(transfers.spill_bytes_per_s / 1e9)} GB/s` +

@@ -1,4 +1,5 @@
-// The page's state is its address: `case`, `plan`, `filter` and `sort`. A link changes what it names and keeps the rest.
+// The page's state is its address: `case`, `plan`, `filter` and `sort`. A link changes what it names and keeps the rest,
+// except that a plan belongs to its case.
 
 const addressed = () => new URLSearchParams(location.hash.slice(1));
 let state = addressed();
@@ -6,6 +7,7 @@ const LINKS = new WeakMap();
 
 function changed(changes) {
   const next = new URLSearchParams(state);
+  if ("case" in changes) next.delete("plan");
   for (const [name, value] of Object.entries(changes)) {
     if (value) next.set(name, value);
     else next.delete(name);

@@ -13,7 +13,7 @@ const ALLOWED = { remat: "recomputing", spill: "spilling", joint: "recomputing a
 
 // `all` is sorted by saving.
 function rangeOf(all) {
-  const dearest = Math.max(...all.map((each) => each.plan.overhead));
+  const dearest = Math.max(...all.map((each) => each.overhead));
   return `${percent(all[0].saved, 0)} to ${percent(all.at(-1).saved, 0)}${dearest > 0 ? `, for at most ${price(dearest)}` : ""}`;
 }
 const sweptWith = (lever) => LEADING.filter((item) => plansOf(item, lever).length);
@@ -31,6 +31,20 @@ function finding() {
   ]];
 }
 
+// The solver's settings are the same in every row. A page for one model has none, and only its plans say what found them.
+function solverOf() {
+  const [{ row }, plans] = [PLANNED[0], PLANNED.flatMap((item) => item.plans)];
+  const byIlp = plans.filter((plan) => plan.ilp);
+  const name = byIlp[0]?.ilp ?? row["solver.name"];
+  const share = `${byIlp.length || "none"} of ${counted(plans.length, "plan")}`;
+  return [
+    row["solver.method"] === "ilp" ? `Plans came from the ILP solver ${name}, with no search; it improved on its start in ${share}.`
+      : `Plans came from the search${name ? `; the ILP solver ${name} improved ${share}` : ", with no ILP solver"}.`,
+    row["solver.timeout"] != null && `Timeout: ${seconds(row["solver.timeout"])} of work for each solve.`,
+    row["solver.seed"] != null && `Seed: ${row["solver.seed"]}.`,
+  ];
+}
+
 function header() {
   const [title, sentence] = finding();
   const models = distinct(CASES.map(({ row }) => row.model));
@@ -41,11 +55,12 @@ function header() {
     html("p", { class: "eyebrow" }, html("b", {}, "lowtide"), subject),
     html("p", { class: "about" }, ABOUT),
     html("h1", {}, title),
-    html("p", { class: "lead" }, sentence, " ", FEATURED && tag(basisOf([FEATURED.item], spills(FEATURED.plan)))),
+    html("p", { class: "lead" }, sentence, " ", FEATURED && tag(basisOfPlan(FEATURED.item, FEATURED.plan))),
     note(kept([
       distinct(PLANNED.map((item) => !item.abstract && (item.row.hardware || item.row.device))).map((name) => `Device: ${name}.`),
       CASES.some(ranksOf) && "Memory is per rank.",
       verified > 0 && `${counted(verified, "plan")} ran beside eager and gave the same bits.`,
+      PLANNED.length > 0 && solverOf(),
     ]).join(" ")));
 }
 
@@ -59,12 +74,14 @@ function failures() {
 function leverCard([way, name]) {
   const found = typical(LEADING, way);
   if (!found) return null;
-  const { item, plan, saved, all } = found;
-  return card(name, basisOf([item], spills(plan)),
-    html("p", { class: "figure" }, change(saved)),
-    bar([Math.min(1, 1 - saved), `var(--${way})`, "The peak, as a share of eager's"]),
-    html("p", { class: "price" }, `for ${price(plan.overhead)}`, cutShort(plan)),
-    note(linkToPlan(found, !SINGLE && `${titleOf(item)}: `, bytes(plan.size_bytes)), `, ${creditOf(item, plan)}.`),
+  const { item, plan, saved, overhead, all } = found;
+  const inAll = way !== "order" && savedBy(item, plan) > 0.0005 && `, ${rounded(savedBy(item, plan))} below eager in all`;
+  return card(name, basisOfPlan(item, plan),
+    html("p", { class: "figure" }, isUnused(plan) ? "Not used" : change(saved)),
+    bar([Math.min(1, 1 - saved), `var(--${way})`, `The peak, as a share of ${way === "order" ? "eager's" : "the reordered one"}`]),
+    html("p", { class: "price" },
+      isUnused(plan) ? `The plan ${UNUSED[way]}` : `than ${way === "order" ? "eager" : "reordering"}, for ${price(overhead)}`, cutShort(plan)),
+    note(linkToPlan(found, !SINGLE && `${titleOf(item)}: `, bytes(plan.size_bytes)), inAll, `, ${creditOf(item, plan)}.`),
     all.length > 1 && note(`Cases save ${rangeOf(all)}.`),
     all.length < LEADING.length && note(`From ${all.length} of ${counted(LEADING.length, "case")}: the others have no such plan.`));
 }
@@ -94,8 +111,8 @@ function publishedCard() {
     [html("b", {}, percent(ours(item))), html("span", { class: "theirs" }, item.published.at_least && "≥", percent(item.published.saving))],
   ];
   const batches = distinct(items.map(({ row }) => row.batch_size)).sort((a, b) => a - b);
-  return card("Saved by reordering alone, beside MODeL", basisOf(items),
-    legend(swatch("var(--order)", "lowtide"), swatch("var(--theirs)", "MODeL, as published")),
+  return card("Saved by reordering alone, beside MODeL", null,
+    legend(swatch("var(--order)", "lowtide ", tag(basisOf(items))), swatch("var(--theirs)", "MODeL ", tag("published"))),
     html("div", { class: "columns" }, batches.map((batch) => html("div", {}, html("h4", {}, `Training, batch ${batch}`),
       bars(items.filter(({ row }) => row.batch_size === batch).map(line))))),
     note("MODeL is an earlier planner (Steiner et al., ICML 2023); its figures are read off its Figure 8 to ±0.5 points. Each ",
@@ -110,12 +127,12 @@ function settingsCard() {
     const cell = (way) => {
       const found = typical(items, way);
       return found ? [linkToPlan(found, html("b", {}, percent(found.saved))),
-        html("small", {}, added(found.plan.overhead)), cutShort(found.plan)] : "–";
+        html("small", {}, added(found.overhead)), cutShort(found.plan)] : "–";
     };
     return [[name, html("small", {}, counted(items.length, "case"))], ...Object.keys(WAYS).map(cell)];
   };
-  return card("By mode and batch size", basisOf(PLANNED, PLANNED.some((item) => item.plans.some(spills))),
-    note("The middle case by saving: the share of eager's peak that it saves, and under that the time that it adds."),
+  return card("By mode and batch size", basisOf(PLANNED, isHeadline),
+    note("The middle case by saving, and under that its added time. ", GAINS),
     table(["Setting", ...Object.values(WAYS)], distinct([...TRAINING, ...PLANNED].map(setting)).map(line)));
 }
 
@@ -127,9 +144,11 @@ function priceOfTarget(lever, target) {
     .filter(({ plan }) => plan).sort((a, b) => a.plan.overhead - b.plan.overhead);
   const middle = met[swept.length >> 1];
   if (!middle) return null;
+  const without = met.filter(({ plan }) => plan.overhead <= middle.plan.overhead && isUnused(plan)).length;
   const { overhead } = middle.plan;
   const count = met.filter(({ plan }) => plan.overhead <= overhead).length;
-  const label = `${WAYS[lever]}: ${count} of ${counted(swept.length, "case")} save ${digits(100 * target)}% for at most ${added(overhead)} time`;
+  const label = `${WAYS[lever]}: ${count} of ${counted(swept.length, "case")} save ${digits(100 * target)}% for at most ${added(overhead)} time` +
+    (without ? `, ${without} with a plan that ${UNUSED[lever]}` : "");
   const slowest = html("small", {}, "The slowest of them is ", linkToPlan(middle, titleOf(middle.item)), cutShort(middle.plan));
   return { value: target, overhead, label, about: [label, slowest] };
 }
@@ -142,7 +161,7 @@ function pricesCard() {
     : sweptWith(lever).length < LEADING.length && ` The curve for ${WAYS[lever]} is from ${sweptWith(lever).length} of ${counted(LEADING.length, "case")}.`);
   const most = Math.max(0, ...Object.values(curves).flat().map(({ value }) => value));
   const x = { ...linearAxis(1.05 * most, (share) => percent(share, 0)), caption: "share of the reordered peak saved" };
-  return most > 0 && card("What each saving costs", basisOf(LEADING, LEADING.some((item) => item.plans.some(spills))),
+  return most > 0 && card("What each saving costs", basisOf(LEADING, anyPlan),
     note(`The added time for which most ${TRAINING.length ? "training " : ""}cases reach each target. A curve ends where most can go no lower.`,
       LEVERS.map(caveat)),
     curvesChart("Added time against memory saved", x, curves, []).nodes);

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Action
 from lowtide.report.owners import owner
-from lowtide.report.timeline import Timeline
+from lowtide.report.timeline import Timeline, offset_of
 
 COLUMNS = 160
 SCALE = 960
@@ -43,6 +43,7 @@ def memory_picture(graph: Graph, timeline: Timeline) -> dict[str, Any]:
     layers = np.diff(tops, axis=0, prepend=0).tolist()
     return {
         "time_s": float(timeline.edges_s[-1]),
+        "faults_s": float(timeline.faults_s.sum()),
         "live_bytes": int(total[peak]),
         "peak_column": highest.index(peak),
         "peak_in": _running(graph, timeline, peak - 1),
@@ -81,10 +82,8 @@ def arena_picture(graph: Graph, timeline: Timeline) -> dict[str, Any] | None:
     of the graph. Both are stored a field at a time, which deflates better.
     """
     pieces, spans = [], []
-    for piece in (piece for piece in timeline.pieces if piece.block.first >= 0):
-        instruction = timeline.instructions[piece.block.first]
-        offset = instruction.workspace_offset if piece.value is None else instruction.offsets[piece.block.slot]
-        if offset is not None:
+    for piece in timeline.pieces:
+        if (offset := offset_of(piece.block, timeline.instructions)) is not None:
             pieces.append(piece)
             spans.append((piece.first + 1, piece.last + 2, offset, offset + piece.block.size_bytes))
     if not pieces:

@@ -1,6 +1,7 @@
 // The picked plan beside eager: memory over the step, modules, the arena and bounds.
 
 const PROBLEMS = { order: "Order (live bytes)", address: "Addresses", ...DATA.levers };
+const methodOf = ({ method }) => (method === "eager" ? "eager's order" : method.replace(/^ilp:/, "ILP solver "));
 
 function workOf({ uses }) {
   return listing(kept([
@@ -23,7 +24,7 @@ function summaryOf(item, plan) {
       plan.uses.inexact > 0 && INEXACT,
       run?.status === "SUCCESS" && "It was run beside eager and gave the same bits.",
       run?.status === "FAIL" && `Its run beside eager failed${run.reason ? `: ${run.reason}` : "."}`,
-    ]).join(" ")));
+    ]).join(" "), " ", tag(basisOfPlan(item, plan))));
 }
 
 function memoryCards(item, eager, planned) {
@@ -34,7 +35,9 @@ function memoryCards(item, eager, planned) {
     .map(([letter, name]) => activities.some(([each]) => each === letter) && swatch(`var(--${name})`, name)));
   const levels = [["eager's peak", eager.size_bytes], ["this plan's peak", planned.size_bytes]];
   return [eager, planned].map((each, at) => card(`${each.name}: ${bytes(each.size_bytes)}`, each.basis,
-    note(`Memory over the step, which takes ${time(each.time_s)}.`), memoryChart(each, x, y, time, levels.slice(0, at + 1)), strip(each)));
+    note(`Memory over the step, which takes ${time(each.time_s)}.`,
+      each.faults_s > 0 && ` Of that, ${time(each.faults_s)} goes to faulting released pages back in.`),
+    memoryChart(each, x, y, time, levels.slice(0, at + 1)), strip(each)));
 }
 
 function ownersCards(item, ...pictures) {
@@ -61,34 +64,41 @@ function arenaCard(item, planned) {
     arenaChart(planned, timeOf(item)));
 }
 
-function boundsCard(item, planned, solves) {
+// Only bounds that hold for this plan are drawn. An order's holds while each operator runs once and nothing leaves the
+// device, and the case's own is for the graph without tiles. State can be spilled.
+function boundsCard(item, plan, planned, solves) {
   const { row } = item;
+  const runsEachOnce = !plan.uses.recomputed && !spills(plan);
+  const onlyReorders = runsEachOnce && !plan.uses.tiled && !plan.uses.fused;
+  const orderBound = row["node_ordering.bound"] * GIB;
+  const holds = (solve) => solve.bound != null && (solve.problem !== "order" || runsEachOnce);
   const levels = [
     { name: "Eager", size: item.eager_bytes, colour: "theirs" },
     { name: "This plan", size: planned.size_bytes, colour: "order" },
     { name: "of which live bytes", size: planned.live_bytes < planned.size_bytes && planned.live_bytes, colour: "order" },
-    { name: "Bound for reordering alone", size: row["node_ordering.bound"] * GIB, colour: "bound" },
-    { name: "State and inputs", size: row.resident_mem_usage * GIB, colour: "bound" },
+    { name: "Bound for reordering alone", size: onlyReorders && orderBound, colour: "bound" },
+    { name: "State and inputs", size: !spills(plan) && row.resident_mem_usage * GIB, colour: "bound" },
   ].filter(({ size }) => size > 0);
   const most = Math.max(...levels.map(({ size }) => size));
   const problemOf = (solve) => PROBLEMS[solve.problem] ?? solve.problem;
   const line = (solve) => {
     const amount = solve.problem in DATA.levers ? timeOf(item) : bytes;
-    return [problemOf(solve), amount(solve.bound), gapOf(solve), solve.method];
+    return [problemOf(solve), ...(holds(solve) ? [amount(solve.bound), gapOf(solve)] : ["–", "–"]), methodOf(solve)];
   };
   return card(`${planned.name}: bounds and gaps`, planned.basis,
     bars(levels.map(({ name, size, colour }) => [name, bar([size / most, `var(--${colour})`]), bytes(size)])),
     solves.length > 0 && [
       table(["Solved", "Bound", "Gap", "By"], solves.map(line)),
-      note("No plan goes below a bound. A gap is the share of the memory, or of the added time, that is not proven necessary. ",
-        solves.map((solve) => `The bound for “${problemOf(solve)}” holds for ${solve.bound_for}. `)),
-    ]);
+      note("A gap is the share of the memory, or of the added time, that is not proven necessary. ",
+        solves.filter(holds).map((solve) => `The bound for “${problemOf(solve)}” holds for ${solve.bound_for}. `)),
+    ],
+    !onlyReorders && orderBound > 0 && note(`Reordering alone cannot go below ${bytes(orderBound)}. This plan does more, so it may.`));
 }
 
 function planCards(item, plan, { pictures, solves }) {
   const eager = { ...pictures[0], name: "Eager", size_bytes: item.eager_bytes, basis: basisOf([item]) };
-  const planned = { ...pictures[plan.picture], name: nameOf(plan), size_bytes: plan.size_bytes, basis: basisOf([item], spills(plan)) };
-  const bounds = boundsCard(item, planned, solves[plan.key]);
+  const planned = { ...pictures[plan.picture], name: nameOf(plan), size_bytes: plan.size_bytes, basis: basisOfPlan(item, plan) };
+  const bounds = boundsCard(item, plan, planned, solves[plan.key]);
   return [summaryOf(item, plan), grid(memoryCards(item, eager, planned), ownersCards(item, eager, planned),
     arenaCard(item, planned), planned.arena ? bounds : wide(bounds))];
 }

@@ -4,7 +4,7 @@ Moments are numbered as in `core.simulate`, and moment m is at position m + 1 of
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +49,8 @@ class Timeline:
     pieces: list[Piece]
     live_bytes: NDArray[np.int64]
     """By kind and moment."""
+    faults_s: NDArray[np.float64]
+    """The part of each instruction's time that goes to faulting released arena pages back in."""
 
     @property
     def peak_moment(self) -> int:
@@ -60,7 +62,37 @@ def eager_timeline(graph: Graph, costs: Costs) -> Timeline:
 
 
 def plan_timeline(graph: Graph, costs: Costs, plan: Plan) -> Timeline:
-    return _timeline(graph, costs, plan.instructions, blocks(graph, plan.instructions))
+    """It ends at `plan.time_s`. What that holds beyond the instructions' own costs is shared out by bytes faulted."""
+    found = blocks(graph, plan.instructions)
+    timeline = _timeline(graph, costs, plan.instructions, found)
+    if not any(each.release_to is not None or each.holes for each in plan.instructions):
+        return timeline
+    faulted_bytes = _faulted_bytes(plan.instructions, found)
+    faults_s = max(0.0, plan.time_s - timeline.edges_s[-1]) * faulted_bytes / max(1, faulted_bytes.sum())
+    return replace(timeline, edges_s=timeline.edges_s + np.cumsum([0.0, *faults_s]), faults_s=faults_s)
+
+
+def offset_of(block: Block, instructions: Sequence[Instruction]) -> int | None:
+    """None outside the arena."""
+    if block.first < 0:
+        return None
+    instruction = instructions[block.first]
+    return instruction.offsets[block.slot] if block.values else instruction.workspace_offset
+
+
+def _faulted_bytes(instructions: Sequence[Instruction], found: list[Block]) -> NDArray[np.int64]:
+    """At each instruction of any call after the first. A hole is charged where it is made. O(instructions + blocks)."""
+    tops = [0] * len(instructions)
+    for block in found:
+        if block.size_bytes and (offset := offset_of(block, instructions)) is not None:
+            tops[block.first] = max(tops[block.first], offset + block.size_bytes)
+    faulted_bytes, resident = np.zeros(len(instructions), np.int64), 0
+    for moment in 2 * list(range(len(instructions))):
+        instruction = instructions[moment]
+        kept = resident if instruction.release_to is None else min(resident, instruction.release_to)
+        resident = max(kept, tops[moment])
+        faulted_bytes[moment] = resident - kept + sum(stop - start for start, stop in instruction.holes)
+    return faulted_bytes
 
 
 def _timeline(graph: Graph, costs: Costs, instructions: Sequence[Instruction], found: list[Block]) -> Timeline:
@@ -80,7 +112,8 @@ def _timeline(graph: Graph, costs: Costs, instructions: Sequence[Instruction], f
     change = np.zeros((len(KINDS), len(instructions) + 3), np.int64)
     np.add.at(change, (kinds, firsts + 1), sizes_bytes)
     np.subtract.at(change, (kinds, lasts + 2), sizes_bytes)
-    return Timeline(instructions, activities, np.cumsum([0.0, *times_s]), pieces, change.cumsum(axis=1)[:, :-1])
+    edges_s, live_bytes = np.cumsum([0.0, *times_s]), change.cumsum(axis=1)[:, :-1]
+    return Timeline(instructions, activities, edges_s, pieces, live_bytes, np.zeros(len(instructions)))
 
 
 def _pieces(graph: Graph, found: list[Block]) -> list[Piece]:

@@ -53,8 +53,8 @@ def _slices(graph: Graph, costs: Costs, timeline: Timeline) -> Iterator[tuple[st
     """
     engine_s, arrivals_s = 0.0, dict[int, float]()
     for moment, (instruction, activity) in enumerate(zip(timeline.instructions, timeline.activities, strict=True)):
-        start_s = float(timeline.edges_s[moment])
-        args: dict[str, Any] = {"step": moment}
+        start_s, faults_s = float(timeline.edges_s[moment]), float(timeline.faults_s[moment])
+        args: dict[str, Any] = {"step": moment} | ({"page_faults_s": faults_s} if faults_s else {})
         if instruction.action is Action.RUN:
             operator, cost = graph.operators[instruction.index], costs.operators[instruction.index]
             start_s = max([start_s, *(arrivals_s.pop(value, 0.0) for value in operator.reads)])
@@ -70,12 +70,12 @@ def _slices(graph: Graph, costs: Costs, timeline: Timeline) -> Iterator[tuple[st
             storage, spilling = graph.storages[graph.values[instruction.index]], instruction.action is Action.SPILL
             track, start_s = "transfers", max(start_s, engine_s)
             time_s = (costs.transfers.spill_s if spilling else costs.transfers.fetch_s)(storage.size_bytes)
-            engine_s = start_s + time_s
+            engine_s = start_s + time_s + faults_s
             if not spilling:
                 arrivals_s[instruction.index] = engine_s
             name = f"{instruction.action} {storage.name or storage.role}"
             args |= {"value": instruction.index, "size_bytes": storage.size_bytes}
-        yield track, start_s, time_s, {"name": name, "cat": activity, "args": args}
+        yield track, start_s, time_s + faults_s, {"name": name, "cat": activity, "args": args}
 
 
 def _counters(timeline: Timeline, unit_ns: float) -> Iterator[Event]:

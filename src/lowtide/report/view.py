@@ -1,6 +1,7 @@
 """What the page shows of one case: a few figures for each plan, and packed details that it opens on demand.
 
-A plan has one size, `size_bytes`, which is its placed peak. Plans with the same instructions share one picture.
+A plan has one size, `size_bytes`, which is its placed peak. Its added time is over the whole graph's in eager,
+whichever graph it is for. Plans with the same instructions share one picture.
 """
 
 import gc
@@ -60,7 +61,9 @@ def view(case: CaseResult) -> Json:
             pictures.append(memory_picture(graph, timeline) | {"arena": arena})
             alive.append(alive_at_peak(graph, timeline))
         flags = {name: value for name, value in figures.items() if value is not False}
-        shown["plans"].append(flags | {"picture": at + 1, "uses": _uses(graph, plan)})
+        overhead = replace(plan, eager_time_s=case.costs.total_s).overhead
+        origin = {"costs": costs.basis, "ilp": _ilp_solver(plan)}
+        shown["plans"].append(flags | origin | {"overhead": overhead, "picture": at + 1, "uses": _uses(graph, plan)})
         solves[figures["key"]] = [to_json(solve) | {"gap": solve.gap} for solve in plan.solves]
     pictures = [each | {"owners": rows} for each, rows in zip(pictures, short_tables(case.graph, alive), strict=True)]
     return shown | {"eager_bytes": pictures[0]["live_bytes"], "details": pack({"pictures": pictures, "solves": solves})}
@@ -70,7 +73,7 @@ def _plans(case: CaseResult, ordered: Plan) -> Iterator[tuple[Json, Plan]]:
     """Each plan with its figures. `key` names it in links and among the runs, and `way` is its lever."""
 
     def alone(key: str, plan: Plan) -> Json:
-        figures = {"size_bytes": plan.promise_bytes, "overhead": plan.overhead, "cut_short": plan.cut_short}
+        figures = {"size_bytes": plan.promise_bytes, "cut_short": plan.cut_short}
         return {"key": key, "way": key, "headline": True, **figures}
 
     placed = case.placed or ordered
@@ -85,13 +88,17 @@ def _plans(case: CaseResult, ordered: Plan) -> Iterator[tuple[Json, Plan]]:
             "way": point.lever,
             "headline": point is headlines[point.lever],
             "size_bytes": point.arena_peak_bytes,
-            "overhead": point.overhead,
             "cut_short": point.cut_short,
             "target": point.saving,
             "reached": point.reached,
             "missed": point.clipped,
         }
         yield figures, case.drawn[point.name]
+
+
+def _ilp_solver(plan: Plan) -> str | None:
+    """The one that gave the plan its order, its recomputations or its addresses, if any did."""
+    return next((each.method.removeprefix("ilp:") for each in plan.solves if each.method.startswith("ilp:")), None)
 
 
 def _same(plan: Plan, other: Plan) -> bool:
