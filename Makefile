@@ -1,10 +1,10 @@
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+INSTALLED := .venv/.installed-dev
 
 .PHONY: run test databases params
 
 # The quick suite's training report, in results/. params.yaml and dvc.lock are left as they are.
-run: $(INSTALLED)
+run: .venv/.installed-pipeline
 	$(BIN)/python -m stages.scratch suite=quick 'modes=[train]' solver.timeout=1 profile.repeats=1 verify.max_bytes=128MiB \
 		'compare.models=[]'
 
@@ -20,10 +20,11 @@ databases: $(INSTALLED)
 	$(BIN)/python -m tests.databases
 
 # After any edit in conf/.
-params: $(INSTALLED)
+params: .venv/.installed-pipeline
 	$(BIN)/python -m stages.compose
 
-$(INSTALLED): pyproject.toml
+# The name ends with the extra to install.
+.venv/.installed-%: pyproject.toml
 	test -x $(BIN)/pip || python3 -m venv .venv
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --disable-pip-version-check -e ".[$*]"
 	touch $@

@@ -1,4 +1,4 @@
-"""Rewrites the benchmark's tables in docs/results.md from docs/results.csv.
+"""Rewrites the benchmark's tables in docs/benchmark.md from docs/results.csv.
 
 cp results/results.csv docs/results.csv    # to publish a new run
 python benchmarks/tables.py
@@ -112,5 +112,5 @@ def refreshed(page: str, cases: pd.DataFrame) -> str:
 
 
 if __name__ == "__main__":
-    path = DOCS / "results.md"
+    path = DOCS / "benchmark.md"
     write_text(path, refreshed(path.read_text("utf-8"), pd.read_csv(DOCS / "results.csv")))

@@ -12,7 +12,7 @@ from typing import Any
 from lowtide.core.plan import Plan
 from lowtide.formats.files import read_document, write_text
 from lowtide.formats.records import from_json
-from lowtide.report.case import CaseResult, Run
+from lowtide.report.case import CaseResult, Verification
 from lowtide.report.draw import write_drawing
 from lowtide.report.page import page
 from lowtide.report.table import (
@@ -61,7 +61,7 @@ def gather(record: Record) -> CaseResult:
     costs = None if left["profile"].failed_in else swept_costs(record.costs(graph))
     outcomes = outcomes_of(record, graph, costs, (point.name for point in tradeoffs)) if costs else {}
     with reading():
-        runs = {name: from_json(Run, run, record.label) for name, run in _verified(record, "runs").items()}
+        runs = {name: from_json(Verification, run, record.label) for name, run in _verified(record, "runs").items()}
         ordering, placing, sweeping = (
             read_document(times_path(stage, record.model), "times").get(record.stem) or {} for stage in SOLVING
         )

@@ -3,7 +3,7 @@
 from lowtide.core.graph import ASSUMED_GPU
 from lowtide.formats.records import to_json
 from lowtide.planning.request import Outcome
-from lowtide.report.case import Run, Tradeoff
+from lowtide.report.case import Tradeoff, Verification
 from stages.cases import case_of, spec_of
 from stages.common import Done, Record, continue_from, refusing, require_torch
 from stages.points import outcomes_of, tradeoffs_of
@@ -26,7 +26,7 @@ def run(record: Record) -> Done:
     if not plans:
         return Done("no placed plan to run")
     if obstacle := "it was captured with no GPU" if graph.device == ASSUMED_GPU else _misrecorded(record):
-        runs, allocator = dict.fromkeys(plans, Run("not run", obstacle)), dict[str, dict[str, float]]()
+        runs, allocator = dict.fromkeys(plans, Verification("not run", obstacle)), dict[str, dict[str, float]]()
     else:
         require_torch("running the plans", "run this stage elsewhere, or set verify.enabled=false")
         from lowtide.zoo.verify import VerifySettings, verify

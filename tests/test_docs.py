@@ -35,6 +35,6 @@ def test_the_readme_lists_every_page():
 
 def test_the_benchmarks_tables_are_those_of_the_published_csv():
     tables = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
-    page, cases = (ROOT / "docs" / "results.md").read_text(), pd.read_csv(ROOT / "docs" / "results.csv")
+    page, cases = (ROOT / "docs" / "benchmark.md").read_text(), pd.read_csv(ROOT / "docs" / "results.csv")
     assert tables["refreshed"](page, cases) == page
     assert tables["refreshed"](page, cases.query("model != 'bert'")) != page

@@ -6,7 +6,7 @@ from lowtide.core.costs import Cost, Transfers
 from lowtide.core.graph import Cut, Tiling
 from lowtide.core.plan import Action, Instruction, Solve
 from lowtide.core.simulate import eager_plan, with_instructions
-from lowtide.report.case import CaseResult, Run, Tradeoff
+from lowtide.report.case import CaseResult, Tradeoff, Verification
 from lowtide.report.page import page
 from lowtide.report.table import row
 from lowtide.report.view import view
@@ -25,7 +25,7 @@ def chain_case(layers=4, weight_bytes=256, **changes):
         Tradeoff("remat", 0.1, 0.125, False, 6000, 6400, 0.2, 0.5, solve),
         Tradeoff("remat", 1, 0.3, True, 5000, 5000, 0.9, 0.5, solve),
     )
-    runs = {"order": Run("SUCCESS", None, 7200, 7168, 15.0, 16.0)}
+    runs = {"order": Verification("SUCCESS", None, 7200, 7168, 15.0, 16.0)}
     drawn = {point.name: placed for point in tradeoffs}
     case = CaseResult("chain", "train", 1, {}, graph, costs, ordered, placed, tradeoffs, drawn, runs)
     return replace(case, **changes)

@@ -11,7 +11,7 @@ import pytest
 from lowtide.cli.main import main
 from lowtide.core.graph import Cut, Fusion, Tiling
 from lowtide.core.plan import Solve
-from lowtide.report.case import CaseResult, Run
+from lowtide.report.case import CaseResult, Verification
 from lowtide.report.page import data_of
 from tests.report.browser import words
 from tests.report.cases import chain_case, in_tiles, page_of, releasing_case, with_points
@@ -146,7 +146,10 @@ def test_an_axis_that_is_not_linear_says_so(show, swept):
 
 
 def test_a_run_of_a_sweeps_point_is_shown_with_that_plan(show, swept):
-    runs = {"order": Run("not run", "too large"), "remat-0.2": Run("SUCCESS", None, 3 * 2**20, 1, 2.0, 1.0)}
+    runs = {
+        "order": Verification("not run", "too large"),
+        "remat-0.2": Verification("SUCCESS", None, 3 * 2**20, 1, 2.0, 1.0),
+    }
     tab = show(
         page_of(replace(swept, runs=runs), replace(swept, model="other", runs={})), "#case=chain+train+1&plan=remat-0.2"
     )
@@ -192,7 +195,7 @@ def test_a_phone_shows_what_lowtide_is_and_the_key_columns(show, suite, scheme):
 
 def test_names_stay_text(show, case):
     named = tuple(replace(operator, module=MARKUP, target=MARKUP) for operator in case.graph.operators)
-    graph, runs = replace(case.graph, operators=named), {"order": Run("FAIL", MARKUP)}
+    graph, runs = replace(case.graph, operators=named), {"order": Verification("FAIL", MARKUP)}
     cases = replace(case, model=MARKUP, graph=graph, runs=runs), CaseResult(MARKUP, "eval", 1, {"load": MARKUP})
     tab = show(page_of(*cases, hardware=MARKUP))
     assert f"The tensors take most memory in {MARKUP} of {MARKUP}" in tab.inner_text("#chosen")

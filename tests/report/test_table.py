@@ -1,7 +1,7 @@
 import csv
 import io
 
-from lowtide.report.case import CaseResult, Run
+from lowtide.report.case import CaseResult, Verification
 from lowtide.report.table import allocator_cells, columns, failure, plots, results_csv, row, summary
 from tests.report.cases import chain_case
 
@@ -33,9 +33,9 @@ def test_a_failed_case_has_the_same_columns_and_its_cause():
 
 
 def test_a_plan_that_was_not_run_is_no_failure_and_one_that_differs_is():
-    skipped = row(chain_case(runs={"order": Run("not run", "too large")}))
+    skipped = row(chain_case(runs={"order": Verification("not run", "too large")}))
     assert (skipped["node_ordering.verification"], failure(skipped)) == (None, None)
-    assert "other bits" in failure(row(chain_case(runs={"remat-0.1": Run("FAIL", "other bits")})))
+    assert "other bits" in failure(row(chain_case(runs={"remat-0.1": Verification("FAIL", "other bits")})))
 
 
 def test_the_summary_leaves_a_missed_target_out_of_its_mean():

@@ -124,7 +124,8 @@ def _settings(source: Source, options: argparse.Namespace) -> dict[str, Any]:
     """What the page says was planned."""
     changed = ", ".join(f"{key}={value}" for key, value in options.options or ())
     model = options.source if source.case else source.graph.name or Path(options.source).name
-    return (source.case or {}) | {"model": model, "options": changed, "budget": options.budget}
+    solver = {"solver.name": options.solver, "solver.method": "search", "solver.timeout": options.timeout}
+    return (source.case or {}) | solver | {"model": model, "options": changed, "budget": options.budget}
 
 
 class _Costs:

@@ -34,7 +34,7 @@ class Tradeoff:
 
 
 @dataclass(frozen=True)
-class Run:
+class Verification:
     """A plan that was run beside eager, or the reason why it was not."""
 
     status: str
@@ -61,7 +61,7 @@ class CaseResult:
     tradeoffs: tuple[Tradeoff, ...] = ()
     drawn: Mapping[str, Plan] = field(default_factory=dict)
     """The plan of each tradeoff, by its name. The page needs them all, and the tables none."""
-    runs: Mapping[str, Run] = field(default_factory=dict)
+    runs: Mapping[str, Verification] = field(default_factory=dict)
     """By the name of a tradeoff, or `order`."""
     asked: Plan | None = None
     """The plan that a user asked for, which the page opens with."""

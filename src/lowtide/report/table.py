@@ -11,7 +11,7 @@ from typing import Any
 from lowtide.core.plan import Solve
 from lowtide.formats.records import to_json
 from lowtide.formats.sheets import csv_text
-from lowtide.report.case import LEVERS, CaseResult, Run, last_solve
+from lowtide.report.case import LEVERS, CaseResult, Verification, last_solve
 
 Row = dict[str, Any]
 GIB = 2**30
@@ -99,7 +99,7 @@ def _solved(solve: Solve | None) -> Row:
     return dict(zip(_SOLVE, (solve.elapsed_s, solve.method, solve.gap), strict=True)) if solve else {}
 
 
-def _verified(run: Run | None) -> Row:
+def _verified(run: Verification | None) -> Row:
     if run is None:
         return {}
     details = to_json(run)

@@ -82,7 +82,8 @@ def make_plan(
     plan = replace(plan, cut_short=limits.cuts > cuts)
     if costs is own_costs:
         return plan
-    time_s = own_costs.total_s + sum(added_s(graph, own_costs, plan.instructions))
+    faults_s = max(0.0, plan.time_s - costs.total_s - sum(added_s(graph, costs, plan.instructions)))
+    time_s = own_costs.total_s + sum(added_s(graph, own_costs, plan.instructions)) + faults_s
     return replace(plan, time_s=time_s, eager_time_s=own_costs.total_s)
 
 

@@ -30,7 +30,7 @@ from lowtide.planning.planner import CallPart, Planner
 from lowtide.planning.profiler import LiveCall
 from lowtide.planning.request import Outcome
 from lowtide.planning.tiling import tester_within
-from lowtide.report.case import Run
+from lowtide.report.case import Verification
 from lowtide.rewrite.recipes import applied
 from lowtide.runtime.step import PlannedStep
 from lowtide.zoo.build import Workload, build
@@ -57,7 +57,7 @@ class VerifySettings:
 
 def verify(
     spec: ModelSpec, case: Case, outcomes: dict[str, Outcome], settings: VerifySettings
-) -> tuple[dict[str, Run], dict[str, dict[str, float]]]:
+) -> tuple[dict[str, Verification], dict[str, dict[str, float]]]:
     """How each plan fared; and the allocator's figures by the name of a plan or `EAGER`, where they were asked for."""
     plans = {name: outcome.plan for name, outcome in outcomes.items()}
     reasons = {name: _why_not(plan, case, settings) for name, plan in plans.items()}
@@ -65,7 +65,7 @@ def verify(
     found = _in_fresh_process(spec, case, runnable, settings.allocator) if runnable else {}
     allocator = {name: answer.pop("allocator") for name, answer in found.items() if "allocator" in answer}
     runs = {
-        name: Run(
+        name: Verification(
             **found.get(name, {"status": "not run", "reason": reasons[name]}),
             promised_peak_bytes=plan.promise_bytes,
             predicted_time_s=plan.time_s,
