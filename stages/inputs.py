@@ -11,11 +11,9 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache, reduce
 from operator import getitem
 from pathlib import Path
-from typing import Any
 
 from lowtide.core.errors import InputError
 from lowtide.formats.files import read_json, write_text
@@ -23,6 +21,8 @@ from stages.common import ARTIFACTS, STAGES, inputs_path
 from stages.schema import keys, settings
 
 ROOT = Path(__file__).resolve().parent.parent
+ATTEMPTS = Path("conf/attempts.json")
+"""It lies among the settings, since `dvc exp run` first puts every artifact back as it was cached."""
 _BUILDERS = ("load", "compare")
 """The stages that start from a model's definition."""
 
@@ -37,12 +37,13 @@ def keys_by_stage() -> dict[str, list[str]]:
 
 def write_inputs() -> None:
     folder, values = ARTIFACTS / "inputs", settings().model_dump()
-    attempts = {path: _attempt_in(path) for path in folder.glob("*/*.json")}
+    attempts = _attempts()
     shutil.rmtree(folder, ignore_errors=True)
 
     def write(path: Path, stage: str, own: Iterable[str]) -> None:
         chosen = {key: reduce(getitem, key.split("."), values) for key in own}
-        _write(path, {"settings": chosen, "code": code_digest(stage), "attempt": attempts.get(path)})
+        inputs = {"settings": chosen, "code": code_digest(stage), "attempt": attempts.get(f"{stage}@{path.stem}")}
+        write_text(path, json.dumps(inputs, indent=2, sort_keys=True) + "\n")
 
     for stage, own in keys_by_stage().items():
         if stage in (*STAGES, "compare"):
@@ -52,20 +53,17 @@ def write_inputs() -> None:
             write(folder / f"{stage}.json", stage, own)
 
 
-def ask_for_another_try(stage: str, model: str) -> None:
-    """DVC has cached the stage as a success. With inputs that no machine has had, it runs again."""
-    path = inputs_path(stage, model)
-    _write(path, read_json(path) | {"attempt": uuid.uuid4().hex})
+def ask_for_another_try(stages: Iterable[str]) -> None:
+    """Each is a `STAGE@MODEL` that DVC has cached as a success. With inputs that no machine has had, it runs again."""
+    attempts = _attempts() | {stage: uuid.uuid4().hex for stage in stages}
+    write_text(ATTEMPTS, json.dumps(attempts, indent=2, sort_keys=True) + "\n")
 
 
-def _attempt_in(path: Path) -> str | None:
-    with suppress(InputError, AttributeError):
-        return read_json(path).get("attempt")
-    return None
-
-
-def _write(path: Path, inputs: dict[str, Any]) -> None:
-    write_text(path, json.dumps(inputs, indent=2, sort_keys=True) + "\n")
+def _attempts() -> dict[str, str]:
+    found = read_json(ATTEMPTS) if ATTEMPTS.exists() else {}
+    if not isinstance(found, dict):
+        raise InputError(f"{ATTEMPTS} is damaged; delete it")
+    return found
 
 
 @cache

@@ -30,10 +30,11 @@ def solve(record: Record) -> Done:
             replace(figures, elapsed_s=None, solve=figures.solve and replace(figures.solve, elapsed_s=None))
         )
     deepest = (
-        f"{name} {last.reached:z.0%} for +{last.outcome.plan.overhead:.0%}" for name, (*_, last) in swept.items()
+        f"{name} saves {last.reached:z.0%} ({last.saving:.0%} asked) for +{last.outcome.plan.overhead:.0%} time"
+        for name, (*_, last) in swept.items()
     )
     was_stopped = any(point.outcome.was_stopped for points in swept.values() for point in points)
-    return Done(", ".join(deepest), to_json(tuple(tradeoffs)), times_s, was_stopped)
+    return Done("; ".join(deepest), to_json(tuple(tradeoffs)), times_s, was_stopped)
 
 
 def _require_torch() -> None:

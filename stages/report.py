@@ -105,7 +105,7 @@ def _settings() -> Row:
 
 
 def main() -> int:
-    _EXPORTS.mkdir(parents=True, exist_ok=True)
+    write_text(_EXPORTS / "README.txt", "With report.draw or report.trace, each case's drawing or trace is here.\n")
     loaded = [record for model in settings().models for record in read_records("load", model)]
     records = run_cases(
         "report", [Record(each.model, each.mode, each.batch_size) for each in loaded], describe, cores()
@@ -127,10 +127,9 @@ def main() -> int:
         print(f"other work had the cores, so these times are estimates: {', '.join(busy)}")
     again = {("load", model) for model in absent if not spec_of(model).missing}
     again |= {(at, each.model) for at in STAGES for each in loaded if needs_another_try(at, each.as_left_by(at))}
-    for stage, model in again:
-        ask_for_another_try(stage, model)
-    if again:
-        print(f"The next run tries these again: {', '.join(sorted(f'{stage}@{model}' for stage, model in again))}")
+    if names := sorted(f"{stage}@{model}" for stage, model in again):
+        ask_for_another_try(names)
+        print(f"The next run tries these again: {', '.join(names)}")
     print(_verified_line(rows, totals["verified"]))
     print(f"{len(failed)} of {len(rows)} cases failed. See {RESULTS}/report.html and {RESULTS}/results.csv")
     return int(bool(failed))

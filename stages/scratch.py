@@ -12,14 +12,18 @@ from pathlib import Path
 
 from stages.common import refusing
 from stages.compose import ROOT, compose
+from stages.inputs import ATTEMPTS
 from stages.schema import PARAMS
 
 
 def copy_project(folder: Path) -> None:
     """Make `folder` a DVC project with this one's code and configuration, keeping its artifacts."""
+    attempts = (folder / ATTEMPTS).read_bytes() if (folder / ATTEMPTS).exists() else None
     for name in ("conf", "src", "stages"):
         shutil.rmtree(folder / name, ignore_errors=True)
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    if attempts:
+        (folder / ATTEMPTS).write_bytes(attempts)
     (folder / ".dvc").mkdir(exist_ok=True)
     for name in ("dvc.yaml", ".dvcignore", ".dvc/config"):
         shutil.copy(ROOT / name, folder / name)

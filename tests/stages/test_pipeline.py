@@ -113,7 +113,11 @@ def test_the_tables_the_comparison_and_the_exports_are_written(first_run):
     results = first_run[0] / "results"
     assert "tiny train batch 8,measured,mm," in (results / "profile/train/operators.csv").read_text()
     assert json.loads((results / "compare/tiny/methods.json").read_text())["rows"][0]["status"] == "ok"
-    assert {path.name for path in (results / "cases").iterdir()} == {"tiny-train-8.dot", "tiny-train-8.trace.json"}
+    assert {path.name for path in (results / "cases").iterdir()} == {
+        "README.txt",
+        "tiny-train-8.dot",
+        "tiny-train-8.trace.json",
+    }
 
 
 def test_the_page_shows_the_tables_figures_the_real_runs_and_the_failure(first_run, show):  # noqa: F811
@@ -153,6 +157,7 @@ def test_a_page_from_estimated_costs_calls_nothing_measured_or_simulated(first_r
 def test_a_failed_case_is_tried_again_and_then_nothing_runs(first_run):
     folder = first_run[0]
     (folder / "absent").touch()
+    python(folder, "dvc", "checkout", "--force", "--allow-missing")  # as `dvc exp run` does first
     assert not {name for name in stages_run(python(folder, "dvc", "repro")) if name.endswith("@tiny")}
     assert rows(folder)["broken"]["node_ordering.verification"] == "SUCCESS"
     assert stages_run(python(folder, "dvc", "repro")) == set()
