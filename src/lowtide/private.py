@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -414,3 +414,17 @@ def free_blas_buffers() -> None:
     """MKL keeps the scratch memory of every large product that it has run, some tens of MiB on Intel's CPUs."""
     with suppress(AttributeError):  # a build without MKL
         ctypes.CDLL(torch._C.__file__).mkl_serv_free_buffers()
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """For this thread's kernels alone. `torch.set_num_threads` also sets other threads' counts, and MKL's for good."""
+    library, count = ctypes.CDLL(torch._C.__file__), torch.get_num_threads()
+    set_for_mkl = getattr(library, "MKL_Set_Num_Threads_Local", lambda _: 0)
+    library.omp_set_num_threads(1)
+    for_mkl = set_for_mkl(1)
+    try:
+        yield
+    finally:
+        set_for_mkl(for_mkl)
+        library.omp_set_num_threads(count)

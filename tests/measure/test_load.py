@@ -1,6 +1,7 @@
 """Profiles on a machine whose cores are taken."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -40,6 +41,18 @@ def test_a_kernel_that_threads_slow_down_means_load(monkeypatch, threads, parall
     monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: parallel_s * next(ticks)))
     threads(2)
     assert load.is_busy(SimpleNamespace(asynchronous=False, time_s=lambda _: 2e-4)) == is_busy
+
+
+def test_timing_under_load_changes_no_count_of_threads(threads):
+    def counts():
+        with ThreadPoolExecutor(1) as pool:
+            seen.append((torch.get_num_threads(), pool.submit(torch.get_num_threads).result()))
+
+    seen = []
+    threads(2)
+    load.time_under_load_s(CPU, counts)
+    counts()
+    assert seen == [(1, 2), (2, 2)]
 
 
 @pytest.mark.parametrize("probes", [[False, True], [True, False], [True, True], [False, False]])

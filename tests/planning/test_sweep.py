@@ -5,6 +5,7 @@ from lowtide.core.check import check
 from lowtide.core.costs import estimate
 from lowtide.core.errors import InputError
 from lowtide.core.plan import Action
+from lowtide.core.simulate import eager_plan
 from lowtide.planning.sweep import sweep
 from lowtide.solve.address import place
 from lowtide.solve.limits import Limits
@@ -57,6 +58,14 @@ def test_tiles_are_chosen_for_each_target_and_left_out_where_none_help():
     mild, deep = (point.outcome for point in found["tiles"])
     assert mild.fits and deep.fits and mild.tile_bytes > deep.tile_bytes > 0
     assert swept(*training_chain(4), levers=["tiles"])[1] == {}
+
+
+def test_savings_are_shares_of_the_order_that_is_given():
+    graph = load(*choose("tests.analysis.factories:mlp", batch_size=16))
+    eager = eager_plan(graph, costs := estimate(graph))
+    (point,) = sweep(graph, costs, eager, [0.1], Limits.after(1), ["remat"])["remat"]
+    assert reorder(graph, costs, Limits.after(1)).peak_bytes < eager.peak_bytes
+    assert point.outcome.budget_bytes == int(0.9 * eager.peak_bytes)
 
 
 def test_each_lever_keeps_to_its_own_instructions():

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import torch
 
+from lowtide import private
 from lowtide.device.interface import Device
-from lowtide.ir import switches
 
 _PROBE_ELEMENTS, _PROBE_S, _PROBES = 2**17, 0.012, 2
 _SERIAL_S = 5e-5
@@ -22,7 +22,7 @@ def is_busy(device: Device) -> bool:
     if device.asynchronous or torch.get_num_threads() == 1:
         return False
     data = torch.ones(_PROBE_ELEMENTS, dtype=torch.float32, device="cpu")
-    with switches.switched(switches.current(), (("threads", 1),)):
+    with private.on_one_thread():
         alone_s = min(device.time_s(data.sin_) for _ in range(5))
 
     def is_slow() -> bool:
@@ -38,6 +38,6 @@ def is_busy(device: Device) -> bool:
 def time_under_load_s(device: Device, run: Callable[[], object]) -> float:
     """An estimate: its time on one thread, shared out among all of them."""
     threads = torch.get_num_threads()
-    with switches.switched(switches.current(), (("threads", 1),)):
+    with private.on_one_thread():
         alone_s = device.time_s(run)
     return min(alone_s, _SERIAL_S + alone_s / threads)

@@ -64,7 +64,7 @@ def make_plan(
     limits = limits.allowing(max(closing.left, limits.left / 2))
     starts = [_without_addresses(graph, costs, each) for each in starts]
     limits.spend_passes(2 * len(starts), count)
-    ordered = next((each for each in starts if len(each.instructions) == count and each.order_bound_bytes), None)
+    ordered = next((each for each in starts if len(each.instructions) == count), None)
     share = 0.25 if not is_free else 0.6 if placing else 1.0
     ordered = ordered or reorder(graph, costs, limits.share(share), quick=bool(starts))
     starts = [each for each in starts if len(each.instructions) > count]
