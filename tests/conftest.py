@@ -33,6 +33,13 @@ def either_tracker(request, monkeypatch):
         monkeypatch.setattr("lowtide.capture.tracker._has_compiled_tracker", lambda: False)
 
 
+@pytest.fixture
+def no_search_pays(monkeypatch):
+    """A step gets a quick plan wherever one fits, however small it is."""
+    monkeypatch.setattr("lowtide.planning.payoff.Payoff.is_free", lambda *_, **__: False)
+    monkeypatch.setattr("lowtide.planning.payoff.Payoff.pays", lambda *_: False)
+
+
 @pytest.fixture(autouse=True)
 def machine_seems_idle(monkeypatch):
     """Other tests run beside this one."""

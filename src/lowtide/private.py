@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,6 +73,8 @@ reference_count: Callable[[torch.Tensor], int] = TensorBase._use_count  # type: 
 set_allocator_settings = torch._C._accelerator_setAllocatorSettings
 spin = torch.cuda._sleep
 """Keeps the GPU's current stream busy for this many clock cycles."""
+parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
+"""A module's live tables."""
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 """A getter and a setter."""
 
@@ -101,6 +104,11 @@ def usual_dispatch() -> Any:
 def bare_dispatch() -> Any:
     """A context in which an operator goes straight to its kernel."""
     return torch._C._ForceDispatchKeyGuard(_USUAL_KEYS, _BARE_EXCLUDED)
+
+
+def tracker_dispatch() -> Any:
+    """A context in which an operator goes straight to the compiled tracker's key."""
+    return torch._C._ForceDispatchKeyGuard(_USUAL_KEYS.add(_TRACKER_KEY), _BARE_EXCLUDED)
 
 
 def kernel_dispatch(counts_versions: bool = False) -> Any:
@@ -133,12 +141,6 @@ def schema(operator: OpOverload) -> Any:
 def entry_point(operator: OpOverload) -> Any:
     """The compiled callable, without the Python wrapper."""
     return operator._op
-
-
-def bindings(operator: OpOverload) -> list[Any]:
-    """The generated Python functions and methods of the same name."""
-    owners = (torch._C._VariableFunctions, torch._C._nn, TensorBase) if operator.namespace == "aten" else ()
-    return [found for owner in owners if callable(found := getattr(owner, operator.overloadpacket.__name__, None))]
 
 
 @cache
@@ -216,15 +218,6 @@ def has_accumulator(tensor: torch.Tensor) -> bool:
 def tensor_count(storage: torch.UntypedStorage) -> int:
     """How many tensors, and other holders in C++, it has."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
-
-
-def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The live tables of its own parameters and buffers."""
-    return module._parameters, module._buffers
-
-
-def children_of(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
 
 
 def saved_behind(nodes: Iterable[Any]) -> Iterator[Any]:

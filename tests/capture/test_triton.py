@@ -25,7 +25,7 @@ def launches(monkeypatch):
     def run(kernel, *args, grid, warmup, **_):
         if not warmup:
             callers = {frame.f_code.co_name for frame, _ in walk_stack(currentframe())}
-            seen.append("run_step" in callers and "planned_step" not in callers)
+            seen.append("run_step" in callers and "_resume" not in callers)
             tensors = [item.data_ptr() and item.detach().view(-1) for item in args if torch.is_tensor(item)]
             tensors[2][: args[3]] = tensors[0] * tensors[1] * args[4]
 

@@ -17,7 +17,7 @@ from lowtide.formats import files
 from lowtide.ir import loss_gradient
 from lowtide.ir.calls import KernelCall, Part, Trial, View
 from lowtide.ir.tensors import layout_of
-from lowtide.measure import trials
+from lowtide.measure import trials, verdicts
 from lowtide.planning import tiling
 from lowtide.planning.recording import record
 from lowtide.planning.tiling import Level, assume_same_bits, levels
@@ -42,6 +42,11 @@ def forced(monkeypatch):
         return {"budget": 10**9, "timeout": 0.05}
 
     return force
+
+
+def forget_verdicts(monkeypatch):
+    monkeypatch.setattr(verdicts, "_known", {})
+    monkeypatch.setattr(trials, "_lasts", lambda _: False)
 
 
 def plain(logits, labels, **options):
@@ -129,15 +134,15 @@ def test_a_head_that_trains_never_holds_the_whole_gradient_of_its_logits(forced,
 def test_columns_are_redone_only_where_that_keeps_the_bits(forced, monkeypatch, name):
     monkeypatch.setattr(tiles, "_TILES_FOR_COLUMNS", 1)
     step = assert_trains_as_eager(lambda: head(LOSSES[name], bias=False), **forced())
-    assert ("loss_gradient" in step._runner._latest.source) == (name not in ("label smoothing", "z-loss"))
+    assert ("loss_gradient" in step.listing()) == (name not in ("label smoothing", "z-loss"))
 
 
 def test_a_head_whose_columns_fail_their_trial_is_not_worked_out_twice(forced, monkeypatch):
     monkeypatch.setattr(tiles, "_TILES_FOR_COLUMNS", 1)
-    monkeypatch.setattr(trials, "_known", {})
+    forget_verdicts(monkeypatch)
     monkeypatch.setattr(loss_gradient, "agrees", lambda *_: False)
     step = assert_trains_as_eager(lambda: head(bias=False), **forced())
-    assert step.plan.tiled_operators and "/again" not in step._runner._latest.source
+    assert step.plan.tiled_operators and "/again" not in step.listing()
 
 
 @given(st.integers(1, 9), st.integers(2, 300), st.integers(0, 99))
@@ -184,7 +189,7 @@ def test_no_tiles_where_they_do_not_help():
 def test_a_product_that_was_not_seen_to_keep_the_bits_stays_whole(forced, monkeypatch):
     monkeypatch.setattr("lowtide.planning.tiling.same_bits", lambda *_: False)
     step = assert_trains_as_eager(lambda: head(dtype=torch.bfloat16), **forced())
-    source = step._runner._latest.source
+    source = step.listing()
     assert "_log_softmax" in source and "/tile" in source
     assert not any("/tile" in line for line in source.splitlines() if "mm." in line)
 
@@ -267,7 +272,7 @@ def test_a_large_total_is_kept_in_blocks_and_has_the_same_sums(forced, monkeypat
         loop = head(dtype=torch.bfloat16, bias=False)
         loss_of = lambda model, x, labels: plain(model(x), labels)  # noqa: E731
         found, step = gradients(loop.state[0], loss_of, loop.batches[0], exact=False, **forced(1 / 8))
-        return found, "/block3" in step._runner._latest.source
+        return found, "/block3" in step.listing()
 
     whole, in_blocks = summed()
     monkeypatch.setattr("lowtide.rewrite.tiles.emit.LARGE_TOTAL_BYTES", 0)
@@ -350,7 +355,7 @@ def test_a_trial_sees_a_library_that_sums_small_tiles_in_another_order(monkeypat
             return out
 
         monkeypatch.setattr(trials, "find_operator", lambda _, library=library: library)
-        monkeypatch.setattr(trials, "_known", {})
+        forget_verdicts(monkeypatch)
         assert trials.same_bits(trial, room_bytes=0) is expected
 
 
@@ -369,7 +374,7 @@ def test_a_trial_sees_the_same_in_tiles_of_columns(monkeypatch, small_start, exp
         return out.copy_(halves[0].float() + (halves[1] / 3).float() * 3)
 
     monkeypatch.setattr(trials, "find_operator", lambda _: library)
-    monkeypatch.setattr(trials, "_known", {})
+    forget_verdicts(monkeypatch)
     parts = tuple(Part(call(at, True)[0], call(at, False)[1]) for at in range(2))
     assert trials.same_bits(Trial("aten.mm.default", call(-1, False)[0], parts), room_bytes=0) is expected
 

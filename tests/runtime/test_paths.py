@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import lowtide
-from lowtide.runtime import execution, lowering
+from lowtide.runtime import run as running
+from lowtide.runtime import speculation
 from tests.loops import Loop, assert_same, batches, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:lowtide has planned")
@@ -168,9 +169,9 @@ def test_a_random_program_does_what_eager_does(before, after, options):
     program = [("layer", ALWAYS), *before, ("update", ALWAYS), *after]
     expected, _ = run(lambda: loop_of(program), lambda loop: surviving(loop.step))
     with pytest.MonkeyPatch.context() as patch:
-        for module in (execution, lowering):  # so that plans are far along when the Python leaves their path
+        for module in (speculation, running):  # so that plans are far along when the Python leaves their path
             patch.setattr(module, "LAUNCH_EVERY", 2)
-        patch.setattr(lowering, "_LAUNCH_GROWTH", {False: 0})
+        patch.setattr(running, "_LAUNCH_GROWTH", {False: 0})
         planned = lambda loop: surviving(lowtide.optimize(loop.step, *loop.state, timeout=0.02, **options))  # noqa: E731
         found, _ = run(lambda: loop_of(program), planned)
     assert_same(found, expected)

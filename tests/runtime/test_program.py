@@ -1,12 +1,12 @@
 """The plan is really executed: at its addresses, within its promise, and for real models."""
 
 import copy
-import gc
 import os
 import re
 import subprocess
 import sys
 import textwrap
+import time
 import traceback
 
 import pytest
@@ -207,44 +207,56 @@ def test_without_a_compiler_it_warns_once_and_still_trains_as_eager():
     assert "live bytes only" in done.stdout
 
 
-def test_a_kernels_error_shows_its_line_of_the_plan():
-    step = lowtide.optimize(lambda x, index: x.sin().index_select(0, index))
+@pytest.mark.usefixtures("either_tracker")
+def test_a_kernels_error_names_its_operator_its_module_and_the_users_line():
+    class Picker(nn.Module):
+        def forward(self, x, index):
+            return x.sin().index_select(0, index)
+
+    model = nn.ModuleDict({"picker": Picker()})
+    step = lowtide.optimize(lambda x, index: model.picker(x, index).cos(), model)
+    step(torch.ones(3), torch.tensor([1]))
     with pytest.raises(IndexError) as caught:
         step(torch.ones(3), torch.tensor([7]))
-    assert re.search(r"lowtide plan \d+.*\n.*= index_select_\d+\(", "".join(traceback.format_exception(caught.value)))
+    expected = r"aten.index_select.default in picker, .*test_program.py:\d+ \(`return x.sin\(\).index_select"
+    assert re.search(expected, "".join(traceback.format_exception(caught.value)))
 
 
 def test_kernels_run_while_the_python_is_still_running():
-    def long_step(x):
+    def long_step(x, index):
+        x = x.index_select(0, index)
         for _ in range(200):
             x = x.sin()
-        launched.append(len(events))
+        ended.append(True)
         return x
 
-    step, launched, events = lowtide.optimize(long_step), [], []
-    step(torch.ones(4))
-    names = step._runner._latest.function.__globals__
-    names.update(
-        {
-            name: lambda *a, real=real, **k: events.append(1) or real(*a, **k)
-            for name, real in names.items()
-            if name.startswith("sin_")
-        }
+    step, ended = lowtide.optimize(long_step), []
+    step(torch.ones(4), torch.tensor([0]))
+    with pytest.raises(IndexError):
+        step(torch.ones(4), torch.tensor([9]))
+    assert len(ended) == 1
+
+
+def test_a_plan_can_be_listed():
+    step = lowtide.optimize(lambda x: x.sin().cos().sum())
+    step(torch.ones(1024))
+    assert [line.split()[2] for line in step.listing().splitlines()] == [
+        f"aten.{n}.default" for n in ("sin", "cos", "sum")
+    ]
+    assert "4.0 KiB at 0" in step.listing()
+
+
+def test_printing_a_step_says_where_its_time_has_gone():
+    step = lowtide.optimize(lambda x: time.sleep(0.05) or x.sin(), budget="1MiB")
+    assert "no call yet" in str(step)
+    started_s = time.perf_counter()
+    for _ in range(3):
+        step(torch.ones(1024))
+    elapsed_s, text = time.perf_counter() - started_s, str(step)
+    total_s, following_s, *others_s = map(float, re.findall(r"([\d.]+) s\b", text))
+    assert "3 calls, 1 search" in text and "8.0 KiB of a 1.0 MiB budget" in text
+    assert (
+        following_s >= 0.15
+        and total_s == pytest.approx(following_s + sum(others_s), abs=0.03)
+        and total_s <= elapsed_s + 0.01
     )
-    step(torch.ones(4))
-    assert (launched[0], len(events)) == (0, 200)
-    assert launched[1] >= 64
-
-
-def test_the_first_and_later_calls_of_a_transformer_share_one_plan_without_the_garbage_collector():
-    config = transformers.AutoConfig.for_model("llama", **SIZES, intermediate_size=64)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    optimizer = torch.optim.AdamW(model.parameters())
-    step = lowtide.optimize(training(optimizer, lambda ids: model(ids, labels=ids).loss), model, optimizer, timeout=0.1)
-    gc.disable()
-    try:
-        for _ in range(4):
-            step(torch.randint(64, (2, 8)))
-    finally:
-        gc.enable()
-    assert step.solves == 1

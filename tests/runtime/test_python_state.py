@@ -7,6 +7,7 @@ import itertools
 import queue
 import random
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -299,12 +300,25 @@ def test_a_global_hook_that_is_added_later_takes_effect():
         assert step(torch.ones(1)).item() == 3
 
 
-def test_paths_that_keep_changing_warn_once_and_old_plans_are_dropped(monkeypatch):
+def test_paths_that_keep_changing_need_few_searches_and_old_plans_are_dropped(monkeypatch):
     monkeypatch.setattr("lowtide.runtime.programs.MAX_PROGRAMS", 3)
     step = lowtide.optimize(lambda x, count: sum([x] * count))
-    with pytest.warns(UserWarning, match="operators keep changing") as caught:
-        found = [step(torch.ones(()), count).item() for count in (*range(1, 15), 1)]
-    assert (len(caught), found[-2:], step.solves) == (1, [14, 1], 14)
+    assert [step(torch.ones(()), count).item() for count in (*range(1, 30), 1)] == [*range(1, 30), 1]
+    assert step.solves <= 8 and len(step._runner._programs._path_ends) == 3
+
+
+def test_one_warning_comes_if_planning_takes_much_of_a_run(monkeypatch):
+    monkeypatch.setattr("lowtide.runtime.runner._NOTICEABLE_S", 0)
+    monkeypatch.setattr("lowtide.runtime.runner._MOST_OWN_SHARE", 0.01)
+    step = lowtide.optimize(lambda x, count: sum([x] * count))
+    with pytest.warns(UserWarning, match="keeps changing") as caught:
+        for count in range(1, 70):
+            step(torch.ones(()), count)
+    assert len(caught) == 1
+    steady = lowtide.optimize(torch.sin)
+    with warnings.catch_warnings(action="error"):
+        for _ in range(70):
+            steady(torch.ones(()))
 
 
 def test_integers_that_change_at_each_call_need_no_new_plan():

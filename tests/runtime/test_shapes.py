@@ -65,7 +65,7 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_is_measured_or_changes_any
 
 
 def test_memory_does_not_grow_over_a_thousand_lengths(monkeypatch):
-    monkeypatch.setattr("lowtide.runtime.programs._MAX_SIZES", 100)
+    monkeypatch.setattr("lowtide.runtime.programs._SIZES_BYTES", 300_000)
     step, blocks = lowtide.optimize(lambda x: (x.sin() * 2).sum(), budget=10**6), []
     for done, length in enumerate(random.Random(0).sample(range(2, 5000), 1000)):
         assert step(torch.zeros(length)).item() == 0

@@ -8,17 +8,19 @@ There are three ways, from the cheapest:
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from lowtide import private
+from lowtide.capture import trail
 from lowtide.capture.interfaces import Following
-from lowtide.capture.paths import Node
+from lowtide.capture.paths import Form
 from lowtide.capture.segment import COUNTED_BYTES, Purpose
 from lowtide.capture.sizes import Sizes
-from lowtide.capture.tracker import UNKNOWN, is_plain
-from lowtide.core.graph import Phase, Role
-from lowtide.ir.calls import READ, PythonCall, View
+from lowtide.capture.tracker import is_plain
+from lowtide.core.graph import Role
+from lowtide.ir.calls import READ, Layout, PythonCall, View
 from lowtide.ir.tensors import layout_of, span_of, tensor_in
 
 _FEW_ACTIVATIONS = 0.1
@@ -43,24 +45,24 @@ def read(follower: Following, tensors: Sequence[torch.Tensor], cause: str, room_
             require_data(follower, tensor)
     if not wanted and not room_bytes:
         return list(tensors)
-    used, latest = [follower.use(tensor) for tensor in wanted.values()], segment.node
-    key = READ, tracker.cursor()[1], *[(each.number, each.is_base, each.layout[3:]) for each in used]
-    if (node := latest.children.get(key)) is None:
-        numbers = tuple(dict.fromkeys(each.number for each in used))
-        if key in latest.ending_reads or _ends_segment(follower, numbers):
-            latest.ending_reads = tuple({*latest.ending_reads, key})
-            end_segment(follower, cause)
-            return read(follower, tensors, cause, room_bytes)
-        operands = tuple(View(each.number, each.layout, at) for at, each in enumerate(used))
-        node = follower.add(key, Node(READ, PythonCall(operands), numbers))
-    layouts = tuple([each.layout for each in used])
-    tracker.move_to(node.id, follower.paths.sizes.interned(layouts, lambda: Sizes(layouts)).id, UNKNOWN)
-    segment.leave_room(node.position, room_bytes)
-    values = dict(zip(wanted, follower.executor.values_for(node), strict=True))
+    used = [follower.use(tensor) for tensor in wanted.values()]
+    if _ends_segment(follower, [each.number for each in used]):
+        end_segment(follower, cause)
+        return read(follower, tensors, cause, room_bytes)
+    layouts, paths = tuple([each.layout for each in used]), follower.paths
+    form = paths.form((READ, *[layout[3:] for layout in layouts]), partial(_reading, layouts))
+    follower.append(form, paths.sizes.interned(layouts, lambda: Sizes(layouts)), used)
+    if room_bytes:
+        segment.leave_room(segment.position, room_bytes)
+    values = dict(zip(wanted, follower.executor.values_for(used), strict=True))
     for tensor in tensors:  # the plan may have gone on to spill the others
         if id(tensor) not in wanted:
             require_data(follower, tensor)
     return [values.get(id(tensor), tensor) for tensor in tensors]
+
+
+def _reading(layouts: Sequence[Layout]) -> Form:
+    return Form(READ, PythonCall(tuple(View(at, layout, at) for at, layout in enumerate(layouts))), (0,) * len(layouts))
 
 
 def await_state(follower: Following, tensors: Sequence[torch.Tensor]) -> None:
@@ -71,17 +73,17 @@ def await_state(follower: Following, tensors: Sequence[torch.Tensor]) -> None:
 
 
 def _ends_segment(follower: Following, numbers: Sequence[int]) -> bool:
-    flow = follower.segment.flow
-    needed = flow.needed_for(numbers)
+    segment = follower.segment
+    if not follower.tracker.flags_so_far():
+        return False
+    needed = (flow := segment.flow).needed_for(numbers)
     if not flow.can_run_early(needed):
         return True
-    if follower.purpose is not Purpose.RUN or private.in_backward():
+    is_backward = segment.trail.rows[:, trail.FLAGS] & trail.BACKWARD > 0
+    if follower.purpose is not Purpose.RUN or private.in_backward() or not is_backward[needed].any():
         return False
-    if not any(node.phase is Phase.BACKWARD for node in needed):
-        return False
-    forward = {number for node in flow.nodes.values() if node.phase is Phase.FORWARD for number in node.makes}
-    sizes_bytes, alive = follower.segment.sizes_bytes(), forward.intersection(follower.tracker.alive())
-    return bool(sizes_bytes[list(alive)].sum() <= _FEW_ACTIVATIONS * sizes_bytes[list(forward)].sum())
+    forward_bytes = segment.sizes_bytes() * ((flow.makers > 0) & ~is_backward[flow.makers])
+    return bool(forward_bytes[follower.tracker.alive()].sum() <= _FEW_ACTIVATIONS * forward_bytes.sum())
 
 
 def require_knowable(follower: Following, tensors: Sequence[torch.Tensor], cause: str) -> None:
@@ -89,13 +91,13 @@ def require_knowable(follower: Following, tensors: Sequence[torch.Tensor], cause
     segment, tracker = follower.segment, follower.tracker
     flow, outside = segment.flow, segment.collect_outside()
     numbers = [tracker.find(tensor) for tensor in tensors]
-    needed = flow.needed_for(numbers)
-    sources = flow.outside_of(needed) | {number for number in numbers if number not in flow.makers}
+    needed = segment.nodes(flow.needed_for(numbers))
+    sources = {n for n in (*numbers, *(n for node in needed for n in node.operands)) if not flow.is_made(n)}
     if follower.purpose is Purpose.REPLAY:
-        knowable = sources <= segment.literals and not any(node.random for node in needed)
+        knowable = sources <= segment.literals and not any(node.form.random for node in needed)
     else:
         real = [outside[number] for number in sources if number in outside]
-        real += [tensor for tensor, number in zip(tensors, numbers, strict=True) if number not in flow.makers]
+        real += [tensor for tensor, number in zip(tensors, numbers, strict=True) if not flow.is_made(number)]
         knowable = not any(tracker.status(tensor).hollow for tensor in real if is_plain(tensor))
     if not knowable:
         follower.refuse(f"{cause}, and {_NO_VALUES[follower.purpose]}")
@@ -126,7 +128,7 @@ def expose(follower: Following, tensors: Sequence[torch.Tensor], cause: str) -> 
         segment = follower.segment
         if follower.purpose is Purpose.REPLAY:
             require_knowable(follower, [tensor], cause)
-        number, pending, held, *_ = tracker.status(tensor)
+        number, pending, held, *_, written_at = tracker.status(tensor)
         if pending:
             (whole,) = tracker.whole(number)
             (value,) = read(follower, [whole], cause)
@@ -136,7 +138,7 @@ def expose(follower: Following, tensors: Sequence[torch.Tensor], cause: str) -> 
                 segment.watch(whole)
         elif not held:
             require_data(follower, tensor)
-        elif number < segment.declared_count or number in segment.flow.written or not _owns_storage(tensor):
+        elif number < segment.declared_count or written_at or not _owns_storage(tensor):
             end_segment(follower, cause)
         else:  # the nodes so far get a copy
             follower.executor.stop()

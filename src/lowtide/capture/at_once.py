@@ -4,10 +4,11 @@ Its operands are borrowed by a read, and what it writes is exposed. Its results 
 follows. The read leaves room for its workspace.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +21,21 @@ from lowtide.capture.segment import Purpose
 from lowtide.capture.tracker import is_plain
 from lowtide.ir import kernels, libraries, masks, switches, workspaces
 from lowtide.ir.calls import Named
-from lowtide.ir.tensors import find_operator, layout_of, span_of, tensors_in
+from lowtide.ir.tensors import find_operator, layout_of, span_of, tensors_in, with_tensors
 from lowtide.private import OpOverload
 
 aten = torch.ops.aten
 _SEES_WHOLE_STORAGE = ("as_strided", "slice_scatter", "select_scatter", "diagonal_scatter", "resize", "record_stream")
 _WORTH_AVOIDING_BYTES, _LITTLE = 2**20, 0.25
+LOOKS = {
+    aten._local_scalar_dense.default,
+    *(
+        getattr(getattr(aten, name), kind)
+        for name in ("eq", "ne", "lt", "le", "gt", "ge")
+        for kind in ("Scalar", "Tensor")
+    ),
+}
+_TOSSES = aten.rand.default, aten.randint.default, aten.randint.low
 _undeclared_writes: dict[OpOverload, set[int]] = {}
 """For each impure operator that has run, the places of the operands that it wrote though its schema is silent."""
 
@@ -39,17 +49,17 @@ class Issue:
     kwargs: dict[str, Any]
     autocast: Named = ()
 
-    @property
+    @cached_property
     def given(self) -> list[torch.Tensor]:
         return tensors_in(self.args, list(self.kwargs.values()))
 
-    @property
+    @cached_property
     def written(self) -> list[torch.Tensor]:
         named = kernels.bound(self.func, self.args, self.kwargs)
         declared = [named.get(name) for name in kernels.written_names(self.func)]
         return tensors_in(declared, kernels.silently_written(self.func, self.args))
 
-    @property
+    @cached_property
     def is_pure(self) -> bool:
         return kernels.is_pure(self.func, self.args, self.kwargs)
 
@@ -62,6 +72,20 @@ class Cause(NamedTuple):
     text: str
     exposes: bool = False
     """The operator needs its operands' own bytes: it keeps them, or looks beyond their elements."""
+
+
+def is_trivial(follower: Following, issue: Issue) -> bool:
+    """Whether it only draws one number, or looks at numbers that are at hand. A branch on those needs no plan."""
+    if issue.func in _TOSSES:
+        return math.prod(issue.args[-1]) == 1 and torch.device(issue.kwargs.get("device") or "cpu").type == "cpu"
+    return issue.func in LOOKS and all(_is_at_hand(follower, tensor) for tensor in issue.given)
+
+
+def _is_at_hand(follower: Following, tensor: torch.Tensor) -> bool:
+    """On a GPU, floating-point state may be on its way back from a spill."""
+    if not is_plain(tensor) or tensor.numel() != 1 or not (tensor.is_cpu or tensor.dtype in (torch.int64, torch.bool)):
+        return False
+    return not ((status := follower.tracker.status(tensor)).hollow or status.written_at)
 
 
 def why_now(follower: Following, issue: Issue) -> Cause | None:
@@ -120,12 +144,10 @@ def run_now(follower: Following, issue: Issue, cause: Cause) -> Any:
         access.require_knowable(follower, given, cause.text)
     # A sparse tensor's parts may be in use under other names. Collectives keep eager's order on every rank.
     unknown_parts = not all(is_plain(tensor) or tensor.is_meta for tensor in given)
-    if unknown_parts or (
-        libraries.communicates(func) and any(node.communication for node in follower.segment.node.path())
-    ):
+    if unknown_parts or (libraries.communicates(func) and follower.segment.communicates):
         access.end_segment(follower, cause.text)
     other_stream = access.on_other_stream(follower)
-    written += [given[at] for at in _undeclared_writes.get(func, ()) if at < len(given)]
+    written = written + [given[at] for at in _undeclared_writes.get(func, ()) if at < len(given)]
     exposes = cause.exposes or other_stream or any(word in str(func) for word in ("sparse", "nested"))
     access.expose(follower, given if exposes else written, cause.text)
     follower.executor.before_writing(list(filter(is_plain, written)))
@@ -161,7 +183,8 @@ def _run(follower: Following, issue: Issue, values: list[torch.Tensor]) -> Any:
 
 
 def _call(issue: Issue, operands: dict[int, torch.Tensor], counts_versions: bool) -> Any:
-    args, kwargs = private.tree_map_only(torch.Tensor, lambda each: operands[id(each)], (issue.args, issue.kwargs))
+    args, values = with_tensors((issue.args, list(issue.kwargs.values())), lambda each: operands[id(each)])
+    kwargs = dict(zip(issue.kwargs, values, strict=True))
     with switches.as_issued(issue.autocast, counts_versions):
         return issue.func(*args, **kwargs)
 

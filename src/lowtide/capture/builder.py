@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.optim import Optimizer
 
-from lowtide.capture.paths import Node
-from lowtide.capture.segment import Segment
+from lowtide.capture.dataflow import COMMITS, VERSIONED_STATISTICS
+from lowtide.capture.segment import Node, Segment
 from lowtide.capture.state import state_of
 from lowtide.capture.tracker import can_move, is_plain
+from lowtide.capture.trail import STATISTICS, WRITTEN
 from lowtide.capture.undo import KEPT_BYTES
 from lowtide.core.graph import ALIGNMENTS_BYTES, ASSUMED_GPU, Graph, Operator, Phase, Role, Storage, allocation_bytes
 from lowtide.ir import kernels
@@ -36,10 +37,6 @@ class Links:
     commits: set[str] = field(default_factory=set)
     large_writes: set[str] = field(default_factory=set)
     """Harmless writes that are too large to copy at every call, so they wait for as long as they can."""
-    committed: set[int] = field(default_factory=set)
-    """The numbers of the storages from outside that kernels write when they commit."""
-    rooms: dict[int, int] = field(default_factory=dict)
-    """By the position of a read, the storage that stands for the workspace of an operator which then runs at once."""
     numbers: dict[int, int] = field(default_factory=dict)
     """For each of the graph's storages that a call knows, its number there."""
     bases: dict[int, Layout] = field(default_factory=dict)
@@ -66,13 +63,13 @@ def build_graph(
     for number in builder.watched.keys() - segment.collect_outside().keys() - alive:
         if number in deaths:
             released[deaths[number]].append(number)
-    whole = len(nodes) == segment.node.position
-    for node in [segment.root, *nodes]:
-        if node.position:
-            builder.add(node)
-        if whole and node.position in released:
-            builder.release(node.position, sorted(released[node.position]))
-        builder.ends[node.position] = len(builder.operators) - 1
+    whole = len(nodes) == segment.position
+    for node in [None, *nodes]:
+        if position := node.position if node else 0:
+            builder.add(cast(Node, node))
+        if whole and position in released:
+            builder.release(position, sorted(released[position]))
+        builder.ends[position] = len(builder.operators) - 1
     gone = {number for numbers in released.values() for number in numbers}
     return builder.finish(kept, gone, deaths if whole else {}, name), builder.links
 
@@ -83,7 +80,7 @@ class _Builder:
         self.links, self.operators = Links(), list[Operator]()
         self.ends: dict[int, int] = {}
         """By position, the last operator that had been issued."""
-        self._assumed_gpu = assumed_gpu
+        self._assumed_gpu, self._trail = assumed_gpu, segment.trail
         self._storages: list[Storage] = []
         self._values: list[int] = []
         self._current: list[int] = []
@@ -133,9 +130,9 @@ class _Builder:
 
     def _base(self, number: int) -> Layout | None:
         """The layout of the tensor that stands for a storage: its maker's result, or the first one that was used."""
-        if (at := self.flow.makers.get(number)) is None:
+        if not (at := self.flow.makers[number]):
             return layout_of(self._outside[number])._replace(offset=0) if number in self._outside else None
-        return self._sizes[at].layouts[number - self.flow.nodes[at].makes[-1] - 1]
+        return self._sizes[at].layouts[number - self._trail.made(at).stop]
 
     def _value(self, number: int) -> int:
         return self._current[self._storage(number)]
@@ -148,48 +145,45 @@ class _Builder:
     def _append(self, position: int, kind: str, operator: Operator) -> None:
         name = f"{kind}.{len(self.operators)}"
         self.links.positions[name] = position
-        if position in self.flow.commits and operator.target != RELEASE:
+        if self.flow.facts[position] & COMMITS and operator.target != RELEASE:
             self.links.commits.add(name)
         self.operators.append(replace(operator, name=name))
 
     def add(self, node: Node) -> None:
-        if isinstance(node.call, UpdateCall):
-            return self._add_updates(node, node.call)
-        reads, writes, statistics = tuple(map(self._value, node.reads)), node.writes, node.statistics
-        role = Role.GRADIENT if node.phase is Phase.BACKWARD else Role.ACTIVATION
+        form, place, facts = node.form, node.place, self.flow.facts[node.position]
+        if isinstance(form.call, UpdateCall):
+            return self._add_updates(node, cast(UpdateCall, self.segment.call_of(node)))
+        reads, writes, statistics = tuple(map(self._value, node.reads)), node.having(WRITTEN), node.having(STATISTICS)
+        role = Role.GRADIENT if place.phase is Phase.BACKWARD else Role.ACTIVATION
         sizes = self._sizes[node.position]
         for at, (number, size_bytes) in enumerate(zip(node.makes, sizes.made_bytes, strict=True), -len(node.makes)):
-            self._new(Storage(size_bytes, role, node.module), number, sizes.layouts[at].device, held=False)
+            self._new(Storage(size_bytes, role, place.module), number, sizes.layouts[at].device, held=False)
         call = self.segment.call_of(node, self._value)
-        if node.position in self.segment.coefficients and isinstance(call, KernelCall):
-            call = replace(call, varies=True)
-        if node.position in self.flow.versioned_statistics:
+        if facts & VERSIONED_STATISTICS:
             writes, statistics = tuple(dict.fromkeys(writes + statistics)), ()
         elif statistics and isinstance(call, KernelCall):
             call = replace(call, first_run_only=kernels.RUNNING_STATISTICS)
         after, uses_statistics = self._order(node, statistics)
         written = [self._storage(number) for number in writes]
-        once = node.has_effects or uses_statistics or isinstance(call, PythonCall) or not self._held.isdisjoint(written)
+        once = form.has_effects or uses_statistics or isinstance(call, PythonCall) or not self._held.isdisjoint(written)
         operator = Operator(
             *("", reads, (*map(self._value, node.makes), *self._room(node))),
             writes=tuple(map(self._next_version, written)),
             once=once,
-            random=node.random,
+            random=form.random,
             after=after,
-            target=node.target,
-            phase=node.phase,
-            module=node.module,
+            target=form.target,
+            phase=place.phase,
+            module=place.module,
             flops=sizes.flops,
-            moved_bytes=sizes.moved_bytes + node.sent_bytes,
+            moved_bytes=sizes.moved_bytes + form.sent_bytes,
             call=call,
         )
-        if node.communication:
+        if form.communication:
             self._note_collective(node, written[0])
-        self._append(node.position, node.target.split(".")[1], operator)
+        self._append(node.position, form.target.split(".")[1], operator)
         outside = {number for number in (*writes, *statistics) if self._storage(number) in self._held}
-        if node.position in self.flow.commits:
-            self.links.committed |= outside
-        elif any(
+        if not facts & COMMITS and any(
             view.layout.span_bytes > KEPT_BYTES
             for view in views(self.segment.call_of(node) if outside else ())
             if view.value in outside
@@ -200,35 +194,35 @@ class _Builder:
     def _room(self, node: Node) -> tuple[int, ...]:
         if not (size_bytes := self.segment.rooms.get(node.position)):
             return ()
-        room = Storage(size_bytes, Role.ACTIVATION, f"{node.module} workspace".strip(), spillable=False)
-        at = self.links.rooms[node.position] = self._new(room, None, "", held=False)
-        return (self._current[at],)
+        room = Storage(size_bytes, Role.ACTIVATION, f"{node.place.module} workspace".strip(), spillable=False)
+        return (self._current[self._new(room, None, "", held=False)],)
 
     def _order(self, node: Node, statistics: Sequence[int]) -> tuple[tuple[int, ...], bool]:
         """Running statistics have no versions, and collectives share no tensor. Users of either keep eager's order."""
         users = self._statistics_users
         shared = {number for number in node.reads if number in users} | {*statistics}
-        chains = shared | ({-1} if node.communication else set())
+        chains = shared | ({-1} if node.form.communication else set())
         after = tuple(sorted({users[chain] for chain in chains if chain in users}))
         users.update(dict.fromkeys(chains, len(self.operators)))
         return after, bool(shared - {*statistics})
 
     def _note_collective(self, node: Node, at: int) -> None:
         self._storages[at] = replace(self._storages[at], spillable=False)
-        if bucket := node.bucket:
+        if bucket := self.segment.buckets.get(node.position):
             described = {"role": Role.GRADIENT, "name": bucket.name, "eager_keeps": bucket.eager_keeps}
             self._storages[at] = replace(self._storages[at], **described)  # type: ignore[arg-type]
             self._replaced.update(dict.fromkeys(bucket.replaces, self.links.numbers[at]))
 
     def _add_updates(self, node: Node, call: UpdateCall) -> None:
-        update, written = self.segment.payloads[node.position], set(node.writes)
-        for member, entries, parameter in zip(call.members, node.state, update.parameters, strict=True):
+        update, written = self.segment.payloads[node.position], set(node.having(WRITTEN))
+        for member, entries, parameter in zip(call.members, node.form.state, update.parameters, strict=True):
             own = replace(call, members=(member,))
             operands = list(dict.fromkeys(self._storage(view.value) for view in views(own)))
             name, device = self._storages[operands[0]].name, member.parameter.layout.device
+            numbers = [None if entry.operand is None else node.operands[entry.operand] for entry in entries]
             state = [
                 self._slot(StateSlot(update.optimizer, parameter, key), size_bytes, number, f"{name}.{key}", device)
-                for key, size_bytes, number, _ in entries
+                for (key, size_bytes, _, _), number in zip(entries, numbers, strict=True)
             ]
             reads = list(dict.fromkeys(operands + state))
             changed = [at for at in reads if at in state or self.links.numbers[at] in written]
@@ -237,7 +231,7 @@ class _Builder:
                 *("", tuple(self._current[at] for at in reads)),
                 writes=tuple(map(self._next_version, changed)),
                 once=True,
-                target=node.target,
+                target=node.form.target,
                 phase=Phase.UPDATE,
                 module=name.rpartition(".")[0],
                 moved_bytes=sum(self._storages[at].size_bytes for at in (*reads, *changed)),
@@ -279,7 +273,7 @@ class _Builder:
             self._storage(number)
         for slot, tensor in _state_tensors(self.segment):
             number = self.segment.tracker.find(tensor)
-            if number not in self._by_number and number not in self.flow.makers:
+            if number not in self._by_number and not self.flow.is_made(number):
                 name = f"{self.segment.declared.names.get(id(slot.parameter), '')}.{slot.key}"
                 self._slot(slot, layout_of(tensor).span_bytes, None, name, str(tensor.device))
 
@@ -312,8 +306,8 @@ def _spans_bytes(nodes: Sequence[Node], segment: Segment) -> dict[int, int]:
     """The bytes that the nodes use of each storage which they do not make. A slice of a dataset counts as the slice."""
     made, ranges, sizes = {number for node in nodes for number in node.makes}, defaultdict(set), segment.collect_sizes()
     for node in nodes:
-        for number, layout, slot in () if made.issuperset(node.reads) else views(node.call):
-            if number not in made:
+        for operand, layout, slot in () if made.issuperset(node.operands) else views(node.form.call):
+            if operand < len(node.operands) and (number := node.operands[operand]) not in made:
                 layout = layout if slot == -1 else layout_at(slot, sizes[node.position].layouts)
                 ranges[number].add((layout.start_bytes, layout.start_bytes + layout.span_bytes))
     totals = {}
@@ -322,7 +316,7 @@ def _spans_bytes(nodes: Sequence[Node], segment: Segment) -> dict[int, int]:
         for start, stop in sorted(found):
             totals[number] += max(0, stop - max(start, reach))
             reach = max(reach, stop)
-    earlier, sizes_bytes = ranges.keys() & segment.flow.makers.keys(), segment.sizes_bytes()
+    earlier, sizes_bytes = filter(segment.flow.is_made, ranges), segment.sizes_bytes()
     return totals | {number: int(sizes_bytes[number]) for number in earlier}
 
 

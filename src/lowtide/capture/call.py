@@ -12,8 +12,9 @@ from lowtide import private
 from lowtide.capture import patches, trees
 from lowtide.capture.follower import Follower
 from lowtide.capture.frames import run_step, user_line
+from lowtide.capture.interfaces import Use
 from lowtide.capture.optimizers import Updates
-from lowtide.capture.paths import Node, Paths
+from lowtide.capture.paths import Paths
 from lowtide.capture.rollback import Checkpoint
 from lowtide.capture.segment import Purpose, Segment
 from lowtide.capture.shapes import Allowance
@@ -49,7 +50,7 @@ class FollowedCall(ABC):
         if not paths.tracker.are_plain(self.declared.tensors):
             _require_known_devices(self.declared)
         with self.follower.own_work():
-            if not paths.nodes and (on_gpu := next((t for t in self.declared.tensors if t.is_cuda), None)) is not None:
+            if not paths.forms and (on_gpu := next((t for t in self.declared.tensors if t.is_cuda), None)) is not None:
                 self.follower.use_gpu(on_gpu.device.index)
             self._judge_storages(arguments)
             self.begin_segment([])
@@ -99,7 +100,7 @@ class FollowedCall(ABC):
     def launch(self) -> None: ...
 
     @abstractmethod
-    def values_for(self, node: Node) -> Sequence[torch.Tensor]: ...
+    def values_for(self, used: Sequence[Use]) -> Sequence[torch.Tensor]: ...
 
     @abstractmethod
     def end_segment(self) -> None: ...

@@ -5,71 +5,125 @@ tensor from outside still has the content that the path's nodes read. A write to
 the content that it destroys: the new plan only has to skip it. Any other such write *commits*, and waits for the end.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
-from lowtide.capture.paths import Node
-from lowtide.core.graph import Phase
+import numpy as np
+from numpy.typing import NDArray
+
+from lowtide.capture.trail import (
+    END,
+    FLAGS,
+    HAS_EFFECTS,
+    HEADER,
+    MAKE_COUNT,
+    ROLES,
+    STATISTICS,
+    WRITTEN,
+    Numbers,
+    Trail,
+)
+from lowtide.solve.compiled import kernel
+
+COMMITS, DESTROYS, VERSIONED_STATISTICS, WRITES_OUTSIDE = 1, 2, 4, 8
+"""Of a node. It destroys content that was read; or is a batch norm whose running statistics count as written, since
+something else has used them."""
+Flags = NDArray[np.bool_]
 
 
 class Dataflow:
-    """Nodes are named by position. Adding one takes time in proportion to its operands."""
+    """Of the nodes so far, which are named by position. Each question is one compiled pass over them."""
 
-    def __init__(self) -> None:
-        self.nodes: dict[int, Node] = {}
-        self.commits: set[int] = set()
-        self.versioned_statistics: set[int] = set()
-        """Batch norms whose running statistics count as written, since something else has used them."""
-        self.makers: dict[int, int] = {}
-        self.written: set[int] = set()
-        self.modules: dict[int, str] = {}
-        """By autograd node."""
-        self._needs: dict[int, set[int]] = {}
-        self._last_writer: dict[int, int] = {}
-        self._read: set[int] = set()
-        """Storages whose present content has been read; for those from outside, any content."""
-        self._not_only_statistics: set[int] = set()
-        self._destroying: set[int] = set()
+    def __init__(self, trail: Trail, storage_count: int) -> None:
+        self._codes, self._rows = trail.codes, trail.rows
+        self.facts = np.zeros(len(trail.rows), np.int32)
+        self.makers, self.written_at = np.zeros((2, storage_count), np.int32)
+        """By the storage's number: the node that makes it, and the latest that writes to it in place; or zero."""
+        _follow(trail.codes, trail.rows, self.facts, self.makers, self.written_at)
 
-    def extend_to(self, node: Node) -> "Dataflow":
-        for each in node.path(after=len(self.nodes)):
-            self._add(each)
-        return self
+    def is_made(self, number: int) -> bool:
+        return 0 <= number < len(self.makers) and bool(self.makers[number])
 
-    def _add(self, node: Node) -> None:
-        at, writes, statistics = node.position, set(node.writes), set(node.statistics)
-        self.nodes[at] = node
-        if node.phase is Phase.FORWARD:
-            self.modules.setdefault(node.autograd_node, node.module)
-        if any(number in self.makers or number in self._not_only_statistics for number in statistics):
-            self.versioned_statistics.add(at)
-            writes, statistics = writes | statistics, set()
-        self._needs[at] = {self._last_writer[number] for number in node.reads if number in self._last_writer}
-        outside = {number for number in writes if number not in self.makers}
-        if writes & self._read:
-            self._destroying.add(at)
-        if node.has_effects or (outside and (node.makes or outside != writes or outside & self._read)):
-            self.commits.add(at)
-        self._read -= writes - outside
-        self._read.update(number for number in node.reads if number not in writes)
-        self._not_only_statistics.update(number for number in node.reads if number not in statistics)
-        self.written |= writes | statistics
-        self.makers.update(dict.fromkeys(node.makes, at))
-        self._last_writer.update(dict.fromkeys([*writes, *statistics, *node.makes], at))
+    def written(self) -> set[int]:
+        return set(np.flatnonzero(self.written_at).tolist())
 
-    def needed_for(self, numbers: Iterable[int], known: Container[int] = ()) -> list[Node]:
-        """The nodes behind these storages' present content, in order. `known` nodes need not run."""
-        found, waiting = set[int](), [self._last_writer[n] for n in numbers if n in self._last_writer]
-        while waiting:
-            if (at := waiting.pop()) not in found and at not in known:
-                found.add(at)
-                waiting += self._needs[at]
-        return [self.nodes[at] for at in sorted(found)]
+    def having(self, fact: int) -> Numbers:
+        return np.flatnonzero(self.facts & fact).astype(np.int32)
 
-    def can_run_early(self, nodes: Iterable[Node]) -> bool:
+    def needed_for(self, numbers: Iterable[int], known: Flags | None = None) -> Numbers:
+        """The nodes behind these storages' present content, in order.
+
+        The present content of `known` storages needs no node. Those that the nodes would make or write all the same
+        are struck from it.
+        """
+        known = np.zeros(len(self.makers), np.bool_) if known is None else known
+        wanted, chosen = np.zeros(len(known), np.bool_), np.zeros(len(self._rows), np.bool_)
+        wanted[[number for number in numbers if 0 <= number < len(known)]] = True
+        while not _trace(self._codes, self._rows, np.maximum(self.makers, self.written_at), known, wanted, chosen):
+            chosen[:] = False
+        return np.flatnonzero(chosen).astype(np.int32)
+
+    def with_what_they_need(self, positions: Numbers) -> Flags:
+        """By position."""
+        none, chosen = np.zeros(len(self.makers), np.bool_), np.zeros(len(self._rows), np.bool_)
+        chosen[positions] = True
+        _trace(self._codes, self._rows, self.makers, none, none, chosen)
+        return chosen
+
+    def can_run_early(self, positions: Numbers) -> bool:
         """Whether these nodes, which need no others, can all run before the first that commits."""
-        first = min(self.commits, default=len(self.nodes) + 1)
-        late = [node.position for node in nodes if node.position >= first]
-        return self.commits.isdisjoint(late) and self._destroying.isdisjoint(late)
+        first = np.append(self.facts & COMMITS, COMMITS).argmax()
+        return not (self.facts[positions[positions >= first]] & (COMMITS | DESTROYS)).any()
 
-    def outside_of(self, nodes: Iterable[Node]) -> set[int]:
-        return {number for node in nodes for number in node.reads if number not in self.makers}
+
+@kernel
+def _follow(codes: Numbers, rows: Numbers, facts: Numbers, makers: Numbers, written_at: Numbers) -> None:
+    is_read = np.zeros(len(makers), np.bool_)  # its present content; for one from outside, any content
+    has_other_use = np.zeros(len(makers), np.bool_)  # than as running statistics
+    writers, updaters = np.zeros(len(makers), np.int32), np.zeros(len(makers), np.int32)
+    for at in range(1, len(rows)):
+        start, stop = rows[at - 1, END] + HEADER, rows[at, END]
+        writing = WRITTEN
+        for code in codes[start:stop]:
+            if code & STATISTICS and (makers[code // ROLES] or has_other_use[code // ROLES]):
+                writing, facts[at] = WRITTEN | STATISTICS, VERSIONED_STATISTICS
+        is_mixed = rows[at, MAKE_COUNT] > 0  # to skip its write would lose something else
+        for code in codes[start:stop]:
+            number = code // ROLES
+            if code & writing:
+                writers[number] = at
+                facts[at] |= DESTROYS * is_read[number] + WRITES_OUTSIDE * (makers[number] == 0)
+                is_mixed = is_mixed or is_read[number] or makers[number] > 0
+            elif code & STATISTICS:
+                updaters[number] = at
+        if rows[at, FLAGS] & HAS_EFFECTS or (facts[at] & WRITES_OUTSIDE and is_mixed):
+            facts[at] |= COMMITS
+        for code in codes[start:stop]:
+            number = code // ROLES
+            is_read[number] = writers[number] != at or (is_read[number] and not makers[number])
+            has_other_use[number] |= updaters[number] != at
+            if code & (WRITTEN | STATISTICS):
+                written_at[number] = at
+        makers[codes[start - 1] : codes[start - 1] + rows[at, MAKE_COUNT]] = at
+
+
+@kernel
+def _trace(codes: Numbers, rows: Numbers, versions: Numbers, known: Flags, wanted: Flags, chosen: Flags) -> bool:
+    """Backward from the end. False if it has struck something from `known`, and must begin again."""
+    needed, is_sound = wanted & ~known, True
+    for at in range(len(rows) - 1, 0, -1):
+        start, stop = rows[at - 1, END] + HEADER, rows[at, END]
+        made = range(codes[start - 1], codes[start - 1] + rows[at, MAKE_COUNT])
+        for number in made:
+            chosen[at] |= needed[number]
+        for code in codes[start:stop]:
+            chosen[at] |= code & (WRITTEN | STATISTICS) != 0 and needed[code // ROLES]
+        if not chosen[at]:
+            continue
+        for number in made:
+            is_sound, known[number] = is_sound and not known[number], False
+        for code in codes[start:stop]:
+            number = code // ROLES
+            if known[number] and versions[number] >= at:
+                is_sound, known[number] = False, False
+            needed[number] |= not known[number]
+    return is_sound

@@ -4,28 +4,29 @@ An operator whose results cannot be told without data runs at once, on real oper
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
 
 from lowtide import private
-from lowtide.capture import access, at_once, generators
+from lowtide.capture import access, at_once, generators, trail
 from lowtide.capture.at_once import Cause, Issue
-from lowtide.capture.frames import calling_module, user_line
+from lowtide.capture.frames import calling_place, user_line
 from lowtide.capture.interfaces import Executor, Use
 from lowtide.capture.nodes import Issued
-from lowtide.capture.paths import Node, Paths
+from lowtide.capture.paths import Form, Paths, Place
 from lowtide.capture.segment import Purpose, Segment
 from lowtide.capture.shapes import Aliases, Allowance, New, Operand, Rejected, Shape, Unwatched, masked, shape_of
 from lowtide.capture.sizes import Sizes
-from lowtide.capture.tracker import UNKNOWN, Handling, has_own_dispatch, is_plain
+from lowtide.capture.tracker import UNKNOWN, Guarding, Handling, Work, has_own_dispatch, is_plain
 from lowtide.core import interrupts
 from lowtide.core.errors import CaptureError
 from lowtide.core.graph import Phase
 from lowtide.ir import kernels, libraries, scratch, switches
-from lowtide.ir.calls import KernelCall, Layout, Named, View
+from lowtide.ir.calls import KernelCall, Layout, Named
 from lowtide.ir.tensors import find_operator, layout_of, name_of, tensors_in, with_flags
 from lowtide.private import OpOverload
 
@@ -47,8 +48,7 @@ class Follower(private.TorchDispatchMode):
         self.first_states: dict[int, generators.Draw] = {}
         """Each generator that the step has drawn from, before it did."""
         self._allowance, self._thread = allowance, threading.get_ident()
-        self._first_autograd_node = private.autograd_node_number()
-        self._describe: Callable[[list[View]], Node] | None = None
+        self._describe: Callable[[list[Use]], Form] | None = None
         self._described_visible = False
 
     @classmethod
@@ -96,6 +96,8 @@ class Follower(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if func is own.handling.default:
             return int(self._handling(find_operator(f"{args[0].replace('::', '.')}.{args[1] or 'default'}"), args[2]))
+        if func is own.locate.default:
+            return self.paths.add_place(partial(self._place, args[0]))
         if threading.get_ident() != self._thread:
             return func(*args, **kwargs)
         if not self.tracker.is_compiled and (node := private.backward_with_other_bits()):
@@ -132,7 +134,7 @@ class Follower(private.TorchDispatchMode):
             self.optimizer_steps += 1
         if kernels.needs_no_data(func):
             if self.purpose is Purpose.RECORD:  # so that a view's backward is charged to this module
-                self._locate(Node())
+                self._note_view()
             if func.overloadpacket is aten.set_:  # it compares the two storages' pointers
                 access.expose(
                     self, [each for each in given if self._has_no_bytes(each)], f"{func} needs a tensor's memory"
@@ -143,6 +145,9 @@ class Follower(private.TorchDispatchMode):
         if self.purpose is not Purpose.REPLAY and kernels.holds_lengths(func, args, kwargs):
             self.tracker.judge([lengths := func(*args, **kwargs)], False)
             return lengths
+        if self.purpose is not Purpose.REPLAY and at_once.is_trivial(self, issue):
+            self.tracker.judge(tensors_in(result := func(*args, **kwargs)), False)
+            return result
         return self.issue(issue)
 
     def _has_no_bytes(self, tensor: torch.Tensor) -> bool:
@@ -162,6 +167,10 @@ class Follower(private.TorchDispatchMode):
     def _handling(self, func: OpOverload, cuda: bool) -> Handling:
         if private.is_composite(func, "CUDA" if cuda else "CPU"):
             return Handling.COMPOSITE
+        if func is own.issue.default:
+            return Handling.DESCRIBED
+        if func in at_once.LOOKS and self.purpose is not Purpose.REPLAY:
+            return Handling.LOOK
         if not kernels.needs_no_data(func):
             return Handling.AUTOCAST_KERNEL if kernels.heeds_autocast(func) else Handling.KERNEL
         is_literal = func is aten.lift_fresh.default
@@ -209,24 +218,26 @@ class Follower(private.TorchDispatchMode):
         uses = {id(tensor): self.use(copies.get(id(tensor), tensor)) for tensor in given}
         used = [uses[id(tensor)] for tensor in issued.operands]
         layouts = tuple([each.layout for each in used])
-        sizes = table.interned((shape, layouts), lambda: issued.sizes(shape, layouts, now, table))
-        count, random = self.tracker.cursor()[1], issue.is_random
-        key = sizes.form, count, *[(each.number, each.is_base) for each in used]
-        if (node := self.segment.node.children.get(key)) is None:
-            changes = switches.changes(self.segment.switches, now)
-            numbers = [each.number for each in used]
-            node = self.add(key, issued.node(shape, numbers, count, changes, random, issue.is_pure))
-        coefficients = repr(tuple(issued.coefficients))
-        if varies := coefficients != repr(node.coefficients):
-            self.segment.coefficients[node.position] = tuple(issued.coefficients)
-        repeats = (
-            remember and not (varies or random or visible) and kernels.unawaited_source(func, args, kwargs) is None
+        segment = self.segment
+
+        def describe() -> Form:
+            return issued.form(shape, switches.changes(segment.switches, now), issue.is_random, issue.is_pure)
+
+        setting = now, segment.setting
+        sizes = table.interned(
+            (shape, layouts, setting), lambda: issued.sizes(shape, layouts, setting, self.paths, describe)
         )
-        self.tracker.move_to(node.id, sizes.id, table.form((sizes.form, coefficients)) if repeats else UNKNOWN)
-        self._guard(node, compare=not libraries.is_foreign(func))
+        form, coefficients = self.paths.forms[sizes.form], table.coefficients_id(tuple(issued.coefficients))
+        codes = _in_place_of(
+            given, issued.operands, [each.code + role for each, role in zip(used, form.roles, strict=True)]
+        )
+        remember &= not (form.random or visible) and kernels.unawaited_source(func, args, kwargs) is None
+        # Another library's operator may count its writes before it makes them.
+        guarding = Guarding.GUARD if libraries.is_foreign(func) else Guarding.GUARD_AND_COMPARE
+        self._append(form, sizes, coefficients, shape, codes, guarding, remember)
         result = self._pending(shape.results, issued.operands)
-        if random:
-            self._draw(node, sizes, kernels.bound(func, args, kwargs).get("generator"))
+        if form.random:
+            self._draw(form, sizes, kernels.bound(func, args, kwargs).get("generator"))
         self.executor.launch()
         return tuple(result) if len(private.schema(func).returns) > 1 else result
 
@@ -253,11 +264,6 @@ class Follower(private.TorchDispatchMode):
         """A replay has no Python that could look, and a recording runs nothing."""
         return self.purpose is Purpose.RUN and self.paths.visibility.is_visible(tensor)
 
-    def _guard(self, node: Node, compare: bool) -> None:
-        """Another library's operator may count its writes before it makes them."""
-        if (node.writes or node.statistics) and self.purpose is not Purpose.RECORD:
-            self.tracker.guard([*node.writes, *node.statistics], compare)
-
     def use(self, tensor: torch.Tensor) -> Use:
         status = self.tracker.status(tensor)
         if status.hollow and not status.in_use and self.purpose is not Purpose.RECORD:
@@ -265,24 +271,44 @@ class Follower(private.TorchDispatchMode):
         number, origin_bytes, is_base = self.tracker.use(tensor)
         return Use(number, layout_of(tensor, origin_bytes), is_base)
 
-    def add(self, key: Hashable, node: Node) -> Node:
-        """A node that no call has issued here before. No known plan can then be right."""
-        self.executor.stop()
-        self._locate(node)
-        return self.paths.add(self.segment.node, key, node)
+    def append(self, form: Form, sizes: Sizes, used: Sequence[Use], remember: bool = False) -> None:
+        """A node that is no kernel."""
+        codes = [each.code + role for each, role in zip(used, form.roles, strict=True)]
+        self._append(form, sizes, 0, None, codes, Guarding.GUARD_AND_COMPARE, remember)
 
-    def _locate(self, node: Node) -> None:
+    def _append(
+        self,
+        form: Form,
+        sizes: Sizes,
+        coefficients: int,
+        shape: Shape | None,
+        codes: list[int],
+        guarding: Guarding,
+        remember: bool,
+    ) -> None:
+        numbers = form.id, sizes.id, coefficients, self.paths.sizes.shape_id(form.id, shape), form.target_id
+        work = Work(
+            *numbers, form.make_count, +form.has_effects, Guarding.NONE if self.purpose is Purpose.RECORD else guarding
+        )
+        if not self.tracker.append(work, codes, remember):
+            self.paths.add_place(partial(self._place, coefficients))
+
+    def _place(self, coefficients_id: int) -> Place:
+        """Where the step's Python stands."""
+        coefficients = self.paths.sizes.coefficients[coefficients_id]
         if self.phase:
-            node.phase = self.phase
-            return
-        segment, number = self.segment, private.autograd_node_number() - self._first_autograd_node
-        node.module, node.autograd_node = calling_module(segment.declared.module_paths), number
-        modules = segment.flow.modules
-        if private.in_backward():  # a view leaves no node, and belongs with the next kernel
-            node.phase = Phase.BACKWARD
-            node.module = node.module or next((modules[n] for n in range(number, number + 4) if n in modules), "")
-        else:
-            modules.setdefault(number, node.module)
+            return Place(self.phase, coefficients=coefficients)
+        module, line = calling_place(self.segment.declared.module_paths)
+        if not private.in_backward():
+            return Place(Phase.FORWARD, module, line, coefficients)
+        if not module:  # a view leaves no node, and belongs with the next kernel
+            first, origins = private.autograd_node_number() & trail.AUTOGRAD_MASK, self.segment.origins()
+            _, module, line, _ = next((origins[n] for n in range(first, first + 4) if n in origins), Place(line=line))
+        return Place(Phase.BACKWARD, module, line, coefficients)
+
+    def _note_view(self) -> None:
+        if not self.phase and not private.in_backward():
+            self.segment.origins().setdefault(private.autograd_node_number() & trail.AUTOGRAD_MASK, self._place(0))
 
     def _note_devices(self, layouts: list[Layout], shape: Shape) -> None:
         for layout in layouts + [leaf.layout for leaf in shape.leaves if isinstance(leaf, New)]:
@@ -296,19 +322,18 @@ class Follower(private.TorchDispatchMode):
         self.paths.gpu = index
         self.tracker.follow_streams_of(index)
 
-    def _draw(self, node: Node, sizes: Sizes, generator: torch.Generator | None) -> None:
-        assert isinstance(node.call, KernelCall)
-        device = scratch.device_of(node.call)
+    def _draw(self, form: Form, sizes: Sizes, generator: torch.Generator | None) -> None:
+        assert isinstance(form.call, KernelCall)
+        device, position = scratch.device_of(form.call), self.segment.position
         if self.purpose is Purpose.RECORD and not (device.type == "cpu" or torch.cuda.is_available()):
             return
         generator = generator or scratch.default_generator(device)
-        draw = self.segment.payloads[node.position] = generators.Draw(generator, generator.get_state())
+        draw = self.segment.payloads[position] = generators.Draw(generator, generator.get_state())
         self.first_states.setdefault(private.identity(generator), draw)
         if self.purpose is not Purpose.RECORD:
             if sizes.skip is None:
-                self.segment.collect_sizes()
-                call = cast(KernelCall, self.segment.call_of(node))
-                sizes.skip = generators.skipper(node.target, call, self.tracker, self.executor.stop)
+                call = cast(KernelCall, self.segment.call_of(self.segment.nodes([position])[0]))
+                sizes.skip = generators.skipper(form.target, call, self.tracker, self.executor.stop)
             sizes.skip(generator)
 
     def _pending(self, result: Any, operands: list[torch.Tensor]) -> Any:
@@ -324,7 +349,7 @@ class Follower(private.TorchDispatchMode):
         return with_flags(made, layout)
 
     def issue_described(
-        self, tensors: list[torch.Tensor], signature: str, describe: Callable[[list[View]], Node], payload: object
+        self, tensors: list[torch.Tensor], signature: str, describe: Callable[[list[Use]], Form], payload: object
     ) -> bool:
         """Issue an update or a collective. Equal signatures on equal tensors mean equal work.
 
@@ -336,7 +361,7 @@ class Follower(private.TorchDispatchMode):
                 private.entry_point(own.issue.default)(tensors, signature)
         finally:
             self._describe = None
-        self.segment.payloads[self.segment.node.position] = payload
+        self.segment.payloads[self.segment.position] = payload
         return self._described_visible
 
     def _issue_described(self, tensors: list[torch.Tensor], signature: str) -> None:
@@ -347,9 +372,17 @@ class Follower(private.TorchDispatchMode):
         access.await_state(self, tensors)
         self._described_visible = any([*map(self.is_visible, tensors)])
         used = [self.use(tensor) for tensor in tensors]
-        form = self.paths.sizes.form((signature, switches.current(), *[each.layout for each in used]))
-        key = form, self.tracker.cursor()[1], *[(each.number, each.is_base) for each in used]
-        node = self.segment.node.children.get(key) or self.add(key, self._describe([View(*u[:2]) for u in used]))
-        self.tracker.move_to(node.id, 0, form)
-        self._guard(node, compare=True)
+        facts = [(*each[1:], self.tracker.status(tensor).pending) for each, tensor in zip(used, tensors, strict=True)]
+        form = self.paths.form(
+            (signature, switches.current(), self.segment.setting, *facts), partial(self._describe, used)
+        )
+        self.append(form, self.paths.sizes.by_id[0], used, remember=not self._described_visible)
         self.executor.launch()
+
+
+def _in_place_of(given: Sequence[torch.Tensor], operands: Sequence[torch.Tensor], codes: list[int]) -> list[int]:
+    """A code for each given tensor. A kernel that is put off may do without some."""
+    if len(given) == len(operands):
+        return codes
+    waiting = list(zip(operands, codes, strict=True))
+    return [waiting.pop(0)[1] if waiting and waiting[0][0] is tensor else trail.UNUSED for tensor in given]

@@ -57,20 +57,29 @@ def user_line(lines: Iterable[tuple[FrameType, int]] | None = None) -> str:
     return f"{file}:{line}" + (f" (`{source}`)" if source else "") + through
 
 
-def calling_module(paths: Mapping[int, str]) -> str:
-    """The innermost running module's path. In `block@2.relu@3`, the block's second call is calling relu a third time.
+def calling_place(paths: Mapping[int, str]) -> tuple[str, tuple[str, int] | None]:
+    """The innermost running module's path, and the innermost file and line outside PyTorch.
 
-    Only calls that run an operator are counted, and those of the model itself are not.
+    In `block@2.relu@3`, the block's second call is calling relu a third time. Only calls that run an operator are
+    counted, and those of the model itself are not.
     """
-    calls, name = _CALLS.get(Counter()), ""
+    line, name, unnamed = None, "", []
     running: dict[str, str] = {}
-    for local in reversed([frame.f_locals for frame in _stack() if frame.f_code.co_name == "_call_impl"]):
-        if (path := paths.get(id(local.get("self")))) is None:
-            continue
-        if _CALL_NAME not in local:
-            owner = max((outer for outer in running if path.startswith(f"{outer}.")), key=len, default="")
-            first = running.get(owner, "") + path.removeprefix(owner)
-            calls[first] += 1
-            local[_CALL_NAME] = f"{first}@{calls[first]}" if path and calls[first] > 1 else first
-        running[path] = name = local[_CALL_NAME]
-    return name
+    for frame in _stack():
+        code = frame.f_code
+        if line is None and not code.co_filename.startswith(_OWN) and "contextlib" not in code.co_filename:
+            line = code.co_filename, frame.f_lineno
+        if code.co_name == "_call_impl" and (path := paths.get(id((local := frame.f_locals).get("self")))) is not None:
+            if _CALL_NAME in local and not running:
+                name, running = local[_CALL_NAME]
+            elif not running:
+                unnamed.append((path, local))
+        if running and line:
+            break
+    for path, local in reversed(unnamed):
+        owner = max((outer for outer in running if path.startswith(f"{outer}.")), key=len, default="")
+        first, calls = running.get(owner, "") + path.removeprefix(owner), _CALLS.get(Counter())
+        calls[first] += 1
+        name = f"{first}@{calls[first]}" if path and calls[first] > 1 else first
+        local[_CALL_NAME] = name, (running := running | {path: name})
+    return name, line

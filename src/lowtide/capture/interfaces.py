@@ -1,13 +1,15 @@
 """What the parts of following know of each other: the follower's helpers of it, and it of whoever runs its kernels."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
-from lowtide.capture.paths import Node, Paths
+from lowtide.capture.paths import Form, Paths
 from lowtide.capture.segment import Purpose, Segment
+from lowtide.capture.sizes import Sizes
 from lowtide.capture.tracker import Tracker
+from lowtide.capture.trail import BASE, ROLES
 from lowtide.ir.calls import Layout
 
 
@@ -16,6 +18,10 @@ class Use(NamedTuple):
     layout: Layout
     is_base: bool
     """Whether that is the layout which the storage was made with, or first used with."""
+
+    @property
+    def code(self) -> int:
+        return self.number * ROLES + self.is_base * BASE
 
 
 class Executor(Protocol):
@@ -26,7 +32,7 @@ class Executor(Protocol):
     def launch(self) -> None:
         """Run as much as the nodes so far allow."""
 
-    def values_for(self, node: Node) -> Sequence[torch.Tensor]:
+    def values_for(self, used: Sequence[Use]) -> Sequence[torch.Tensor]:
         """The operands of the read that was just issued. They are valid until the next launch."""
 
     def end_segment(self) -> None:
@@ -62,4 +68,4 @@ class Following(Protocol):
 
     def use(self, tensor: torch.Tensor) -> Use: ...
 
-    def add(self, key: Hashable, node: Node) -> Node: ...
+    def append(self, form: Form, sizes: Sizes, used: Sequence[Use]) -> None: ...

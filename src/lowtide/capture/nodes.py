@@ -1,15 +1,16 @@
-"""Describes a kernel that the step has issued: as a call, as this call's sizes, and as a node for all sizes."""
+"""Describes a kernel that the step has issued: as a call, as this call's sizes, and as a form for all sizes."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from lowtide.capture.paths import Node
+from lowtide.capture import trail
+from lowtide.capture.paths import Form, Paths
 from lowtide.capture.shapes import New, Operand, Shape, kind_of, masked
-from lowtide.capture.sizes import Sizes, SizeTable
+from lowtide.capture.sizes import Sizes
 from lowtide.ir import kernels, libraries
 from lowtide.ir.calls import (
     FIRST_OWN_EXTENT,
@@ -20,7 +21,6 @@ from lowtide.ir.calls import (
     Number,
     View,
     views,
-    with_views,
 )
 from lowtide.ir.tensors import constant_of, layout_of
 from lowtide.private import OpOverload
@@ -53,8 +53,10 @@ class Issued:
             return Number(item, len(self.coefficients) - 1)
         return constant_of(item)
 
-    def sizes(self, shape: Shape, operands: tuple[Layout, ...], switches: Hashable, table: SizeTable) -> Sizes:
-        """`operands` have their real offsets."""
+    def sizes(
+        self, shape: Shape, operands: tuple[Layout, ...], switches: Hashable, paths: Paths, form: Callable[[], Form]
+    ) -> Sizes:
+        """`operands` have their real offsets. Kernels share a form if no rewrite or instruction can tell them apart."""
         new = [leaf for leaf in shape.leaves if isinstance(leaf, New)]
         layouts = (*operands, *(leaf.layout for leaf in new))
         returned = next((leaf for leaf in shape.leaves if isinstance(leaf, New | Operand)), None)
@@ -74,26 +76,23 @@ class Issued:
             tuple([leaf.size_bytes for leaf in new]),
             shape.flops,
             sum(layout.span_bytes for layout in touched),
-            table.form((self.func, arguments, self.call.grad, self.call.autocast, switches, results, *facts)),
+            paths.form((self.func, arguments, self.call.grad, self.call.autocast, switches, results, *facts), form).id,
         )
 
     def _written(self) -> list[View]:
         named = kernels.bound(self.func, self.call.args, dict(self.call.kwargs))
         return [view for name in kernels.written_names(self.func) for view in views(named.get(name))]
 
-    def node(self, shape: Shape, numbers: Sequence[int], count: int, switches: Named, random: bool, pure: bool) -> Node:
-        """`numbers` are the operands' storages, and `count` is the number of the first new one."""
-        made = [at for at, leaf in enumerate(shape.leaves) if isinstance(leaf, New)]
-        call = with_views(self.call, lambda view: view._replace(value=numbers[view.value]))
-        new = {at: View(count + n, shape.leaves[at].layout, len(numbers) + n) for n, at in enumerate(made)}
-        return Node(
-            target=sys.intern(str(self.func)),
-            call=replace(call, results=tuple(map(new.get, range(len(shape.leaves)))), switches=switches),
-            reads=tuple(dict.fromkeys(numbers)),
-            writes=tuple(dict.fromkeys(numbers[view.value] for view in self._written())),
-            statistics=tuple(view.value for view in kernels.silently_written(self.func, call.args)),
-            makes=tuple(range(count, count + len(made))),
-            random=random,
+    def form(self, shape: Shape, switches: Named, random: bool, pure: bool) -> Form:
+        made, count = [at for at, leaf in enumerate(shape.leaves) if isinstance(leaf, New)], len(self.operands)
+        new = {at: View(count + n, shape.leaves[at].layout, count + n) for n, at in enumerate(made)}
+        written = {view.value for view in self._written()}
+        statistics = {view.value for view in kernels.silently_written(self.func, self.call.args)}
+        return Form(
+            sys.intern(str(self.func)),
+            replace(self.call, results=tuple(map(new.get, range(len(shape.leaves)))), switches=switches),
+            tuple(trail.WRITTEN * (at in written) + trail.STATISTICS * (at in statistics) for at in range(count)),
+            len(made),
+            random,
             has_effects=not pure,
-            coefficients=tuple(self.coefficients),
         )

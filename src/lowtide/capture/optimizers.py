@@ -10,7 +10,7 @@ Any other class is followed operator by operator, and so is an update that canno
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -19,9 +19,11 @@ from torch.optim import Optimizer
 from lowtide import private
 from lowtide.capture import access
 from lowtide.capture.follower import Follower
-from lowtide.capture.paths import Node, StateEntry
+from lowtide.capture.interfaces import Use
+from lowtide.capture.paths import Form, StateEntry
 from lowtide.capture.state import state_of
 from lowtide.capture.tracker import Tracker, is_plain
+from lowtide.capture.trail import FORM, WRITTEN
 from lowtide.core import interrupts
 from lowtide.core.graph import Phase
 from lowtide.ir import switches
@@ -50,14 +52,13 @@ class Update:
     promises: Mapping[int, State] | None
     """By place, the tensors to fill with new state. None if `states` are the optimizer's own entries, and no copies."""
 
-    def state_for(self, place: int, entries: Sequence[StateEntry], outside: Mapping[int, torch.Tensor]) -> State:
-        """With the plan's tensors, since the optimizer's own are guarded."""
+    def state_for(self, place: int, entries: Sequence[StateEntry], operands: Sequence[torch.Tensor | None]) -> State:
+        """With the plan's tensors, since the optimizer's own are guarded. `operands` stand for their storages."""
         if self.promises is None:
             return self.states[place]
         state = dict(self.states[place])
-        for key, _, number, layout in entries:
-            if number is not None:
-                base = outside[number]
+        for key, _, operand, layout in entries:
+            if operand is not None and (base := operands[operand]) is not None:
                 state[key] = base if layout is None else view_of(base, layout, start_bytes_of(base))
         return state
 
@@ -133,8 +134,9 @@ class Updates:
     ) -> bool:
         """Returns whether one of its tensors is visible."""
         follower, state, options = self._follower, state_of(optimizer), deciding_options(group)
-        states = [dict(state.get(parameter, ())) for parameter in parameters]
-        kept = [{key: item for key, item in each.items() if isinstance(item, torch.Tensor)} for each in states]
+        kept = states = list(map(dict, _entries(optimizer, parameters)))
+        if not set(map(type, chain.from_iterable(map(dict.values, states)))) <= {torch.Tensor}:
+            kept = [{key: item for key, item in each.items() if isinstance(item, torch.Tensor)} for each in states]
         if promised := follower.segment.promised:  # by an earlier `step()`, which will have run by then
             waiting = [[private.storage_address(tensor) in promised for tensor in each.values()] for each in kept]
             if any(any(each) and not all(each) for each in waiting):
@@ -142,22 +144,24 @@ class Updates:
             kept = [{} if any(flags) else each for each, flags in zip(kept, waiting, strict=True)]
         named = _tensor_options(optimizer, group)
         tensors: list[Any] = [*parameters, *[p.grad for p in parameters], *named.values()]
-        tensors += [tensor for each in kept for tensor in each.values()]
+        tensors += chain.from_iterable(map(dict.values, kept))
         keys, name = tuple(map(tuple, kept)), type(optimizer).__name__
-        signature = f"{name} {id(optimizer)} {hash((*map(id, parameters), keys))} {code_path(options)} {list(named)}"
+        signature = (
+            f"{name} {id(optimizer)} {hash((*map(id, group['params']), keys))} {code_path(options)} {list(named)}"
+        )
         settings = {key: item for key, item in vars(optimizer).items() if key not in _SCALER_TENSORS}
         promises: dict[int, State] = {}
         update = Update(optimizer, step, settings, group, options_of(group), parameters, states, promises)
         follower.phase = Phase.UPDATE
         try:
             is_seen = follower.issue_described(
-                tensors, signature, partial(self._node, name, options, list(named), keys), update
+                tensors, signature, partial(self._form, name, options, list(named), keys), update
             )
         finally:
             follower.phase = None
         if not group.get("fused"):
             torch.autograd.graph.increment_version(parameters)
-        for at, entries in enumerate(follower.segment.node.state):
+        for at, entries in enumerate(follower.paths.forms[follower.segment.trail.rows[-1, FORM]].state):
             if entries and not states[at]:
                 promises[at] = self._promise(state.setdefault(parameters[at], {}), entries)
         return is_seen
@@ -184,39 +188,40 @@ class Updates:
     def forget(self) -> None:
         self._promised.clear()
 
-    def _node(
-        self, name: str, options: Any, tensor_names: list[str], keys: Sequence[Sequence[str]], used: list[View]
-    ) -> Node:
-        count, segment = len(keys), self._follower.segment
-        parameters, gradients, rest = used[:count], used[count : 2 * count], iter(used[2 * count :])
+    def _form(
+        self, name: str, options: Any, tensor_names: list[str], keys: Sequence[Sequence[str]], used: list[Use]
+    ) -> Form:
+        count, segment, views = (
+            len(keys),
+            self._follower.segment,
+            [View(at, each.layout) for at, each in enumerate(used)],
+        )
+        parameters, gradients, rest = views[:count], views[count : 2 * count], iter(views[2 * count :])
         tensors = tuple((each, next(rest)) for each in tensor_names)
-        state, writes, outside = [], [view.value for view in parameters], segment.collect_outside()
+        state, written, outside = [], set(range(count)), segment.collect_outside()
         for parameter, gradient, own in zip(parameters, gradients, keys, strict=True):
             layouts, writes_gradient = probe_update(name, options, parameter.layout._replace(offset=0))
-            views = {key: next(rest) for key in own}
-            if not all(view.value in outside for view in views.values()):
+            kept = {key: next(rest) for key in own}
+            if not all(used[view.value].number in outside for view in kept.values()):
                 raise _StateIsPending
-            entries = [_entry(key, view, outside[view.value]) for key, view in views.items()]
+            entries = [
+                StateEntry(key, layout.span_bytes, at, None if used[at].is_base else layout)
+                for key, (at, layout, _) in kept.items()
+            ]
             state.append(tuple(entries or (StateEntry(key, x.span_bytes, None, x) for key, x in layouts.items())))
-            writes += [view.value for view in views.values()]
-            writes += [gradient.value] * (writes_gradient or "grad_scale" in tensor_names)
+            written.update(view.value for view in kept.values())
+            written.update([gradient.value] * (writes_gradient or "grad_scale" in tensor_names))
         members = tuple(Member(p, options, g, at) for at, (p, g) in enumerate(zip(parameters, gradients, strict=True)))
         call = UpdateCall(name, members, tensors, switches=switches.changes(segment.switches, switches.current()))
-        reads = tuple(dict.fromkeys(view.value for view in used))
-        return Node(UPDATE, call, reads, tuple(dict.fromkeys(writes)), has_effects=True, state=tuple(state))
-
-
-def _entry(key: str, view: View, base: torch.Tensor) -> StateEntry:
-    is_base = view.layout == layout_of(base)._replace(offset=0)
-    return StateEntry(key, view.layout.span_bytes, view.value, None if is_base else view.layout)
+        roles = tuple(WRITTEN * (at in written) for at in range(len(used)))
+        return Form(UPDATE, call, roles, has_effects=True, state=tuple(state))
 
 
 def _splits(tracker: Tracker, optimizer: Optimizer, group: dict[str, Any], parameters: list[torch.Tensor]) -> bool:
     """Whether these can be updated a few at a time, in place or from no state at all, with the same bits."""
-    state = state_of(optimizer)
-    entries = [state.get(parameter, {}) for parameter in parameters]
+    state, entries = state_of(optimizer), _entries(optimizer, parameters)
     tensors: list[Any] = [*parameters, *[parameter.grad for parameter in parameters]]
-    tensors += [item for entry in entries for item in entry.values() if isinstance(item, torch.Tensor)]
+    tensors += [item for entry in entries for item in entry.values() if isinstance(item, private.TensorBase)]
     if not tracker.are_plain(tensors) or not splits_alike(group, parameters, state) or _overlap(tensors):
         return False
     made = partial(_state_layouts, type(optimizer).__name__, deciding_options(group))
@@ -224,6 +229,12 @@ def _splits(tracker: Tracker, optimizer: Optimizer, group: dict[str, Any], param
     is_usual = len(tensors) == (2 + len(usual)) * len(parameters) and all(entry.keys() == usual for entry in entries)
     pairs = zip(parameters, entries, strict=True)
     return is_usual or all(not entry or _has_all(entry, made(parameter)) for parameter, entry in pairs)
+
+
+def _entries(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> list[State]:
+    """A tensor's hash is a call in Python, and its id is not."""
+    by_id = dict(zip(map(id, state := state_of(optimizer)), state.values(), strict=True))
+    return [by_id.get(key, {}) for key in map(id, parameters)]
 
 
 def _has_all(entry: State, keys: Iterable[str]) -> bool:

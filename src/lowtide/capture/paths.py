@@ -1,12 +1,10 @@
-"""The paths that a step has taken, as a tree.
+"""What the numbers in a step's trails stand for: forms of work, and places in the model.
 
-A node is one piece of work that the step's Python issued. Its calls name storages by the number that they got within
-the call, in order of first use. So two calls reach the same node exactly if they issued the same work, apart from
-its sizes. A node's call has those that were seen first, and `capture.sizes` has each call's own.
+Equal layers share their forms, so a path that was never taken needs nothing new if its parts were.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lowtide.capture.sizes import SizeTable
@@ -15,14 +13,17 @@ from lowtide.capture.visibility import Visibility
 from lowtide.core.graph import Call, Phase
 from lowtide.ir.calls import Layout
 
+_FORM_BYTES, _OPERAND_BYTES, _PLACE_BYTES = 2000, 600, 200
+"""About what each takes, with its keys."""
+
 
 class StateEntry(NamedTuple):
     """One tensor of one parameter's optimizer state."""
 
     key: str
     size_bytes: int
-    number: int | None
-    """None until the first update has made it."""
+    operand: int | None
+    """Its place among the update's operands; None until the first update has made it."""
     layout: Layout | None
     """None if it is the tensor that its storage was first used with."""
 
@@ -37,79 +38,74 @@ class Bucket(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Node:
-    target: str = ""
-    call: Call = field(default_factory=Call)
-    reads: tuple[int, ...] = ()
-    writes: tuple[int, ...] = ()
-    statistics: tuple[int, ...] = ()
-    """A batch norm's running statistics, which it writes though no result depends on them."""
-    makes: tuple[int, ...] = ()
+class Form:
+    """A piece of work apart from its storages and sizes."""
+
+    target: str
+    call: Call
+    """Each view is of its place among the operands and then the results, with the layout that was seen first."""
+    roles: tuple[int, ...]
+    """Of each operand, as in `capture.trail`."""
+    make_count: int = 0
     random: bool = False
     has_effects: bool = False
     """It does more than write its tensors, so it runs once, and only when the path is certain."""
     sent_bytes: int = 0
     """For a collective."""
-    coefficients: tuple[Any, ...] = ()
     state: tuple[tuple[StateEntry, ...], ...] = ()
     """For each member of an update."""
-    bucket: Bucket | None = None
     communication: str = ""
     """For a collective: equal on ranks whose calls match."""
-
     id: int = 0
-    parent: "Node | None" = None
-    position: int = 0
-    """How many nodes are issued once it is. A root's is zero."""
+    target_id: int = 0
+
+
+class Place(NamedTuple):
+    """Where in the model a node was issued."""
+
     phase: Phase = Phase.FORWARD
     module: str = ""
-    autograd_node: int = 0
-    children: dict[Hashable, "Node"] = field(default_factory=dict)
-    ending_reads: tuple[Hashable, ...] = ()
-    """The keys of reads that end the segment here."""
-
-    def path(self, after: int = 0) -> list["Node"]:
-        """The nodes that lead here, from beyond this position."""
-        found, node = [], self
-        while node.position > after and node.parent is not None:
-            found.append(node)
-            node = node.parent
-        return found[::-1]
+    line: tuple[str, int] | None = None
+    """The file and line, outside PyTorch. In backward, those of the forward."""
+    coefficients: tuple[Any, ...] = ()
+    """Those that were seen here first."""
 
 
 class Paths:
     def __init__(self) -> None:
-        self.tracker, self.sizes = new_tracker(), SizeTable()
+        self.tracker = new_tracker()
         self.visibility = Visibility(self.tracker)
         self.workspaces: dict[Hashable, tuple[int, int]] = {}
         """For an operator that runs at once, and a class of sizes: the bytes of its operands, and of its workspace."""
-        self.nodes: list[Node] = []
         self.gpu: int | None = None
-        self._roots: dict[Hashable, Node] = {}
+        self.forget()
 
-    def root(self, key: Hashable) -> Node:
-        if key not in self._roots:
-            self._roots[key] = self._numbered(Node())
-        return self._roots[key]
+    def number_of(self, key: Hashable, size_bytes: int = 0) -> int:
+        """For a root, a setting or a target."""
+        self.size_bytes += size_bytes * (key not in self._numbers)
+        return self._numbers.setdefault(key, len(self._numbers))
 
-    def add(self, parent: Node, key: Hashable, node: Node) -> Node:
-        node.parent, node.position = parent, parent.position + 1
-        parent.children[key] = self._numbered(node)
-        return node
+    def form(self, key: tuple[Any, ...], make: Callable[[], Form]) -> Form:
+        if (form := self._forms.get(key)) is None:
+            form = self._forms[key] = make()
+            form.id, form.target_id = len(self.forms), self.number_of(form.target)
+            self.forms.append(form)
+            self.size_bytes += _FORM_BYTES + _OPERAND_BYTES * len(form.roles)
+        return form
 
-    def _numbered(self, node: Node) -> Node:
-        node.id = len(self.nodes)
-        self.nodes.append(node)
-        return node
+    def add_place(self, find: Callable[[], Place]) -> None:
+        """The tracker has given the latest node the next number."""
+        self.places.append(Place())
+        self.places[-1] = find()
+        self.size_bytes += _PLACE_BYTES
 
     def forget_sizes(self) -> None:
+        """Between calls. No path or plan is lost."""
         self.tracker.forget_sizes()
-        self.sizes.clear()
+        self.sizes = SizeTable()
 
     def forget(self) -> None:
         self.forget_sizes()
         self.tracker.forget_paths()
-        self.sizes = SizeTable()
-        for node in self.nodes:
-            node.children.clear()
-        self.nodes, self._roots = [], {}
+        self.forms, self.places, self.size_bytes = list[Form](), list[Place](), 0
+        self._forms, self._numbers = dict[Hashable, Form](), dict[Hashable, int]()

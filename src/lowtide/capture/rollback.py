@@ -3,7 +3,9 @@
 The step's Python has then put pending tensors into modules, gradients and optimizers, and they will never have data.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, islice
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -19,6 +21,25 @@ from lowtide.core.errors import LowtideError
 from lowtide.ir.scratch import default_generator
 
 _OTHER_PYTHON = "The step's other Python has run, and is not taken back: a counter has counted."
+_values = methodcaller("values")
+
+
+class _Contents:
+    """What some tables hold, in two lists. Thousands of copies at each call would keep Python's collector busy."""
+
+    def __init__(self, tables: list[dict[Any, Any]]) -> None:
+        self._tables, self._counts = tables, list(map(len, tables))
+        filled = list(filter(None, tables))
+        self._keys, self._items = list(chain.from_iterable(filled)), list(chain.from_iterable(map(_values, filled)))
+
+    def pairs(self) -> Iterator[tuple[dict[Any, Any], dict[Any, Any]]]:
+        entries = zip(self._keys, self._items, strict=True)
+        return ((table, dict(islice(entries, count))) for table, count in zip(self._tables, self._counts, strict=True))
+
+    def accept(self, wanted: dict[Any, Any], names: Sequence[str]) -> None:
+        for table, start, count in zip(self._tables, accumulate(self._counts, initial=0), self._counts, strict=False):
+            for at in range(start, start + count) if table is wanted else ():
+                self._items[at] = table[self._keys[at]] if self._keys[at] in names else self._items[at]
 
 
 class Checkpoint:
@@ -30,7 +51,7 @@ class Checkpoint:
     def __init__(self, segment: Segment, earlier_line: str = "") -> None:
         """`earlier_line` is where that segment ended."""
         self._declared, self._tracker, self._earlier_line = segment.declared, segment.tracker, earlier_line
-        self._tables, self._contents = list[dict[Any, Any]](), list[dict[Any, Any]]()
+        self._kept: list[_Contents] = []
         self._owners: dict[int, object] = {}
         self._data, self._learns = list[torch.Tensor](), list[bool]()
         for optimizer in self._declared.optimizers:
@@ -43,7 +64,7 @@ class Checkpoint:
     def before_python(self) -> None:
         """A replay has none, so it changes no module, and cannot be refused."""
         modules = self._declared.modules
-        self._keep_tables([table for each in modules for table in (vars(each), *private.own_tensors(each))])
+        self._keep_tables([*map(vars, modules), *self._declared.tables])
         self._data = [tensor.data for tensor in self._declared.tensors]
         self._learns = [tensor.requires_grad for tensor in self._declared.tensors]
         self.applied.note_gradients(self._declared.gradients(), hold=True)
@@ -60,14 +81,15 @@ class Checkpoint:
 
     def accept(self, owner: object, names: Sequence[str]) -> None:
         """These attributes stay as they now are, and their old values are let go."""
-        for table, content in zip(self._tables, self._contents, strict=True):
-            if table is vars(owner):
-                content.update({name: table[name] for name in names})
+        for kept in self._kept:
+            kept.accept(vars(owner), names)
 
     def _keep_tables(self, tables: list[Any]) -> None:
-        plain = [table for table in tables if isinstance(table, dict)]  # a scripted module's are not
-        self._tables += plain
-        self._contents += [table.copy() for table in plain]
+        self._kept.append(_Contents([table for table in tables if isinstance(table, dict)]))  # not a scripted module's
+
+    def _tables(self) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
+        """Each with what it held."""
+        return [pair for kept in self._kept for pair in kept.pairs()]
 
     @property
     def can_be_restored(self) -> bool:
@@ -76,10 +98,7 @@ class Checkpoint:
     def has_rebound_tensors(self) -> bool:
         """Whether the step has put other tensors into a module or an optimizer, apart from the state of an update."""
         changed = (
-            item
-            for table, before in zip(self._tables, self._contents, strict=True)
-            for key, item in table.items()
-            if item is not before.get(key)
+            item for table, before in self._tables() for key, item in table.items() if item is not before.get(key)
         )
         made = (
             leaf for leaf in private.tree_leaves(list(changed)) if isinstance(leaf, torch.Tensor) and is_plain(leaf)
@@ -97,7 +116,7 @@ class Checkpoint:
         applied = self.applied
         applied.end_segment(self._tracker)
         self._tracker.lift_guards()
-        for table, content in reversed(list(zip(self._tables, self._contents, strict=True))):
+        for table, content in reversed(self._tables()):
             if not applied.updates_begun or any(map(self._is_hollow, private.tree_leaves(list(table.values())))):
                 table.clear()
                 table.update(content)

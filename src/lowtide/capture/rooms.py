@@ -10,7 +10,6 @@ from lowtide.capture import access
 from lowtide.capture.interfaces import Following
 from lowtide.capture.segment import COUNTED_BYTES, Purpose, Segment
 from lowtide.capture.tracker import is_plain
-from lowtide.ir.calls import READ
 from lowtide.ir.tensors import tensors_in
 
 _TINY_BYTES = 2**11
@@ -42,10 +41,10 @@ class Room:
 
     def read(self, tensors: Sequence[torch.Tensor], cause: str) -> list[torch.Tensor]:
         """Their values, while the plan leaves the room."""
-        follower, before = self._follower, (self._follower.segment, self._follower.segment.node)
+        follower, before = self._follower, (self._follower.segment, self._follower.segment.position)
         values = access.read(follower, tensors, cause, self._needed_bytes)
-        if (follower.segment, node := follower.segment.node) != before and node.target == READ:
-            self._read_at = follower.segment, node.position
+        if (now := (follower.segment, follower.segment.position)) != before and now[1]:
+            self._read_at = now
         return values
 
     def measuring(self, run: Callable[[], Any]) -> Any:

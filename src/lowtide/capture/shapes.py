@@ -9,8 +9,9 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -20,10 +21,10 @@ from lowtide import private
 from lowtide.capture.generators import noting_draws
 from lowtide.capture.tracker import is_plain
 from lowtide.ir import kernels, libraries, scratch, switches
-from lowtide.ir.calls import Extent, KernelCall, Layout, Number, View, views
-from lowtide.ir.tensors import arguments, find_operator, flat, layout_of, span_of, tensor_in, tensors_in
+from lowtide.ir.calls import Extent, KernelCall, Layout, Number, View
+from lowtide.ir.tensors import arguments, find_operator, flat, layout_of, span_of, tensor_in, tensors_in, with_flags
 
-_LOCK = threading.RLock()
+_LOCK, _META = threading.RLock(), torch.device("meta")
 
 
 class New(NamedTuple):
@@ -83,6 +84,9 @@ class Allowance:
 
 _trusted: dict[object, bool] = {}
 _examples: dict[object, Shape] = {}
+_by_meta: dict[object, str | None] = {}
+"""For a pattern whose meta kernel has agreed with its fake one, its results' device; empty if it has not. None until
+the pattern comes at a second size."""
 _faults: dict[object, str] = {}
 """For each pattern of another library's that has been watched: why it cannot run later, if it cannot."""
 _DRAWS = "an operator from another library draws random numbers"
@@ -96,7 +100,15 @@ def shape_of(target: str, call: KernelCall, now: switches.Switches, allowance: A
             return _foreign(target, call, pattern, allowance)
         if _trusted.get(pattern, True) and (alike := _like(_examples.get(pattern), target, call)):
             return alike
+        if (
+            _trusted.get(pattern, True)
+            and (device := _by_meta.get(pattern))
+            and (alike := _on_meta(target, call, device))
+        ):
+            return alike
         shape = _faked(target, call)
+        if isinstance(shape, Shape):
+            _compare_with_meta(target, call, pattern, shape)
         shape = _checked(target, call, pattern, shape, allowance) if isinstance(shape, Shape) else shape
         if isinstance(shape, Shape) and _like(shape, target, call, must_equal=True):
             _examples[pattern] = shape
@@ -120,6 +132,38 @@ def _like(example: Shape | None, target: str, call: KernelCall, must_equal: bool
     layout = old.dense_as(shape)
     found = New(layout, layout.span_bytes)
     return None if must_equal and found != example.results else Shape(found, 0)
+
+
+def _compare_with_meta(target: str, call: KernelCall, pattern: object, shape: Shape) -> None:
+    if pattern not in _by_meta:
+        _by_meta[pattern] = None
+    elif _by_meta[pattern] is None:
+        device = str(
+            scratch.device_of(
+                replace(call, results=tuple(View(0, x.layout) for x in shape.leaves if isinstance(x, New)))
+            )
+        )
+        found = _on_meta(target, call, device) if target.startswith("aten.") and not call.autocast else None
+        _by_meta[pattern] = device if found and (found.results, found.flops) == (shape.results, shape.flops) else ""
+
+
+def _on_meta(target: str, call: KernelCall, device: str) -> Shape | None:
+    """A tenth of a fake kernel's time, since it knows no device. None if it has any doubt."""
+    kernel, layouts = find_operator(target), [view.layout for view in scratch.operands(call)]
+    with private.bare_dispatch(), suppress(Exception):
+        given = [
+            with_flags(
+                torch.empty_strided(each.shape, each.stride, dtype=getattr(torch, each.dtype), device=_META), each
+            )
+            for each in layouts
+        ]
+        args, kwargs = arguments(call, lambda view: given[view.value])
+        kwargs |= {"device": _META} if "device" in kernels.argument_names(kernel) else {}
+        result = kernels.run_fake(kernel, args, kwargs)
+        is_same = all((one.shape, one.stride()) == layout[:2] for one, layout in zip(given, layouts, strict=True))
+        if is_same and not isinstance(described := _described(kernel, result, given, device), str):
+            return Shape(described[0], kernels.flops(kernel, args, kwargs, result))
+    return None
 
 
 def distrust(target: str, call: KernelCall, now: switches.Switches) -> None:
@@ -171,26 +215,33 @@ def _faked(target: str, call: KernelCall) -> Shape | str:
         )
 
 
-def _described(kernel: private.OpOverload, result: Any, given: Sequence[torch.Tensor]) -> tuple[Any] | str:
-    """The schema decides what is an operand: a few fake kernels return their input where the real one copies."""
+def _described(
+    kernel: private.OpOverload, result: Any, given: Sequence[torch.Tensor], device: str = ""
+) -> tuple[Any] | str:
+    """The schema decides what is an operand: a few fake kernels return their input where the real one copies.
+
+    `device` is what meta tensors stand for.
+    """
     writes = bool(kernels.written_names(kernel))
     operands = {id(tensor): at for at, tensor in enumerate(given)} if writes else {}
     new = [tensor for tensor in tensors_in(result) if id(tensor) not in operands]
-    if not all(tensor.layout is torch.strided and tensor.device.type in ("cpu", "cuda") for tensor in new):
+    if not all(tensor.layout is torch.strided and (device or tensor.device.type in ("cpu", "cuda")) for tensor in new):
         return Aliases(f"{kernel} makes a tensor that is sparse, or not on the CPU or a GPU")
     if len(set(map(private.storage_address, new))) < len(new):
         return f"the results of {kernel} share their memory"
-    return (_with_specs(result, operands),)
+    return (_with_specs(result, operands, device),)
 
 
-def _with_specs(item: Any, operands: dict[int, int]) -> Any:
+def _with_specs(item: Any, operands: dict[int, int], device: str) -> Any:
     if isinstance(item, list | tuple):
-        return [_with_specs(part, operands) for part in item]
+        return [_with_specs(part, operands, device) for part in item]
     if not isinstance(item, torch.Tensor):
         return item
     if id(item) in operands:
         return Operand(operands[id(item)])
-    return New(layout_of(item), private.storage_of(item).nbytes())
+    return New(
+        layout_of(item)._replace(device=device) if device else layout_of(item), private.storage_of(item).nbytes()
+    )
 
 
 def _leaves(item: Any) -> list[Any]:
@@ -268,6 +319,7 @@ def _watched(
     return result, _DRAWS if drawn else ""
 
 
+@lru_cache(maxsize=1024)
 def kind_of(layout: Layout) -> object:
     """All of a layout but its sizes."""
     shape, stride, _, *rest = layout
@@ -286,8 +338,9 @@ def kind_of(layout: Layout) -> object:
 
 
 def _pattern(target: str, call: KernelCall, now: switches.Switches) -> object:
-    """All of a call but its sizes."""
+    """All of a call but its sizes, and the length of a list whose tensors all get the same treatment."""
     is_foreign = libraries.is_foreign(kernel := find_operator(target))
+    is_alike_for_each = target.startswith(("aten._foreach_", "aten.stack."))
 
     def plain(item: Any) -> Any:
         if isinstance(item, View):
@@ -295,9 +348,10 @@ def _pattern(target: str, call: KernelCall, now: switches.Switches) -> object:
         if isinstance(item, Extent):
             return plain(item.value)
         if isinstance(item, tuple):
-            return tuple(map(plain, item))
+            is_list = is_alike_for_each and item and item is not call.args and isinstance(item[0], View)
+            return frozenset(map(plain, item)) if is_list else tuple(map(plain, item))
         if is_foreign and isinstance(item, float):
             return float, bool(item)
         return masked(item) if type(item) is not int else min(item, 4) if item >= 0 else item
 
-    return kernel, plain(call.args), plain(call.kwargs), call.grad, call.autocast, now, len(list(views(call.args)))
+    return kernel, plain(call.args), plain(call.kwargs), call.grad, call.autocast, now

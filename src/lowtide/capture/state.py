@@ -1,7 +1,9 @@
 """The modules and optimizers that the user has named, as they are at one call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -31,20 +33,23 @@ def state_of(optimizer: Optimizer) -> dict[Any, dict[str, Any]]:
     return vars(optimizer).get("state", {})
 
 
+def _items(tables: Iterable[Any]) -> list[Any]:
+    return list(chain.from_iterable(map(methodcaller("values"), filter(len, tables))))
+
+
 class Declared:
     def __init__(self, state: ModulesAndOptimizers) -> None:
         self._roots = [item for item in state if isinstance(item, nn.Module)]
         self.optimizers = innermost([item for item in state if isinstance(item, Optimizer)])
-        self.modules = list(self._roots)
-        seen, parameters, buffers = set(map(id, self.modules)), list[torch.Tensor](), list[torch.Tensor]()
-        for module in self.modules:  # it grows; this is several times as fast as `parameters()`
-            own = private.own_tensors(module)
-            parameters += own[0].values()
-            buffers += own[1].values()
-            for child in private.children_of(module).values():
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    self.modules.append(child)
+        found, level = dict[int, Any]({id(None): None}), self._roots
+        while new := {id(each): each for each in level if id(each) not in found}:  # `modules()` takes ten times as long
+            found |= new
+            level = _items(map(private.children_of, new.values()))
+        self.modules: list[nn.Module] = list(found.values())[1:]
+        own = list(map(private.parameters_of, self.modules)), list(map(private.buffers_of, self.modules))
+        self.tables = own[0] + own[1]
+        """The modules' live tables of their own parameters and buffers."""
+        parameters, buffers = map(_items, own)
         parameters += [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
         distinct = {id(tensor): tensor for tensor in parameters if tensor is not None}
         self.parameter_count = len(distinct)
@@ -60,8 +65,8 @@ class Declared:
     def optimizer_tensors(self) -> list[torch.Tensor]:
         """Their state, and those of their options that are tensors."""
         tables = [table for each in self.optimizers for table in (*state_of(each).values(), *each.param_groups)]
-        items = (item for table in tables if isinstance(table, dict) for item in table.values())
-        return [item for item in items if isinstance(item, torch.Tensor)]
+        items = _items([table for table in tables if isinstance(table, dict)])
+        return [item for item in items if type(item) is torch.Tensor or isinstance(item, torch.Tensor)]
 
     def bound(self) -> set[int]:
         """The ids of the tensors that PyTorch's own C++ holds: a scripted module's, and those of DDP's reducer."""

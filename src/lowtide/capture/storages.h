@@ -42,6 +42,9 @@ struct Life {
   }
 };
 
+// It was made pending, and has not got its bytes. A spilled one is different: its plan will bring them back.
+bool awaits_data(StorageImpl& storage) { return storage._mutable_data_ptr_no_checks().get_deleter() == &Life::end; }
+
 // What tells that another thread has written to a storage from outside.
 struct Witness {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
@@ -52,7 +55,7 @@ struct Witness {
 struct Entry {
   c10::weak_intrusive_ptr<StorageImpl> storage;  // so that its address is not reused
   bool pending = false, visible = false, held = false, retired = false;
-  int64_t origin_bytes = 0, seen_at = NONE;
+  int64_t origin_bytes = 0, seen_at = NONE, written_at = 0, use_count = 0;
   int64_t size_bytes = 0;  // from outside: the most that one tensor in it has spanned
   size_t base = 0;         // a hash of the layout that it was made with, or first used with
   at::Tensor alias;        // what plans use
@@ -90,9 +93,11 @@ int64_t span_bytes(const at::Tensor& tensor) {
   return span * tensor.element_size();
 }
 
+size_t mixed(size_t hash, int64_t part) { return (hash ^ (hash >> 29) ^ part) * 0x9e3779b97f4a7c15 + 1; }
+
 size_t layout_hash(const at::Tensor& tensor) {
   size_t hash = 4 * static_cast<size_t>(tensor.scalar_type()) + 2 * tensor.is_conj() + tensor.is_neg();
-  auto mix = [&](int64_t part) { hash = (hash ^ (hash >> 29) ^ part) * 0x9e3779b97f4a7c15 + 1; };
+  auto mix = [&](int64_t part) { hash = mixed(hash, part); };
   mix(tensor.dim()), mix(tensor.storage_offset());
   for (auto part : tensor.sizes()) mix(part);
   for (auto part : tensor.strides()) mix(part);
@@ -157,8 +162,8 @@ struct Storages {
     return found != verdicts.end() ? found->second.visible : !trusts_all && !is_alone(tensor, 1);
   }
 
-  int64_t add(const at::Tensor& tensor, bool pending) {
-    entries.push_back({tensor.storage().getWeakStorageImpl(), pending, !pending && is_visible(tensor)});
+  int64_t add(const at::Tensor& tensor) {
+    entries.push_back({tensor.storage().getWeakStorageImpl(), false, is_visible(tensor)});
     return numbers[&storage_of(tensor)] = entries.size() - 1;
   }
 
@@ -216,14 +221,21 @@ struct Storages {
     return found == entries.end() ? changed : found - entries.begin();
   }
 
-  int64_t find(const at::Tensor& tensor) {
-    auto found = is_plain(tensor) ? numbers.find(&storage_of(tensor)) : numbers.end();
+  // A pending storage knows its own number.
+  int64_t number_of(StorageImpl& storage) {
+    if (awaits_data(storage)) {
+      auto* life = static_cast<Life*>(storage._mutable_data_ptr_no_checks().get_context());
+      if (life->clock == clock && !entries[life->number].retired) return life->number;
+    }
+    auto found = numbers.find(&storage);
     return found == numbers.end() ? NONE : found->second;
   }
 
+  int64_t find(const at::Tensor& tensor) { return is_plain(tensor) ? number_of(storage_of(tensor)) : NONE; }
+
   int64_t find_or_add(const at::Tensor& tensor) {
-    auto found = numbers.find(&storage_of(tensor));
-    return found == numbers.end() ? add(tensor, false) : found->second;
+    int64_t number = number_of(storage_of(tensor));
+    return number == NONE ? add(tensor) : number;
   }
 
   // For each tensor: its storage's number, the bytes that it spans, and whether it can leave memory for a while.
@@ -285,7 +297,7 @@ struct Storages {
     storage->release_data_and_set_meta_custom_data_ptr_error_msg_(no_data);
     auto tensor = tensor_on(std::move(storage), what.dtype, what.shape, what.stride, what.offset);
     if (what.conj || what.neg) tensor._set_conj(what.conj), tensor._set_neg(what.neg);
-    auto& entry = entries[add(tensor, true)];
+    auto& entry = entries.emplace_back(Entry{tensor.storage().getWeakStorageImpl(), true});
     entry.size_bytes = what.size_bytes, entry.base = layout_hash(tensor);
     return tensor;
   }

@@ -1,9 +1,8 @@
-// Follows a step along a path that it has taken before, with no Python for each operator.
+// Follows a step with no Python for each operator, once each kind of kernel has been seen at these sizes.
 //
-// It sits on a dispatch key below autograd and autocast, and remembers two of the Python handler's answers. One is what
-// a kernel returns for these layouts and arguments. The other is which node follows, for this form of kernel on these
-// storages. It decides nothing: what it has not seen goes to that handler. tracker.py has the same interface in Python,
-// for a machine with no compiler.
+// It sits on a dispatch key below autograd and autocast, and remembers what the Python handler has answered for a
+// kernel with these layouts and arguments, on whichever storages and path. It decides nothing: what it has not seen goes
+// to that handler. tracker.py has the same interface in Python, for a machine with no compiler.
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
@@ -18,7 +17,8 @@
 #include <cfloat>
 #include <unordered_map>
 
-#include "storages.h"
+#include "frame.h"
+#include "trail.h"
 
 namespace at::autocast {
 ScalarType get_autocast_dtype(DeviceType);  // its header declares every operator, which doubles the time to compile
@@ -32,16 +32,17 @@ using Stack = torch::jit::Stack;
 
 constexpr auto KEY = DispatchKey::Fake;  // PyTorch reserves it for tensors with no data
 constexpr c10::DispatchKeySet BELOW(c10::DispatchKeySet::FULL_AFTER, KEY);
-enum Handling : int64_t { KERNEL, NATIVE, COMPOSITE, PYTHON, AUTOCAST_KERNEL, LITERAL };  // as in tracker.py
+enum Handling : int64_t { KERNEL, NATIVE, COMPOSITE, PYTHON, AUTOCAST_KERNEL, LITERAL, DESCRIBED, LOOK };  // as in tracker.py
 
 using Source = std::variant<std::monostate, size_t, NewTensor>;  // undefined, one of the operands, or new
 using Result = std::variant<IValue, Source, std::vector<Source>>;
 struct Kernel {
-  int64_t sizes, form;  // the handler's numbers
+  Work work;
+  Ints roles;  // of each operand
   std::vector<Result> results;
 };
 
-// As a rule a node is followed by what followed it last time, and that needs no hashing.
+// As a rule a position has the kernel that it had last time, and that needs no hashing.
 template <class Value>
 struct Memo {
   std::unordered_map<std::string, Value> all;
@@ -57,30 +58,24 @@ struct Memo {
   }
 };
 
-template <class... T>
-void append(std::string& text, T... values) {
-  (text.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
-}
-
 struct Tracker;
 thread_local Tracker* following = nullptr;
 
-struct Tracker : torch::CustomClassHolder, Storages {
+struct Tracker : torch::CustomClassHolder, Trail {
   std::shared_ptr<c10::impl::PyObject_TorchDispatchMode> handler;
   std::unordered_map<c10::OperatorHandle, int64_t> handlings[2];  // for the CPU, and for CUDA
   Memo<Kernel> kernels;
-  Memo<int64_t> next_nodes;
-  std::unordered_map<int64_t, std::pair<Ints, bool>> guards;  // by node
-  int64_t autocast = 0;                                       // as it stood at the latest question
-  bool has_visible = false;
+  int64_t autocast = 0;  // as it stood at the latest question
+  bool is_described = false, is_usual = true;
   std::atomic<bool> signalled = false;
 
   Tensors operands;
-  std::string key, way;  // into `kernels` and into `next_nodes`
-  Ints trail;            // the sizes of each node that Python has not been told of
-  int64_t node = 0, calls = 0, wake = INT64_MAX, gpu = NONE, answered_sizes = 0, answered_form = NONE;
+  Ints used;  // their codes
+  std::string key;
+  std::optional<Kernel> answered;
+  int64_t calls = 0, wake = INT64_MAX, gpu = NONE, setting = 0;
 
-  Tracker(std::string no_data, std::string unwritten) : Storages{std::move(no_data), std::move(unwritten)} {}
+  Tracker(std::string no_data, std::string unwritten) : Trail{{std::move(no_data), std::move(unwritten)}} {}
   ~Tracker() override { lift_guards(); }
 
   // The handler is the mode on top of the stack. It is taken off, since PyTorch picks other formulas under any mode.
@@ -98,12 +93,14 @@ struct Tracker : torch::CustomClassHolder, Storages {
 
   void clear() {
     forget_storages();
-    node = 0, wake = INT64_MAX, answered_form = NONE, trail.clear();
+    wake = INT64_MAX, answered.reset();
   }
 
   template <class... T>
   void put(T... values) {
-    append(key, values...);
+    char bytes[(sizeof values + ...)], *at = bytes;
+    ((std::memcpy(at, &values, sizeof values), at += sizeof values), ...);
+    key.append(bytes, sizeof bytes);
   }
 
   void put_switches() {
@@ -156,14 +153,25 @@ struct Tracker : torch::CustomClassHolder, Storages {
     if (!entry.pending && !entry.held && entry.seen_at != calls) {  // `use` will note the same
       entry.origin_bytes = tensor.storage_offset() * tensor.element_size(), entry.base = layout, entry.seen_at = calls;
     }
-    append(way, number, entry.base == layout);
-    has_visible |= entry.visible;
+    used.push_back(number * ROLES + (entry.base == layout) * BASE);
+    if (is_described) put(entry.pending, entry.base == layout);
+    is_usual &= !entry.visible && (entry.pending || entry.held || !awaits_data(storage_of(tensor)));
     put('t', tensor.scalar_type(), tensor.device().index(), tensor.is_conj(), tensor.is_neg(),
         tensor.storage_offset() - entry.origin_bytes / tensor.element_size(), static_cast<int8_t>(tensor.dim()));
     for (auto part : {tensor.sizes(), tensor.strides()})
       key.append(reinterpret_cast<const char*>(part.data()), part.size() * sizeof(int64_t));
     operands.push_back(tensor);
     return true;
+  }
+
+  // As in at_once.py.
+  bool is_at_hand(const IValue& item) {
+    if (!item.isTensor()) return true;
+    const auto& tensor = item.toTensor();
+    if (!is_plain(tensor) || tensor.numel() != 1 || forbids_access(storage_of(tensor))) return false;
+    int64_t number = find(tensor);
+    bool stays = tensor.is_cpu() || tensor.scalar_type() == c10::kLong || tensor.scalar_type() == c10::kBool;
+    return stays && (number == NONE || !entries[number].written_at);
   }
 
   // One bit for the CPU, and one for CUDA.
@@ -213,51 +221,53 @@ struct Tracker : torch::CustomClassHolder, Storages {
         return op.redispatchBoxed(keys & BELOW, stack);
       case PYTHON:
         return note_deaths(), ask(op, stack);
+      case LOOK:
+        if (std::ranges::all_of(torch::jit::last(*stack, op.schema().arguments().size()),
+                                [&](auto& item) { return is_at_hand(item); })) {
+          c10::impl::ExcludeDispatchKeyGuard self(KEY);
+          op.redispatchBoxed(keys & BELOW, stack);
+          if (stack->back().isTensor()) judge(stack->back().toTensor(), false);
+          return;
+        }
     }
     // Gradients are watched last and dropped together, so one look as a rule tells whether any has gone.
     if (!watched.empty() && (entries[watched.back()].held || entries[watched.back()].is_dead())) note_deaths();
     size_t count = op.schema().arguments().size();
-    key.clear(), way.clear(), operands.clear(), ++calls, has_visible = false;
-    put(&op.schema());
-    append(way, node, entries.size());
+    key.clear(), used.clear(), operands.clear(), ++calls, is_described = kind == DESCRIBED, is_usual = true;
+    put(&op.schema(), setting);
     put_switches();
     if (kind == AUTOCAST_KERNEL && autocast_bits()) {
       put('a', autocast_bits(), at::autocast::get_autocast_dtype(at::kCPU), at::autocast::get_autocast_dtype(at::kCUDA));
     }
     bool keyed = std::ranges::all_of(torch::jit::last(*stack, count), [&](auto& item) { return put_argument(item); });
-    keyed &= !has_visible;
+    keyed &= is_usual;
     Tensors given = std::move(operands);
     if (!op.schema().returns().empty() && op.schema().is_mutable()) {  // which operand it returns
       for (const auto& tensor : given) put(place_of(tensor, given));
     }
-    const Kernel* kernel = keyed ? kernels.find(node, key) : nullptr;
-    size_t length = way.size();
-    const int64_t* next = kernel ? (append(way, kernel->form), next_nodes.find(node, way)) : nullptr;
-    if (!next) return learn(op, stack, keyed ? key : "", way.substr(0, length), given);
-    for (const auto& tensor : given) {
-      if (!entries[find(tensor)].pending) use(tensor);
+    const Kernel* kernel = keyed ? kernels.find(clock->position, key) : nullptr;
+    if (!kernel) return learn(op, stack, keyed ? key : "", given);
+    for (size_t at = 0; at < given.size(); ++at) {
+      if (!entries[used[at] / ROLES].pending) use(given[at]);
+      used[at] |= kernel->roles[at];
     }
+    if (!append(kernel->work, used)) note_deaths(), ask("lowtide::locate", {kernel->work.coefficients});
     torch::jit::drop(*stack, count);
     for (const auto& result : kernel->results) stack->push_back(replay(result, given));
-    node = *next;
-    if (auto found = guards.find(node); found != guards.end()) {
-      for (int64_t number : found->second.first) guard(number, found->second.second);
-    }
-    trail.push_back(kernel->sizes);
-    if (++clock->position >= wake) ask("lowtide::launch", {});
+    if (clock->position >= wake) ask("lowtide::launch", {});
   }
 
   static size_t place_of(const at::Tensor& tensor, const Tensors& given) {
     return std::ranges::find_if(given, [&](auto& operand) { return operand.is_same(tensor); }) - given.begin();
   }
 
-  void learn(const c10::OperatorHandle& op, Stack* stack, std::string question, std::string from, const Tensors& given) {
+  void learn(const c10::OperatorHandle& op, Stack* stack, std::string question, const Tensors& given) {
     note_deaths();
-    answered_form = NONE;
+    answered.reset();
     auto segment = clock;
     ask(op, stack);
-    Kernel kernel{answered_sizes, std::exchange(answered_form, NONE), {}};
-    if (kernel.form == NONE || question.empty() || clock != segment) return;
+    if (!answered || answered->roles.size() != given.size() || question.empty() || clock != segment) return;
+    Kernel kernel = *std::exchange(answered, {});
     auto source = [&](const at::Tensor& tensor) -> Source {
       if (!tensor.defined()) return {};
       if (size_t place = place_of(tensor, given); place < given.size()) return place;
@@ -276,8 +286,6 @@ struct Tracker : torch::CustomClassHolder, Storages {
         kernel.results.emplace_back(std::in_place_index<0>, item);
       }
     }
-    append(from, kernel.form);
-    next_nodes.all.emplace(std::move(from), node);
     kernels.all.emplace(std::move(question), std::move(kernel));
   }
 
@@ -295,6 +303,7 @@ struct Tracker : torch::CustomClassHolder, Storages {
 };
 
 void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (rehearsing) return std::exchange(rehearsing, nullptr)->take_arguments(op, stack);
   // A thread that inherits the step's dispatch keys, such as a process group's, is not followed.
   following ? following->dispatch(op, keys, stack) : op.redispatchBoxed(keys & BELOW, stack);
 }
@@ -331,6 +340,7 @@ TORCH_LIBRARY(lowtide_native, library) {
   using Self = const c10::intrusive_ptr<Tracker>&;
   pthread_atfork(nullptr, nullptr, [] { following = nullptr; });  // a DataLoader's worker may start inside a step
   library.def("take_key", &take_key);
+  define_frames(library);
   library.class_<Tracker>("Tracker")
       .def(torch::init<std::string, std::string>())
       .def("enter", &Tracker::enter)
@@ -350,20 +360,22 @@ TORCH_LIBRARY(lowtide_native, library) {
            [](Self self, const Tensors& tensors, bool visible) {
              for (const auto& tensor : tensors) self->judge(tensor, visible);
            })
-      .def("guard",
-           [](Self self, const Ints& numbers, bool compare) {
-             self->guards[self->node] = {numbers, compare};
-             for (int64_t number : numbers) self->guard(number, compare);
-           })
       .def("lift_guards", [](Self self) { self->lift_guards(); })
       .def("in_holder", [](Self self, const at::Tensor& tensor) { return self->in_holder(tensor); })
       .def("in_owner", [](Self self, const at::Tensor& tensor) { return self->in_owner(tensor); })
       .def("first_changed", [](Self self) { return self->first_changed(); })
+      .def("written_at", [](Self self, int64_t number) { return self->entries.at(number).written_at; })
       .def("forget_version", [](Self self, int64_t number) { self->entries.at(number).witness.reset(); })
       .def("autocast_bits", [](Self self) { return self->autocast; })
       .def("watch", [](Self self, const Tensors& tensors) { return self->watch(tensors); })
       .def("use", [](Self self, const at::Tensor& tensor) { return self->use(tensor); })
       .def("find", [](Self self, const at::Tensor& tensor) { return self->find(tensor); })
+      .def("find_all",
+           [](Self self, const Tensors& tensors) {
+             Ints found(tensors.size());
+             std::ranges::transform(tensors, found.begin(), [&](auto& tensor) { return self->find(tensor); });
+             return found;
+           })
       .def("alive", [](Self self) { return self->alive(); })
       .def("whole", [](Self self, int64_t number) { return self->whole(number); })
       .def("tensor_on",
@@ -381,19 +393,28 @@ TORCH_LIBRARY(lowtide_native, library) {
            [](Self self, const at::Tensor& tensor) {
              int64_t number = self->find(tensor);
              bool hollow = forbids_access(storage_of(tensor));
-             if (number == NONE) return std::tuple(number, false, false, self->is_visible(tensor), hollow);
+             if (number == NONE) return std::tuple(number, false, false, self->is_visible(tensor), hollow, int64_t{0});
              auto& entry = self->entries[number];
              if (entry.guarded) hollow = forbids_access(storage_of(entry.alias));
-             return std::tuple(number, entry.pending, entry.held, entry.visible, hollow);
+             return std::tuple(number, entry.pending, entry.held, entry.visible, hollow, entry.written_at);
            })
-      .def("cursor", [](Self self) { return std::tuple(self->node, static_cast<int64_t>(self->entries.size())); })
-      .def("start_at", [](Self self, int64_t root) { self->node = root; })
-      .def("move_to",
-           [](Self self, int64_t node, int64_t sizes, int64_t form) {
-             self->node = node, self->answered_sizes = sizes, self->answered_form = form;
-             ++self->clock->position, self->trail.push_back(sizes);
+      .def("cursor", [](Self self) { return std::tuple(self->clock->position, std::ssize(self->entries)); })
+      .def("start_at",
+           [](Self self, int64_t root, int64_t declared_count, int64_t setting) {
+             self->start_at(root, declared_count), self->setting = setting;
            })
-      .def("take_trail", [](Self self) { return std::exchange(self->trail, {}); })
+      .def("append",
+           [](Self self, const Ints& numbers, Ints operands, bool remember) {
+             Work work;
+             TORCH_CHECK(numbers.size() * sizeof(int64_t) == sizeof work);
+             std::memcpy(&work, numbers.data(), sizeof work);
+             bool is_known = self->append(work, operands);
+             for (auto& code : operands) code &= ROLES - 1 - BASE;
+             self->answered = remember ? std::optional(Kernel{work, std::move(operands), {}}) : std::nullopt;
+             return is_known;
+           })
+      .def("flags_so_far", [](Self self) { return self->flags_so_far; })
+      .def("take_trail", [](Self self) { return std::tuple(Trail::taken(self->codes), Trail::taken(self->rows)); })
       .def("sizes_bytes", [](Self self) { return self->sizes_bytes(); })
       .def("signal", [](Self self) { self->signalled = true; })
       .def("wake_at", [](Self self, int64_t position) { self->wake = position; })
@@ -411,9 +432,10 @@ TORCH_LIBRARY(lowtide_native, library) {
              return self->clock->deaths;
            })
       .def("forget_sizes", [](Self self) { self->kernels = {}; })
-      .def("forget_paths", [](Self self) { self->next_nodes = {}, self->guards.clear(); })
+      .def("forget_paths", [](Self self) { self->places = {}, self->latest_places = {}; })
       .def("fill",
            [](Self self, const at::Tensor& tensor, const at::Tensor& source) {
+             if (int64_t number = self->find(tensor); number != NONE) self->numbers[&storage_of(tensor)] = number;
              move_bytes(tensor, source);
              self->judge(tensor, false);
            })

@@ -4,13 +4,14 @@ A pending tensor is a plain tensor whose storage has a size and no data. Any acc
 A storage from outside is *guarded* while a write to it is pending: its bytes are then in a *holder* that only plans
 know, and any access raises `UNWRITTEN`.
 
-The compiled tracker (tracker.cpp) answers by itself on paths that it has seen. The class here is its interface, and
+The compiled tracker (tracker.cpp) answers by itself for kernels that it has seen. The class here is its interface, and
 stands in for it where there is no compiler: it then sends every operator to the handler.
 """
 
 import threading
 import warnings
 import weakref
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -21,6 +22,7 @@ import numpy as np
 import torch
 
 from lowtide import private
+from lowtide.capture import trail
 from lowtide.core.errors import CaptureError
 from lowtide.core.extras import compiler_command
 from lowtide.device.compiler import compiled
@@ -46,6 +48,7 @@ _SOURCE = Path(__file__).with_name("tracker.cpp")
 _MESSAGES = torch.library.Library("lowtide", "DEF")
 _MESSAGES.define("handling(str name, str overload, bool cuda) -> int")
 _MESSAGES.define("launch() -> ()")
+_MESSAGES.define("locate(int coefficients) -> ()")
 _MESSAGES.define("issue(Tensor[] tensors, str signature) -> ()")
 
 
@@ -64,6 +67,32 @@ class Handling(IntEnum):
     """As `KERNEL`, but the answer depends on autocast too."""
     LITERAL = 5
     """As `NATIVE`, for a tensor that the step has just made from Python's numbers."""
+    DESCRIBED = 6
+    """As `KERNEL`, but the answer depends on which operands are pending too."""
+    LOOK = 7
+    """Run it if its operands are single numbers that are at hand. Otherwise as `KERNEL`."""
+
+
+class Guarding(IntEnum):
+    """What happens to the storages from outside that a node writes."""
+
+    NONE = 0
+    GUARD = 1
+    GUARD_AND_COMPARE = 2
+    """The node has not changed their versions yet, so any change is another thread's."""
+
+
+class Work(NamedTuple):
+    """A node apart from its storages. The first five are numbers in the tables of `capture.paths`."""
+
+    form: int
+    sizes: int
+    coefficients: int
+    shape: int
+    target: int
+    make_count: int
+    has_effects: int
+    guarding: Guarding
 
 
 class Origin(IntEnum):
@@ -86,6 +115,8 @@ class Status(NamedTuple):
     visible: bool
     hollow: bool
     """It has no data: it is pending or spilled, or a failed call has left it."""
+    written_at: int
+    """The position of the latest node that writes to it in place, or zero."""
 
     @property
     def in_use(self) -> bool:
@@ -110,6 +141,8 @@ class _Entry:
     retired: bool = False
     origin_bytes: int = 0
     size_bytes: int = 0
+    written_at: int = 0
+    use_count: int = 0
     base: Layout | None = None
     alias: Any = None
     witness: tuple[weakref.ref[torch.Tensor], int] | None = None
@@ -130,6 +163,7 @@ class Tracker:
     def __init__(self) -> None:
         self.is_compiled = False
         self._entries: list[_Entry] = []
+        self._places: dict[Hashable, int] = {}
         self.forget_verdicts(False)
         self.clear()
 
@@ -146,11 +180,14 @@ class Tracker:
         self._numbers: dict[int, int] = {}
         self._deaths: list[int] = []
         self._held: tuple[list[int], list[torch.Tensor]] = [], []
-        self._trail: list[int] = []
-        self._node = self._position = 0
+        self._position = 0
+        self.start_at(0, 0, 0)
 
     def find(self, tensor: torch.Tensor) -> int:
         return self._numbers.get(private.storage_address(tensor), UNKNOWN) if is_plain(tensor) else UNKNOWN
+
+    def find_all(self, tensors: list[torch.Tensor]) -> list[int]:
+        return list(map(self.find, tensors))
 
     def _find_or_add(self, tensor: torch.Tensor, pending: bool = False) -> int:
         address, number = private.storage_address(tensor), len(self._entries)
@@ -196,17 +233,15 @@ class Tracker:
     def _is_visible(self, storage: torch.UntypedStorage) -> bool:
         return self._verdicts.get(storage, not self._trusts_all)
 
-    def guard(self, numbers: list[int], compare: bool) -> None:
-        """The latest node writes to these. With `compare`, that has not changed their versions yet."""
-        for number in numbers:
-            if (entry := self._entries[number]).held and not entry.retired and entry.guarded is None:
-                self._changed = number if compare and entry.has_changed() else self._changed
-                own = private.storage_of(entry.alias)
-                holder, size_bytes = torch.UntypedStorage(0, device=own.device), own.nbytes()
-                private.swap_data(holder, own)
-                private.hollow_out(own, size_bytes)
-                private.forbid_access(own, UNWRITTEN)
-                entry.witness, entry.guarded, entry.alias.data = None, own, _tensor_on(holder, layout_of(entry.alias))
+    def _guard(self, number: int, compare: bool) -> None:
+        if (entry := self._entries[number]).held and not entry.retired and entry.guarded is None:
+            self._changed = number if compare and entry.has_changed() else self._changed
+            own = private.storage_of(entry.alias)
+            holder, size_bytes = torch.UntypedStorage(0, device=own.device), own.nbytes()
+            private.swap_data(holder, own)
+            private.hollow_out(own, size_bytes)
+            private.forbid_access(own, UNWRITTEN)
+            entry.witness, entry.guarded, entry.alias.data = None, own, _tensor_on(holder, layout_of(entry.alias))
 
     def lift_guards(self) -> None:
         for entry in self._entries:
@@ -229,6 +264,9 @@ class Tracker:
     def first_changed(self) -> int:
         """A storage that a node has used, and that something unfollowed has written to since; or `UNKNOWN`."""
         return next((at for at, entry in enumerate(self._entries) if entry.has_changed()), self._changed)
+
+    def written_at(self, number: int) -> int:
+        return self._entries[number].written_at
 
     def forget_version(self, number: int) -> None:
         self._entries[number].witness = None
@@ -291,7 +329,7 @@ class Tracker:
         entry = _Entry(weakref.ref(storage), False) if number == UNKNOWN else self._entries[number]
         holder = storage if entry.guarded is None else private.storage_of(entry.alias)
         visible = not entry.pending and self._is_visible(storage)
-        return Status(number, entry.pending, entry.held, visible, bool(_ban(holder)))
+        return Status(number, entry.pending, entry.held, visible, bool(_ban(holder)), entry.written_at)
 
     def alive(self) -> list[int]:
         """The storages that are neither dead, held nor retired."""
@@ -319,23 +357,51 @@ class Tracker:
         entry.retired, entry.witness, entry.alias = True, None, None
 
     def cursor(self) -> tuple[int, int]:
-        """The present node's id, and how many storages have numbers."""
-        return self._node, len(self._entries)
+        """How many nodes are issued, and how many storages have numbers."""
+        return self._position, len(self._entries)
 
-    def start_at(self, root: int) -> None:
-        self._node = root
+    def start_at(self, root: int, declared_count: int, setting: int) -> None:
+        """Answers are repeated only in segments with the same `setting`."""
+        self._codes, self._rows, self._code_count, self._flags = list[int](), list[int](), 1, 0
+        self._declared_count, self._anchor = declared_count, (UNKNOWN, root, 0)
 
-    def move_to(self, node: int, sizes: int, form: int) -> None:
-        """One node on. Unless `form` is `UNKNOWN`, the same operator may get the same answer without asking."""
+    def append(self, work: Sequence[int], operands: list[int], remember: bool) -> bool:
+        """One node, with the codes of its operands. Returns False if its place is new, and has got the next number.
+
+        With `remember`, the same kernel may get the same answer without asking.
+        """
         if self._watched and ((last := self._entries[self._watched[-1]]).held or last.is_dead()):
             self._note_deaths()
-        self._node, self._position = node, self._position + 1
-        self._trail.append(sizes)
+        own, codes = Work(*work), [code for code in operands if not code & trail.UNUSED]  # type: ignore[arg-type]
+        self._position += 1
+        self._anchor = *self._anchor[:2], self._anchor[2] + 1
+        flags = own.has_effects * trail.HAS_EFFECTS + private.in_backward() * trail.BACKWARD
+        for code in codes:
+            entry = self._entries[number := code // trail.ROLES]
+            if number < self._declared_count:
+                entry.use_count += 1
+                self._anchor = number, entry.use_count, 0
+            if code & (trail.WRITTEN | trail.STATISTICS):
+                entry.written_at, flags = self._position, flags | (not entry.pending) * trail.WRITES_OUTSIDE
+                if own.guarding != Guarding.NONE:
+                    self._guard(number, own.guarding == Guarding.GUARD_AND_COMPARE)
+        self._codes += own.form, len(self._entries), *codes
+        self._code_count, self._flags = self._code_count + 2 + len(codes), self._flags | flags
+        count = len(self._places)
+        place = self._places.setdefault((self._anchor, own.target, flags & trail.BACKWARD), count)
+        self._rows += self._code_count, *own[:4], own.make_count, flags
+        self._rows += private.autograd_node_number() & trail.AUTOGRAD_MASK, place
+        return place < count
 
-    def take_trail(self) -> list[int]:
-        """The id of the sizes of each node since the last call."""
-        trail, self._trail = self._trail, []
-        return trail
+    def flags_so_far(self) -> int:
+        """Those that any node has had."""
+        return self._flags
+
+    def take_trail(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The codes and rows of the nodes since the last call."""
+        codes, rows = (torch.tensor(each, dtype=torch.int32, device="cpu") for each in (self._codes, self._rows))
+        self._codes, self._rows = [], []
+        return codes, rows
 
     def signal(self) -> None:
         """From any thread: have the handler launch kernels before the next operator."""
@@ -350,7 +416,8 @@ class Tracker:
         """Drop what it remembers of kernels' results."""
 
     def forget_paths(self) -> None:
-        """Drop what it remembers of nodes."""
+        """Drop what it remembers of places."""
+        self._places = {}
 
     def fill(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         """Move the bytes of `source` into the storage of `tensor`, which has none. It is then private."""

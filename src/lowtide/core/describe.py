@@ -138,6 +138,35 @@ def _tiles(graph: Graph, tiling: Tiling) -> list[tuple[str, str, str]]:
     return rows + [(name, "", f"updated {count:,} rows at a time") for name, count in updates]
 
 
+def listing(graph: Graph, plan: Plan) -> str:
+    """Each instruction, with the size and the arena's offset of what it makes."""
+    rows, ran = list[tuple[str, ...]](), set()
+    for each in plan.instructions:
+        operator = graph.operators[each.index] if each.action is Action.RUN else None
+        values = operator.makes if operator else (each.index,)
+        offsets = each.offsets or (None,) * len(values)
+        places = (
+            format_bytes(graph.sizes_bytes[v]) + ("" if at is None else f" at {at:,}")
+            for v, at in zip(values, offsets, strict=True)
+        )
+        if operator:
+            rows.append(
+                (
+                    "rerun" if each.index in ran else "run",
+                    str(operator.name),
+                    operator.target,
+                    operator.module,
+                    ", ".join(places),
+                )
+            )
+            ran.add(each.index)
+        else:
+            rows.append(
+                (each.action, f"value {each.index}", "", graph.storages[graph.values[each.index]].name, *places)
+            )
+    return "\n".join(aligned(rows, left=(0, 1, 2, 3, 4)))
+
+
 def headline(plan: Plan, budget_bytes: int | None, abstract: bool = False) -> list[str]:
     """The peak against the budget, and the time that the plan adds."""
     size = "{:,}".format if abstract else format_bytes

@@ -11,7 +11,9 @@ import torch
 from torch import distributed
 
 from lowtide.capture.follower import Follower
-from lowtide.capture.paths import Bucket, Node
+from lowtide.capture.interfaces import Use
+from lowtide.capture.paths import Bucket, Form
+from lowtide.capture.trail import WRITTEN
 from lowtide.core.graph import COLLECTIVE
 from lowtide.ir.calls import CollectiveCall, View
 
@@ -45,22 +47,14 @@ class Collectives:
         start: Start | None,
         bucket: Bucket | None,
     ) -> None:
-        ranks = self._ranks
-
-        def describe(used: list[View]) -> Node:
-            numbers, call = (used[0].value,), CollectiveCall(used[0], ranks)
-            return Node(
-                target,
-                call,
-                numbers,
-                numbers,
-                has_effects=True,
-                sent_bytes=sent_bytes,
-                bucket=bucket,
-                communication=signature,
-            )
+        def describe(used: list[Use]) -> Form:
+            call = CollectiveCall(View(0, used[0].layout), self._ranks)
+            return Form(target, call, (WRITTEN,), has_effects=True, sent_bytes=sent_bytes, communication=signature)
 
         self._follower.issue_described([tensor], f"{target} {signature}", describe, start)
+        (segment := self._follower.segment).communicates = True
+        if bucket:
+            segment.buckets[segment.position] = bucket
 
 
 def same_ranks(one: Any, other: Any) -> bool:

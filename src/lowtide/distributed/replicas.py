@@ -61,7 +61,7 @@ class Replicas:
                 self._call.checkpoint.accept(ddp, reducer.PARTS)
             buffers = reducer.synced_buffers(ddp)
             unused = follower.purpose is Purpose.RUN and not any(follower.tracker.status(b).in_use for b in buffers)
-            if buffers and unused and not any(node.communication for node in follower.segment.node.path()):
+            if buffers and unused and not follower.segment.communicates:
                 self._call.before_writing(buffers)
                 reducer.broadcast_buffers(ddp)  # at once, so that the plan can start before the Python has ended
                 buffers = []

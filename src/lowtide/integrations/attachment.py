@@ -35,8 +35,12 @@ class Attachment:
 
     @property
     def solves(self) -> int:
-        """How many times training has needed a new schedule, whether the solvers made it or it came from disk."""
+        """How many times training has needed a search, whether it ran or its plan came from disk."""
         return self._planner.solves
+
+    def __str__(self) -> str:
+        """The run so far, and where its time has gone."""
+        return str(self._planner)
 
 
 def runner_for(attachment: Attachment, state: ModulesAndOptimizers) -> Runner:

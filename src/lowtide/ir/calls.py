@@ -5,10 +5,11 @@ with no model at hand. Calls are frozen and hashable, and every list in one is a
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from operator import attrgetter, mul
+from typing import Any, NamedTuple, TypeVar, cast
 
 from lowtide.core.graph import Call
 
@@ -45,7 +46,7 @@ class Layout(NamedTuple):
         """From its first element to the end of its last."""
         if 0 in self.shape:
             return 0
-        return (1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))) * self.item_bytes
+        return (1 + sum(map(mul, self.shape, self.stride)) - sum(self.stride)) * _item_bytes(self.dtype)
 
     @property
     def is_floating(self) -> bool:
@@ -127,7 +128,7 @@ def derived(view: View, rule: Callable[[Layout], Layout]) -> View:
 
 @dataclass(frozen=True, slots=True)
 class Number:
-    """A coefficient, which may be another at each call. `value` is the one that was seen first."""
+    """A coefficient, which may be another at each call."""
 
     value: float | complex
     slot: int | Elsewhere
@@ -235,36 +236,57 @@ class PythonCall(Call):
 
 def leaves(item: Any, kind: type) -> Iterator[Any]:
     """Each instance of `kind` in a call, or in a part of one, in order."""
-    if isinstance(item, kind):
-        yield item
-    elif isinstance(item, Call):
-        for field in fields(item):
-            yield from leaves(getattr(item, field.name), kind)
-    elif isinstance(item, tuple) and not isinstance(item, View):
-        for part in item:
-            yield from leaves(part, kind)
+    found: list[Any] = []
+    _collect((item,), kind, found)
+    return iter(found)
+
+
+def _collect(items: tuple[Any, ...], kind: type, found: list[Any]) -> None:
+    for item in items:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, tuple):
+            if item and not isinstance(item, View):
+                _collect(item[::2] if isinstance(item, Member) else item, kind, found)  # options hold nothing
+        elif isinstance(item, Call):
+            _collect(_parts(item), kind, found)
+
+
+def _parts(call: Call) -> tuple[Any, ...]:
+    return _getter(cast(Hashable, type(call)))(call)
+
+
+@cache
+def _getter(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
+    """What gives the fields of such a call."""
+    names = [field.name for field in fields(kind)]
+    return attrgetter(*names) if len(names) > 1 else lambda call: tuple(getattr(call, name) for name in names)
 
 
 def views(item: Any) -> Iterator[View]:
     return leaves(item, View)
 
 
-def with_views(call: AnyCall, convert: Callable[[View], Any], extents: Sequence[Any] | None = None) -> AnyCall:
-    """The same call with each view converted, arguments before results, and with these values of its extents."""
-    return type(call)(*[_converted(getattr(call, field.name), convert, extents) for field in fields(call)])
+def with_views(
+    call: AnyCall, convert: Callable[[View], Any], extents: Sequence[Any] = (), numbers: Sequence[Any] = ()
+) -> AnyCall:
+    """The same call with each view converted, arguments before results, and with these extents and coefficients."""
+    return type(call)(*[_converted(part, convert, extents, numbers) for part in _parts(call)])
 
 
-def _converted(item: Any, convert: Callable[[View], Any], extents: Sequence[Any] | None) -> Any:
+def _converted(item: Any, convert: Callable[[View], Any], extents: Sequence[Any], numbers: Sequence[Any]) -> Any:
     """A recursive closure would be a reference cycle, and keep the step's tensors alive. Autograd counts references."""
     if isinstance(item, View):
         return convert(item)
     if isinstance(item, Member):
-        parameter, gradient = _converted((item.parameter, item.gradient), convert, None)
+        parameter, gradient = _converted((item.parameter, item.gradient), convert, (), ())
         return item._replace(parameter=parameter, gradient=gradient)
     if isinstance(item, tuple):
-        return tuple([_converted(part, convert, extents) for part in item])
+        return tuple([_converted(part, convert, extents, numbers) for part in item]) if item else item
     if extents and isinstance(item, Extent) and isinstance(item.slot, int):
         return Extent(extents[item.slot], item.slot)
+    if numbers and isinstance(item, Number) and isinstance(item.slot, int):
+        return Number(numbers[item.slot], item.slot)
     return item
 
 

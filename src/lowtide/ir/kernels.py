@@ -84,6 +84,7 @@ _WRITERS = {
 WRITERS = {f"aten.{target}": f"aten.{writer}" for target, writer in _WRITERS.items()}
 
 
+@cache
 def needs_no_data(operator: OpOverload) -> bool:
     """Whether it only makes a view, changes a tensor's shape, or answers a question about shapes."""
     name, returns = operator.overloadpacket.__name__, schema(operator).returns

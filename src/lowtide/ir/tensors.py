@@ -15,6 +15,7 @@ from lowtide.ir.calls import Constant, Extent, KernelCall, Layout, Number, View
 
 GENERATOR = Constant("generator", 0)
 """Stands for any generator. Which one a kernel draws from, and in what state, is known only at each call."""
+_LISTS = list, tuple
 
 
 @cache
@@ -132,10 +133,23 @@ def is_registered(target: str) -> bool:
 
 def flat(item: Any) -> list[Any]:
     """Nested lists and tuples, such as what an operator returned, as one list."""
-    if not isinstance(item, list | tuple):
+    if not isinstance(item, _LISTS):
         return [item]
-    return [leaf for part in item for leaf in flat(part)]
+    found = []
+    for part in item:
+        if isinstance(part, _LISTS):
+            found += flat(part)
+        else:
+            found.append(part)
+    return found
+
+
+def with_tensors(item: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
+    """An operator's argument with each tensor converted."""
+    if isinstance(item, _LISTS):
+        return [with_tensors(part, convert) for part in item]
+    return convert(item) if isinstance(item, private.TensorBase) else item  # type: ignore[arg-type]
 
 
 def tensors_in(*items: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in flat(items) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in flat(items) if isinstance(leaf, private.TensorBase)]  # type: ignore[misc]

@@ -11,29 +11,30 @@ import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 
 from lowtide import private
+from lowtide.core.account import Activity, charged
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
 from lowtide.device.pinned import PinnedBuffer, pinnable_bytes
 from lowtide.ir import kernels, loss_gradient, scratch, switches
 from lowtide.ir.calls import KernelCall, Layout, Part, Trial, cost_key, views
 from lowtide.ir.tensors import arguments, find_operator, tensor_in, tensors_in
+from lowtide.measure import verdicts
 from lowtide.measure.profile import undisturbed
 
 _PRODUCTS = {f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
-_MAX_KNOWN = 20_000
 _SAMPLE_BYTES, _RUNS, _RUN = 2**23, 6, 256
 _FEWEST_ROWS, _MOST_ROWS = 2, 32
 _SMALL_BIAS = 1e-4 / 3
 """It shows whether a bias is added first or last, and is too small to hide the rounding."""
 _WORKSPACE_SHARE = 2
 """Any other kernel is taken to need this many times its tensors."""
-_known: dict[object, bool] = {}
 
 
 def same_bits(trial: Trial, room_bytes: float) -> bool | None:
@@ -43,7 +44,7 @@ def same_bits(trial: Trial, room_bytes: float) -> bool | None:
     sampled = trial.target in _PRODUCTS and len(trial.parts) > 1
     if trial.target != loss_gradient.TARGET and not _has_room(trial, sampled, room_bytes):
         return None
-    with working("checking that tiles keep the bits"), undisturbed(None), torch.no_grad():
+    with working("checking that tiles keep the bits"), charged(Activity.MEASURING), undisturbed(None), torch.no_grad():
         device = require_device(str(scratch.device_of(trial.call)))
         if arena := device.arena():
             arena.release()
@@ -54,11 +55,9 @@ def same_bits(trial: Trial, room_bytes: float) -> bool | None:
                 with suppress(MemoryError, torch.OutOfMemoryError):  # the host may refuse to pin
                     found = (_Product if sampled else _Run)(trial, room_bytes).agrees()
         device.trim()
-    if found is None:
-        return None
-    if len(_known) > _MAX_KNOWN:
-        _known.clear()
-    return _known.setdefault(_key(trial), found)
+    if found is not None:
+        verdicts.keep(_key(trial), found, _lasts(trial))
+    return found
 
 
 def _has_room(trial: Trial, sampled: bool, room_bytes: float) -> bool:
@@ -80,14 +79,25 @@ def _scattered_bytes(left: Layout) -> int:
 
 
 def seen(trial: Trial) -> bool | None:
-    """The answer, if this process has it already."""
-    return _known.get(_key(trial))
+    """The answer, if this machine has it already."""
+    return verdicts.find(_key(trial), _lasts(trial))
 
 
-def _key(trial: Trial) -> object:
+def _lasts(trial: Trial) -> bool:
+    """cuDNN may pick its kernels by timing them, anew in each process."""
+    return not ("convolution" in trial.target and switches.setting("cudnn_benchmark", trial.call.switches))
+
+
+def _key(trial: Trial) -> str:
     calls = (trial.call, *(part.call for part in _chosen(trial.parts)))
     kinds = [(cost_key(trial.target, call), [view.layout.start_bytes % 256 for view in views(call)]) for call in calls]
-    return hash(repr((kinds, scratch.device_of(trial.call), switches.current())))
+    device = scratch.device_of(trial.call)
+    return repr((kinds, _hardware(str(device), torch.get_num_threads()), switches.current()))
+
+
+@cache
+def _hardware(device: str, _threads: int) -> str:
+    return require_device(device).hardware()
 
 
 def _chosen(parts: Sequence[Part]) -> list[Part]:

@@ -59,18 +59,11 @@ class Family:
 
     def costs_for(self, graph: Graph) -> Costs | None:
         """None if it has outgrown the measurements."""
-        roofline, found = ROOFLINES[self._costs.device], []
+        found, old_bytes = [], self._measured.sizes_bytes
         for old, new, cost in zip(self._measured.operators, graph.operators, self._costs.operators, strict=True):
-            if old.moved_bytes != new.moved_bytes or _made(self._measured, old) != _made(graph, new):
-                has_more = cost.workspace_bytes or len(cost.requests) > len(cost.result_requests)
-                growth = _growth(old, new) if has_more else 1.0
-                temporaries = (r for at, r in enumerate(cost.requests) if at not in cost.result_requests)
-                if growth > MAX_GROWTH and any(request.size_bytes > SCALAR_BYTES for request in temporaries):
-                    return None
-                ratio = roofline.time_s(new) / roofline.time_s(old)
-                cost = replace(cost, time_s=cost.time_s * ratio, shortcut_s=cost.shortcut_s and cost.shortcut_s * ratio)
-                cost = _resized(cost, _made(self._measured, old), _made(graph, new), growth, graph.device)
-            found.append(cost)
+            if (own := scaled(cost, old, old_bytes, new, graph.sizes_bytes, graph.device)) is None:
+                return None
+            found.append(own)
         return replace(self._costs, graph_digest=graph.digest, operators=tuple(found))
 
     def with_headroom(self, graph: Graph, costs: Costs, factor: float) -> tuple[Graph, Costs]:
@@ -95,6 +88,28 @@ class Family:
             for op, cost in zip(graph.operators, costs.operators, strict=True)
         ]
         return roomy, replace(costs, graph_digest=roomy.digest, operators=tuple(operators))
+
+
+def scaled(
+    cost: Cost, old: Operator, old_bytes: Sequence[int], new: Operator, new_bytes: Sequence[int], device: str
+) -> Cost | None:
+    """One operator's cost at other sizes, which are by value. None if it has outgrown the measurement."""
+    was, now = [old_bytes[value] for value in old.makes], [new_bytes[value] for value in new.makes]
+    if old.moved_bytes == new.moved_bytes and was == now:
+        return cost
+    growth = _growth(old, new) if cost.workspace_bytes or len(cost.requests) > len(cost.result_requests) else 1.0
+    if growth > MAX_GROWTH and has_temporaries(cost):
+        return None
+    roofline = ROOFLINES[device.partition(":")[0]]
+    ratio = roofline.time_s(new) / roofline.time_s(old)
+    cost = replace(cost, time_s=cost.time_s * ratio, shortcut_s=cost.shortcut_s and cost.shortcut_s * ratio)
+    return _resized(cost, was, now, growth, device)
+
+
+def has_temporaries(cost: Cost) -> bool:
+    """Apart from single numbers."""
+    results = cost.result_requests
+    return any(each.size_bytes > SCALAR_BYTES for at, each in enumerate(cost.requests) if at not in results)
 
 
 def _used(graph: Graph) -> list[int]:

@@ -7,8 +7,7 @@ from torch.optim import Optimizer
 
 from lowtide.capture.builder import Links, build_graph
 from lowtide.capture.optimizers import future_state_bytes
-from lowtide.capture.paths import Node
-from lowtide.capture.segment import Segment
+from lowtide.capture.segment import Node, Segment
 from lowtide.core.graph import Graph, Role, Storage
 from lowtide.device.find import require_device
 from lowtide.ir.calls import UPDATE

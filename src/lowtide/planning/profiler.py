@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lowtide.capture import shapes
+from lowtide.core.account import Activity, charged
 from lowtide.core.budget import Budget
 from lowtide.core.costs import Costs, estimate
 from lowtide.core.errors import CaptureError
@@ -70,9 +71,7 @@ class Profiler:
             guess = estimate(graph)
             if self.has_fitted and peak_floor(graph, guess, self._spill).size_bytes > self.max_operator_bytes:
                 return guess  # it will be refused, and measuring it would break the budget
-            known = self._measurements.setdefault((require_device(graph.device).hardware(), switches.current()), {})
-            if len(known) > MAX_MEASUREMENTS:
-                known.clear()
+            known = self._known_kernels(graph)
             for operator, cost in zip(graph.operators, stored.operators, strict=True) if stored else ():
                 if cost.measured and not _is_per_process(operator, entry):
                     known.setdefault(cost_key(operator.target, operator.call), Measurement(cost))
@@ -86,6 +85,19 @@ class Profiler:
                 entry.save_costs(costs)
         return keep_latest(self.known, entry.key, costs)
 
+    def kernel_costs(self, graph: Graph, weights: Mapping[int, torch.Tensor]) -> Costs:
+        """For a graph that only lists kernels, and is not stored."""
+        if native := require_device(graph.device).arena():
+            native.release()
+        known = self._known_kernels(graph)
+        return self._after_surprises(graph, self._profile(graph, known, weights, transfers=False)[0], known)
+
+    def _known_kernels(self, graph: Graph) -> dict[str, Measurement]:
+        known = self._measurements.setdefault((require_device(graph.device).hardware(), switches.current()), {})
+        if len(known) > MAX_MEASUREMENTS:
+            known.clear()
+        return known
+
     def agreed_costs(self, graph: Graph, entry: Entry, call: LiveCall, budget: Budget) -> tuple[Costs, Costs]:
         """Those for all ranks, and this rank's own. Of the ranks that need one profile, one makes it for the others."""
 
@@ -97,20 +109,25 @@ class Profiler:
         return _for_all([from_json(Costs, each) for each in ranks.results_of_other_ranks(graph.digest, key)], own), own
 
     def _measure(self, graph: Graph, known: dict[str, Measurement], call: LiveCall) -> tuple[Costs, bool]:
-        """The costs, and whether they are complete."""
-        device = require_device(graph.device)
-        if native := device.arena():
-            native.release()
-        limit_bytes = self.max_operator_bytes
-        settings = ProfileSettings(
-            graph.device, repeats=2, max_operator_s=math.inf, max_operator_bytes=limit_bytes, transfers=self._spill
-        )
         # A budget that relies on spills may leave no room for an operator beside the whole state.
         largest_bytes = max((operand_bytes(graph, operator) for operator in graph.operators), default=0)
         is_crowded = self._spill and graph.resident_bytes + 2 * largest_bytes > (self._budget_bytes or 0)
         staying = {at: each for at, each in call.weights.items() if not (is_crowded and graph.storages[at].spillable)}
+        if native := require_device(graph.device).arena():
+            native.release()
         with call.state_spilled() if is_crowded else nullcontext():
-            costs = profile(graph, settings, known, live := Live(staying))
+            return self._profile(graph, known, staying, self._spill)
+
+    def _profile(
+        self, graph: Graph, known: dict[str, Measurement], weights: Mapping[int, torch.Tensor], transfers: bool
+    ) -> tuple[Costs, bool]:
+        """The costs, and whether they are complete."""
+        limit_bytes = self.max_operator_bytes
+        settings = ProfileSettings(
+            graph.device, repeats=2, max_operator_s=math.inf, max_operator_bytes=limit_bytes, transfers=transfers
+        )
+        with charged(Activity.MEASURING):
+            costs = profile(graph, settings, known, live := Live(weights))
         if live.starved:
             warnings.warn(
                 f"lowtide ran out of memory while it measured {live.starved[0]}, so the plan leaves out its workspace "

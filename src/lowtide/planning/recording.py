@@ -8,14 +8,15 @@ from torch import nn
 
 from lowtide import private
 from lowtide.capture.call import FollowedCall
-from lowtide.capture.paths import Node, Paths
+from lowtide.capture.interfaces import Use
+from lowtide.capture.paths import Paths
 from lowtide.capture.segment import Purpose
 from lowtide.capture.state import ModulesAndOptimizers
 from lowtide.core import interrupts
 from lowtide.core.graph import ASSUMED_GPU, Graph
 from lowtide.distributed.replicas import Replicas
 from lowtide.ir import scratch
-from lowtide.ir.calls import KernelCall, View, views
+from lowtide.ir.calls import KernelCall, View
 from lowtide.ir.tensors import arguments, flat, start_bytes_of, tensor_in, tensors_in
 from lowtide.planning.graphs import graph_of
 
@@ -57,7 +58,7 @@ def _record(
         result = call.follow(function, args, kwargs, Replicas(call, plain, ranks))
         with call.follower.own_work():
             segment = call.segment
-            graph, _ = graph_of(segment, segment.node.path(), segment.tracker.alive(), name, call.assumes_gpu)
+            graph, _ = graph_of(segment, segment.nodes(), segment.tracker.alive(), name, call.assumes_gpu)
         del result
         return graph
     finally:
@@ -77,7 +78,7 @@ class _Recording(FollowedCall):
     def end_segment(self) -> None:
         raise AssertionError("a recording refuses whatever would end its segment")
 
-    def values_for(self, node: Node) -> Sequence[torch.Tensor]:
+    def values_for(self, used: Sequence[Use]) -> Sequence[torch.Tensor]:
         segment, bases = self.segment, dict[int, tuple[torch.UntypedStorage, int]]()
 
         def tensor(view: View) -> torch.Tensor:
@@ -85,21 +86,21 @@ class _Recording(FollowedCall):
                 given = segment.collect_outside()[view.value]
                 storage = private.storage_of(given)
                 bases[view.value] = (
-                    storage.clone() if view.value in segment.flow.written else storage,
+                    storage.clone() if segment.flow.written_at[view.value] else storage,
                     start_bytes_of(given),
                 )
             return tensor_in(bases[view.value][0], view.layout, bases[view.value][1])
 
         sizes_bytes = segment.sizes_bytes()
-        for needed in segment.flow.needed_for(node.reads):
+        for needed in segment.nodes(segment.flow.needed_for(each.number for each in used)):
             call = segment.call_of(needed)
             assert isinstance(call, KernelCall)
             generator = torch.Generator(scratch.device_of(call))
             if draw := segment.payloads.get(needed.position):
                 generator.set_state(draw.state)
-            results = scratch.runner(needed.target, call, *arguments(call, tensor, generator), generator)()
+            results = scratch.runner(needed.form.target, call, *arguments(call, tensor, generator), generator)()
             for view, result in zip(call.results, flat(results), strict=True):
                 if view:
                     bases[view.value] = torch.UntypedStorage(int(sizes_bytes[view.value]), device=result.device), 0
                     tensor(view).copy_(result)
-        return [tensor(view) for view in views(segment.call_of(node))]
+        return [tensor(View(each.number, each.layout)) for each in used]

@@ -16,3 +16,8 @@ def rewrite(graph: Graph, commits: Collection[str] = (), reluctant: Collection[s
     had better."""
     graph = order_reads(drop_templates(graph), commits, reluctant)
     return allow_overwrites(narrow_masks(split_convolution_backward(separate_sums(graph))))
+
+
+def rewrite_kernels(graph: Graph) -> Graph:
+    """Only the passes that look at one kernel at a time."""
+    return narrow_masks(split_convolution_backward(drop_templates(graph)))

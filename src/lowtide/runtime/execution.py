@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,21 +13,21 @@ import torch
 from lowtide import private
 from lowtide.capture.call import FollowedCall
 from lowtide.capture.frames import user_line
-from lowtide.capture.paths import Node
+from lowtide.capture.interfaces import Use
 from lowtide.capture.rollback import explain
 from lowtide.capture.segment import Purpose
 from lowtide.capture.state import ModulesAndOptimizers
+from lowtide.core.account import Activity, charged
 from lowtide.core.budget import Budget
 from lowtide.core.errors import BudgetError, CaptureError, LowtideError
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.distributed.replicas import Replicas
-from lowtide.ir import switches
 from lowtide.measure import allocations
 from lowtide.planning.planner import CallPart, Planner
 from lowtide.planning.profiler import LayoutSurprise
 from lowtide.runtime import history
-from lowtide.runtime.building import new_program
+from lowtide.runtime.building import quick_program, searched_program
 from lowtide.runtime.graphed import Graphed
 from lowtide.runtime.program import Program
 from lowtide.runtime.programs import Programs
@@ -52,14 +52,13 @@ class Execution(FollowedCall):
         self.ran: list[tuple[Program, np.ndarray]] = []
         """For each segment so far, its program and its sizes."""
         self._partial_line = ""
-        self._known_nodes = len(programs.paths.nodes)
         # A replay has no Python that could look at a tensor, so only a spill must know who else can.
         judged = arguments if purpose is Purpose.RUN or planner.options.spill else None
         super().__init__(state, programs.paths, purpose, planner.profiler.max_operator_bytes, math.inf, judged)
 
     def begin_segment(self, carried: Sequence[torch.Tensor]) -> None:
         super().begin_segment(carried)
-        self._evaluator = Evaluator(self._planner)
+        self._evaluator = Evaluator(self._planner, self._programs.launches)
         self._speculation = Speculation(self._programs, self.segment, self._evaluator.forget)
 
     def call(
@@ -119,21 +118,23 @@ class Execution(FollowedCall):
             self.close()
 
     def launch(self) -> None:
-        if (node := self.segment.node).position >= self._speculation.wakes_at:
-            self._advance(node, reading=False)
+        if self.segment.position >= self._speculation.wakes_at:
+            self._advance(reading=False)
 
-    def _advance(self, node: Node, reading: bool) -> Sequence[torch.Tensor] | None:
+    def _advance(self, reading: bool) -> Sequence[torch.Tensor] | None:
         with self._failing():
             self.require_unchanged()
-            return self._speculation.advance(node, self.checkpoint.applied, reading)
+            return self._speculation.advance(self.checkpoint.applied, reading)
 
-    def values_for(self, node: Node) -> Sequence[torch.Tensor]:
-        if (values := self._advance(node, reading=True)) is not None:
+    def values_for(self, used: Sequence[Use]) -> Sequence[torch.Tensor]:
+        if not self._speculation.is_new and (values := self._advance(reading=True)) is not None:
             return values
         self.stop()
         self._meet_new_work()
-        with self._failing(), switches.switched(self.segment.switches):
-            return self._evaluator.values_for(self.segment, self.checkpoint.applied)
+        with self._failing():
+            self.require_unchanged()
+            values = self._evaluator.at_hand(self.segment, used)
+            return values if values is not None else self._evaluator.values_for(self.segment, self.checkpoint.applied)
 
     def _meet_new_work(self) -> None:
         """No plan is known for this call, so it may be refused. Measuring needs the room of dropped gradients."""
@@ -143,7 +144,7 @@ class Execution(FollowedCall):
             self.checkpoint.applied.release_dropped()
 
     def before_writing(self, tensors: Sequence[torch.Tensor]) -> None:
-        if tensors and (len(self._programs.paths.nodes) > self._known_nodes or not self._planner.solves):
+        if tensors and not self._programs.passes_through(self.segment.trail):
             self._meet_new_work()
         super().before_writing(tensors)
 
@@ -155,7 +156,7 @@ class Execution(FollowedCall):
 
     def end_segment(self) -> None:
         segment, applied = self.segment, self.checkpoint.applied
-        if not segment.node.position:
+        if not segment.position:
             return
         with self._failing():
             program, tracker = self._program(self._part(CallPart.FIRST), None), segment.tracker
@@ -164,7 +165,7 @@ class Execution(FollowedCall):
                 self._keep_commits(program)
             self._finish(program)
             applied.end_segment(tracker)
-            made = self._storages(program.made)
+            made = self._storages(program.table.outputs)
             watched = self._storages({number for number in segment.watched() if number >= segment.declared_count})
             applied.made.update(map(private.address_of, made))
             for held in (segment.outside, segment.snapshots, segment.payloads, tracker):
@@ -182,7 +183,7 @@ class Execution(FollowedCall):
     def _keep_commits(self, program: Program) -> None:
         """So that a refusal of a later segment can take this one back too."""
         tracker, applied = self.segment.tracker, self.checkpoint.applied
-        wholes = [whole for number in sorted(program.links.committed) for whole in tracker.whole(number)]
+        wholes = [whole for number in program.committed.tolist() for whole in tracker.whole(number)]
         wholes = [whole for whole in wholes if private.storage_address(whole) not in applied.made]
         if any(tracker.status(whole).hollow for whole in wholes):
             self.stop()
@@ -199,12 +200,16 @@ class Execution(FollowedCall):
             raise
 
     def _path_end(self) -> Hashable:
-        return self.segment.node, tuple(self.segment.tracker.alive()), self.declared.state_count()
+        return (
+            hash(self.segment.trail.codes.tobytes()),
+            tuple(self.segment.tracker.alive()),
+            self.declared.state_count(),
+        )
 
     def _program(self, part: CallPart, result: Any) -> Program | None:
         """For the segment as it stands. None if there is nothing to run."""
         segment = self.segment
-        if not segment.node.position and (self.ran or part is CallPart.LATER):
+        if not segment.position and (self.ran or part is CallPart.LATER):
             return None
         sizes_bytes = self._sizes_bytes = segment.sizes_bytes()
         if self._planner.budget != Budget() and not self._programs.knows(self._path_end()):
@@ -212,14 +217,38 @@ class Execution(FollowedCall):
         path_end = self._last_path_end = self._path_end()
         program = self._speculation.known_program(path_end, sizes_bytes)
         self._evaluator.forget()
-        if not program:
+        if not program or self._has_earned_search(program, path_end):
+            self.stop()
             self._meet_new_work()
-            program = new_program(segment, self._name, part, self._planner, self.declared.optimizers, self._agreement)
+            with charged(Activity.PLANNING):
+                program = self._new_program(part, path_end, program)
             if self._continues and self._planner.budget_bytes:  # the next step would have to fault these pages in again
                 program.carried_bytes = max(program.carried_bytes, self._planner.budget_bytes - program.promise_bytes)
         if program.collectives:
             self._agreement.agree(program.collectives)
         return program
+
+    def _has_earned_search(self, program: Program, path_end: Hashable) -> bool:
+        if not program.saving_s:
+            return False
+        self._planner.payoff.note_call(hash(path_end), program.saving_s)
+        return self._planner.payoff.pays(hash(path_end), len(program.trail), program.saving_s)
+
+    def _new_program(self, part: CallPart, path_end: Hashable, known: Program | None) -> Program:
+        """`known` is a quick one that has earned a search."""
+        segment, planner, launches = self.segment, self._planner, self._programs.launches
+        difference = "a search now pays for itself" if known else self._programs.difference(segment.trail)
+        if not known and (quick := planner.quick_plan(segment, hash(path_end), self._name, difference)):
+            return quick_program(segment, launches, self._name, *quick)
+        planner.payoff.note_visit(hash(path_end))
+        if not known:
+            return searched_program(segment, self._name, part, planner, self._agreement, launches, difference)
+        known.saving_s = 0.0
+        with suppress(BudgetError):  # a search that is cut short may miss what the quick plan has found
+            found = searched_program(segment, self._name, part, planner, self._agreement, launches, difference)
+            self._programs.drop(known)
+            return found
+        return known
 
     @property
     def budget_bytes(self) -> int | None:
@@ -230,10 +259,10 @@ class Execution(FollowedCall):
         if program.collectives:
             self._agreement.agree(program.collectives)
         self.ran.append((program, sizes_bytes))
-        return graphed(self.segment, self.checkpoint.applied, partial(self._run_to_end, program, sizes_bytes))
-
-    def _run_to_end(self, program: Program, sizes_bytes: np.ndarray) -> dict[int, torch.Tensor]:
-        return self._speculation.run_to_end(program, sizes_bytes, self.checkpoint.applied)
+        applied = self.checkpoint.applied
+        return graphed(
+            self.segment, applied, self._programs.launches, partial(self._speculation.run_to_end, program, applied)
+        )
 
     def _finish(self, program: Program | None) -> None:
         """No signal is heeded in here, so no weight is left half updated."""
@@ -242,7 +271,7 @@ class Execution(FollowedCall):
         tracker, applied = self.segment.tracker, self.checkpoint.applied
         self.require_unchanged()
         applied.release_dropped()
-        outputs = self._run_to_end(program, self._sizes_bytes)
+        outputs = self._speculation.run_to_end(program, applied)
         self.require_unchanged()
         for number, tensor in outputs.items():
             for whole in tracker.whole(number) if tensor is not None else ():

@@ -1,9 +1,13 @@
 """Whether a program's fused runs suit the present call: each must have the same form, and the same fixed numbers."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+
+import numpy as np
 
 from lowtide.capture.builder import Links
+from lowtide.capture.segment import Segment
 from lowtide.capture.sizes import Sizes
+from lowtide.capture.trail import COEFFICIENTS
 from lowtide.core.graph import Fusion, Graph
 from lowtide.fusion.forms import run_of
 from lowtide.fusion.members import can_fuse, fixed_numbers
@@ -15,25 +19,32 @@ _MAX_KNOWN = 4096
 
 
 class FusionGuard:
-    def __init__(self, apart: Graph, fusions: Sequence[Fusion], links: Links) -> None:
+    def __init__(self, apart: Graph, fusions: Sequence[Fusion], links: Links, segment: Segment) -> None:
         """`apart` is the graph before its runs were fused."""
         kinds: dict[Hashable, tuple[Parts, str | None]] = {}
         self._runs: list[tuple[list[int], int]] = []
         """The positions of each one's members, and its kind. Equal layers share a kind, so one test serves them all."""
-        self._fixed: set[int] = set()
+        fixed: set[int] = set()
         places: dict[Hashable, int] = {}
         for parts in parts_of(apart, fusions):
             key = (form := _form(parts)), *(view.slot for member in parts.members for view in views(member.call))
             kinds.setdefault(key, (parts, form))
             self._runs.append((list(map(links.position, parts.members)), places.setdefault(key, len(places))))
-            self._fixed.update(links.position(member) for member in parts.members if fixed_numbers(member))
+            fixed.update(links.position(member) for member in parts.members if fixed_numbers(member))
         self._kinds, self._verdicts = list(kinds.values()), dict[Hashable, bool]()
         self._admitted: list[Sizes] = []
+        self._fixed = np.array(sorted(fixed), np.int32)
+        self._numbers = [repr(segment.coefficients_at(at)) for at in self._fixed]
+        self._checked: tuple[object, bytes] = None, b""
 
-    def admits(self, sizes: list[Sizes], varying: Collection[int]) -> bool:
-        """`sizes` may be those of a call that has not ended. `varying` are the positions that have other numbers."""
-        if not self._fixed.isdisjoint(varying):
-            return False
+    def admits(self, segment: Segment) -> bool:
+        """It may be that of a call that has not ended."""
+        sizes, table = segment.collect_sizes(), segment.paths.sizes
+        ids = segment.trail.rows[self._fixed[self._fixed < len(sizes)], COEFFICIENTS]
+        if table is not self._checked[0] or not self._checked[1].startswith(ids.tobytes()):
+            if any(repr(table.coefficients[at]) != own for at, own in zip(ids, self._numbers, strict=False)):
+                return False
+            self._checked = table, ids.tobytes()
         if sizes == self._admitted[: len(sizes)]:
             return True
         if len(self._verdicts) > _MAX_KNOWN:

@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from lowtide import private
@@ -21,9 +20,10 @@ from lowtide.device.cuda_graph import Capture, noting_waits
 from lowtide.ir.calls import KernelCall, UpdateCall, views
 from lowtide.ir.scratch import default_generator
 from lowtide.ir.tensors import layout_of, tensor_in
-from lowtide.runtime.instructions import END
+from lowtide.runtime.launches import Launches
 from lowtide.runtime.program import Program
 from lowtide.runtime.run import Run
+from lowtide.runtime.table import END
 
 _LOG = logging.getLogger("lowtide")
 _MAX_CAPTURES = 4
@@ -36,16 +36,16 @@ Outputs = dict[int, torch.Tensor]
 def can_be_graphed(program: Program) -> bool:
     if program.arena is None or program.arena.has_pages or program.collectives:
         return False
-    for node in program.nodes.values():
-        call = node.call
+    for form in program.forms:
+        call = form.call
         if isinstance(call, KernelCall | UpdateCall) and call.switches:
             return False
         if isinstance(call, KernelCall):
-            on_host = any(view.layout.device == "cpu" for view in views(call)) and "attention" not in node.target
-            unknown = not node.target.startswith(("aten.", "lowtide.")) or any(
-                word in node.target for word in _NOT_CAPTURED
+            on_host = any(view.layout.device == "cpu" for view in views(call)) and "attention" not in form.target
+            unknown = not form.target.startswith(("aten.", "lowtide.")) or any(
+                word in form.target for word in _NOT_CAPTURED
             )
-            if on_host or (unknown and "vector_norm" not in node.target):
+            if on_host or (unknown and "vector_norm" not in form.target):
                 return False
     return True
 
@@ -71,21 +71,22 @@ class _Tape:
 class Graphed:
     """The graphs of one static call. The first call is only watched, and the second is captured."""
 
-    def __init__(self, program: Program, sizes_bytes: np.ndarray, budget_bytes: int | None, written: set[int]) -> None:
+    def __init__(self, program: Program, budget_bytes: int | None, written: set[int]) -> None:
         """`written` are the storages that the step changes in place."""
-        self._program, self._sizes_bytes, self._written = program, sizes_bytes, written
+        self._program, self._written = program, written
         self._room_bytes = max(_EXTRA_SHARE * program.promise_bytes, (budget_bytes or 0) - program.promise_bytes)
         self._captures_left = _MAX_CAPTURES if can_be_graphed(program) else 0
-        self._used = {view.value for node in program.nodes.values() for view in views(node.call)}
         self._places: dict[int, tuple[int, ...]] | None = None
         self._moving: set[int] = set()
         self._tape: _Tape | None = None
 
-    def __call__(self, segment: Segment, applied: Applied, plainly: Callable[[], Outputs]) -> Outputs:
+    def __call__(
+        self, segment: Segment, applied: Applied, launches: Launches, plainly: Callable[[], Outputs]
+    ) -> Outputs:
         """`plainly` runs the program with no graph."""
         if not (self._captures_left or self._tape):
             return plainly()
-        given = {number: tensor for number, tensor in segment.outside.items() if number in self._used}
+        given = {number: tensor for number, tensor in segment.outside.items() if number in self._program.table.taken}
         before, self._places = self._places, {number: _place(tensor) for number, tensor in given.items()}
         if before is None:
             with noting_waits() as waits:
@@ -97,25 +98,25 @@ class Graphed:
             copied = {n for n in moved - self._written if self._places[n][1:] == before[n][1:]}
             if not moved <= copied & self._moving:
                 self._tape, self._moving = None, self._moving | copied
-        with closing(Run(self._program, segment, applied)) as run:
+        with closing(Run(self._program, segment, applied, launches)) as run:
             if self._tape and self._tape.arena_address != run.arena_address:
                 self._tape = None
             if self._tape is None and self._captures_left:
                 self._captures_left -= 1
-                self._tape = self._captured(segment, given)
+                self._tape = self._captured(segment, launches, given)
             if self._tape:
                 return self._replay(self._tape, run, segment, given)
         return plainly()
 
-    def _captured(self, segment: Segment, given: Outputs) -> _Tape | None:
+    def _captured(self, segment: Segment, launches: Launches, given: Outputs) -> _Tape | None:
         extra_bytes = sum(private.storage_of(given[number]).nbytes() for number in self._moving)
         if extra_bytes + self._program.output_bytes > self._room_bytes:
             self._captures_left = 0
             return None
         copies = {number: _copy(given[number]) for number in self._moving}
-        run = _Capturing(self._program, segment, copies)
+        run = _Capturing(self._program, segment, launches, copies)
         try:
-            run.capture(self._sizes_bytes)
+            run.capture()
         except RuntimeError as error:
             _LOG.info("The step could not be captured as a CUDA graph, and runs without one: %.300s", error)
             self._captures_left = 0
@@ -148,14 +149,14 @@ class _NothingKept(Applied):
 
 
 class _Capturing(Run):
-    def __init__(self, program: Program, segment: Segment, copies: Outputs) -> None:
-        super().__init__(program, segment, _NothingKept(), given=copies)
+    def __init__(self, program: Program, segment: Segment, launches: Launches, copies: Outputs) -> None:
+        super().__init__(program, segment, _NothingKept(), launches, given=copies)
         self._capture, self.pieces = Capture(program.device.place), list[_Piece]()
         self._draw: int | None = None
 
-    def capture(self, sizes_bytes: np.ndarray) -> None:
+    def capture(self) -> None:
         with torch.inference_mode(False), self._capture.active():
-            self.advance(END, sizes_bytes)
+            self.advance(END)
             self.pieces.append(_Piece(self._capture.end(), self._draw, None))
 
     def _on_own_stream(self) -> AbstractContextManager[Any]:
@@ -163,9 +164,7 @@ class _Capturing(Run):
 
     def close(self) -> None:
         """The arena is the replay's."""
-        self._steps.close()
-        assert self._arena
-        self._arena.arm(None)
+        self.free()
 
     def _cut(self, draw: int | None, update: tuple[Any, ...] | None) -> None:
         self.pieces.append(_Piece(self._capture.end(), self._draw, update))

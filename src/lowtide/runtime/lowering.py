@@ -1,282 +1,252 @@
-"""Lowers a checked plan to typed instructions: which variable holds what, what to wait for, and where to allocate.
+"""Lowers a checked plan to a table: which variable holds what, what to wait for, and where to allocate.
 
 No instruction comes before the Python has issued its operator, and none that commits comes before the Python's end.
+Only the few instructions that need Python get an object.
 """
 
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from lowtide.capture.builder import Links, origin
+import numpy as np
+
 from lowtide.capture.segment import COUNTED_BYTES
-from lowtide.core.costs import Request
 from lowtide.core.graph import Operator
-from lowtide.core.plan import Action, Instruction
-from lowtide.core.simulate import Block, blocks
-from lowtide.device.arena import SYSTEM
+from lowtide.core.structure import COMMITS, FETCH, LARGE_WRITE, NONE, READS, RUN, ArrayPlan, expanded, starts_of
 from lowtide.distributed.collectives import WAIT
-from lowtide.ir.calls import (
-    READ,
-    CollectiveCall,
-    Elsewhere,
-    Extent,
-    KernelCall,
-    Named,
-    Number,
-    PythonCall,
-    Slot,
-    UpdateCall,
-    View,
-    views,
-)
-from lowtide.ir.kernels import WRITERS
-from lowtide.ir.libraries import is_foreign
-from lowtide.ir.tensors import find_operator
-from lowtide.planning.request import Outcome
-from lowtide.private import schema
-from lowtide.runtime import instructions as to
+from lowtide.planning.flat import FlatGraph
+from lowtide.runtime import table as to
+from lowtide.runtime.scripts import scripts_of
+from lowtide.runtime.templates import Template
+from lowtide.runtime.transfers import Chores, add_transfers
+from lowtide.solve.quick.lifetimes import lifetimes
 
-LAUNCH_EVERY = 64
-"""A running plan is first resumed after this many nodes. Each resumption costs as much as tens of small kernels."""
-_LAUNCH_GROWTH = {False: 1.0, True: 0.25}
-"""Later it waits for this share more nodes. That is less on an asynchronous device, whose queue must not run dry."""
+TemplateOf = Callable[[Operator, bool], tuple[Template, list[str]]]
 
 
-def lower(planned: Outcome, links: Links, asynchronous: bool) -> to.Lowering:
-    return _Lowerer(planned, links, asynchronous).result
+def lower(graph: FlatGraph, plan: ArrayPlan, template_of: TemplateOf, asynchronous: bool) -> to.Table:
+    return _Lowerer(graph, plan, template_of).table(asynchronous)
 
 
 class _Lowerer:
-    def __init__(self, planned: Outcome, links: Links, asynchronous: bool) -> None:
-        self._graph, self._costs, plan = planned.graph, planned.costs, planned.plan
-        graph, self._links, self._asynchronous = self._graph, links, asynchronous
-        self._out: list[to.Lowered] = []
-        self._places: dict[int, tuple[str, to.Sized]] = {}
-        """The variable that holds each value's latest copy, and that tensor's layout."""
-        self._taken: set[int] = set()
-        self._rooms = set(links.rooms.values())
-        self._arena_bytes = self._resident_bytes = self._awaited = 0
-        self._switches: Named = ()
-        self._ran: set[int] = set()
-        self._leaving: dict[int, list[int]] = defaultdict(list)
-        """By moment, the values whose spills must have ended after it."""
-        self._arriving: set[int] = set()
-        """Values that were fetched, and that nothing has waited for."""
-        self._reads = sorted(links.position(operator) for operator in graph.operators if operator.target == READ)
-        self._committed, self._reads_done = False, 0
+    """Its arrays are by run: an instruction that runs an operator."""
 
-        found = blocks(graph, plan.instructions)
-        self._variables = {birth: f"t{number}" for number, block in enumerate(found) for birth in block.values}
-        self._births = {block.values[0] for block in found if block.values}
-        self._runs = Counter(each.index for each in plan.instructions if each.action is Action.RUN)
-        self._spilled = {graph.values[each.index] for each in plan.instructions if each.action is Action.SPILL}
-        dying: dict[int, list[Block]] = defaultdict(list)
-        for block in found:
-            if block.values:
-                dying[block.last].append(block)
+    def __init__(self, graph: FlatGraph, plan: ArrayPlan, template_of: TemplateOf) -> None:
+        structure, schedule = graph.structure, plan.schedule
+        self._graph, self._plan, self._count = graph, plan, len(schedule.actions)
+        self._lives = lives = lifetimes(structure, schedule)
+        self._moments = np.flatnonzero(schedule.actions == RUN).astype(np.int32)
+        self._indices = schedule.indices[self._moments]
+        self._kinds, self._flags = graph.kinds[self._indices], structure.flags[self._indices]
+        self._positions = graph.positions[self._indices]
 
-        for moment, instruction in enumerate(plan.instructions):
-            if instruction.release_to is not None:
-                self._out.append(to.ReleasePages(instruction.release_to))
-                self._resident_bytes = min(self._resident_bytes, instruction.release_to)
-            self._out += [to.ReleasePages(*hole) for hole in instruction.holes]
-            step = {Action.RUN: self._run, Action.SPILL: self._spill, Action.FETCH: self._fetch}[instruction.action]
-            step(moment, instruction)
-            self._settle(self._leaving.pop(moment, ()))
-            self._free(dying[moment])
-        made = [value for value in graph.outputs if not self._is_held(value)]
-        outputs = {links.numbers[graph.values[value]]: self._places[value][0] for value in made}
-        self.result = to.Lowering(tuple(self._out), outputs, self._arena_bytes, self._resident_bytes)
+        self._homes, is_held = structure.storages[lives.values], np.zeros(len(graph.sizes_bytes), np.bool_)
+        is_held[structure.storages[structure.producers == NONE]] = True
+        self._is_held = is_held[self._homes]
+        self._variables = np.where(self._is_held, self._homes, len(is_held) + lives.blocks).astype(np.int32)
+        self._overwrites = structure.overwrites[self._indices] != NONE
+        firsts = lives.copy_starts[self._moments[self._overwrites]]
+        self._overwrites[self._overwrites.copy()] = lives.blocks[firsts] != firsts
 
-    def _is_held(self, value: int) -> bool:
-        return self._graph.values[value] in self._graph.held_storages
+        variants, chosen = np.unique(2 * self._kinds + self._overwrites, return_inverse=True)
+        found = [template_of(graph.examples[each // 2], bool(each % 2)) for each in variants.tolist()]
+        self._templates = list({id(template): template for template, _ in found}.values())
+        places = {id(template): at for at, template in enumerate(self._templates)}
+        fused = np.array([bool(names) for _, names in found], np.bool_)[chosen]
+        self._other_positions = {
+            int(self._moments[run]): [graph.positions_by_name[name] for name in found[chosen[run]][1]]
+            for run in np.flatnonzero(fused)
+        }
+        self._choices = np.array([places[id(template)] for template, _ in found], np.int32)[chosen]
+        self._before: Chores = defaultdict(list)
+        self._after: Chores = defaultdict(list)
+        self._specials = defaultdict[int, dict[str, Any]](dict)
 
-    def _await(self, operator: Operator) -> None:
-        position = self._links.position(operator)
-        if origin(operator.name) in self._links.commits and not self._committed:
-            self._awaited, self._committed = to.END, True
-            self._out += [to.Await(to.END), to.Commit()]
-        elif origin(operator.name) in self._links.large_writes:  # as late as the Python's next read allows
-            if (latest := (*self._reads, to.END)[self._reads_done]) > self._awaited:
-                self._awaited = latest
-                self._out.append(to.Await(latest))
-        elif position > self._awaited:
-            next_read = self._reads[at] if (at := bisect_left(self._reads, position)) < len(self._reads) else to.END
-            more = max(LAUNCH_EVERY, int(position * _LAUNCH_GROWTH[self._asynchronous]))
-            self._awaited = min(position - 1 + more, next_read)
-            self._out.append(to.Await(self._awaited))
+    def table(self, asynchronous: bool) -> to.Table:
+        graph, plan, lives, moments = self._graph, self._plan, self._lives, self._moments
+        self._release_pages()
+        rows = np.zeros((self._count + 1, 6), np.int32)
+        rows[moments, to.NEEDS] = self._needs()
+        for moment, others in self._other_positions.items():
+            rows[moment, to.NEEDS] = max(rows[moment, to.NEEDS], *others)
+        if len(moments) < self._count:
+            add_transfers(graph, plan, lives, self._variables, asynchronous, self._before, self._after)
+        self._switch()
+        self._give_up_unplaced()
+        self._note_writes()
+        self._note_others()
+        specials = {
+            at: to.Special(
+                tuple(self._before.get(at, ())), tuple(self._after.get(at, ())), **self._specials.get(at, {})
+            )
+            for at in {*self._before, *self._after, *self._specials}
+        }
+        is_measured = np.array([cost.measured for cost in graph.costs], np.bool_)[self._kinds]
+        conforms = self._by_moment(
+            (~is_measured | self._of_templates(lambda each: each.is_foreign)) & ~self._overwrites, False
+        )
+        rows[moments, to.MODE] = self._of_templates(lambda each: each.is_plain) * np.where(
+            conforms[moments], to.CONFORMED, to.NATIVE
+        )
+        rows[list(specials), to.MODE] = to.IN_PYTHON
+        scripts, rows[:-1, to.SCRIPT], sized = scripts_of(graph, plan, lives, self._by_moment(self._overwrites, False))
+        lists = []
+        for column, (owners, variables) in (
+            (to.OPERANDS, self._operands()),
+            (to.RESULTS, self._results()),
+            (to.FREES, self._frees()),
+        ):
+            rows[:, column] = starts_of(np.bincount(owners, minlength=self._count))
+            lists.append(variables[np.argsort(owners, kind="stable")])
+        taken = np.unique(lists[0][lists[0] < len(graph.sizes_bytes)])
+        lasting = lives.latest[graph.structure.is_output]
+        lasting = lasting[~self._is_held[lasting]]
+        arena_bytes, carried_bytes = self._arena_bytes()
+        return to.Table(
+            rows=rows,
+            operands=lists[0],
+            results=lists[1],
+            frees=lists[2],
+            scripts=scripts,
+            sized=sized,
+            templates=self._templates,
+            choices=self._by_moment(self._choices, NONE),
+            positions=self._by_moment(self._positions, 0),
+            conforms=conforms,
+            other_positions=self._other_positions,
+            specials=specials,
+            variable_count=len(graph.sizes_bytes) + len(lives.values),
+            taken=dict(zip(graph.numbers[taken].tolist(), taken.tolist(), strict=True)),
+            outputs=dict(
+                zip(graph.numbers[self._homes[lasting]].tolist(), self._variables[lasting].tolist(), strict=True)
+            ),
+            arena_bytes=arena_bytes,
+            carried_bytes=carried_bytes,
+        )
 
-    def _located(self, position: int, slot: Slot) -> tuple[int, Any]:
-        if isinstance(slot, Elsewhere):
-            return self._links.positions[origin(slot.operator)], slot.slot
-        return position, slot
+    def _by_moment(self, column: np.ndarray, otherwise: int) -> np.ndarray:
+        found = np.full(self._count, otherwise, column.dtype)
+        found[self._moments] = column
+        return found
 
-    def _operand(self, view: View, position: int = 0) -> to.Operand:
-        storage, sized = self._graph.values[view.value], to.Sized(view.layout, *self._located(position, view.slot))
-        if not self._is_held(view.value):
-            variable, base = self._places[view.value]
-            return to.Operand(variable, base.layout, sized, from_outside=False)
-        if storage not in self._taken:
-            self._taken.add(storage)
-            self._out.append(to.Take(f"given{storage}", self._links.numbers[storage]))
-        return to.Operand(f"given{storage}", self._links.bases[storage], sized, from_outside=True)
+    def _of_templates(self, fact: Callable[[Template], Any]) -> np.ndarray:
+        return np.array([bool(fact(each)) for each in self._templates], np.bool_)[self._choices]
 
-    def _lowered(self, item: Any, position: int) -> Any:
-        if isinstance(item, View):
-            return self._operand(item, position)
-        if isinstance(item, Number):
-            return to.Coefficient(*self._located(position, item.slot), item.value)
-        if isinstance(item, Extent):
-            return to.Size(*self._located(position, item.slot), item.value)
-        return tuple([self._lowered(part, position) for part in item]) if isinstance(item, tuple) else item
+    def _needs(self) -> np.ndarray:
+        """A large write comes as late as the Python's next read allows."""
+        is_read, commits = self._flags & READS > 0, np.flatnonzero(self._flags & COMMITS)
+        latest = np.append(np.sort(self._positions[is_read]), to.END)[np.cumsum(is_read) - is_read]
+        needs = np.where(self._flags & LARGE_WRITE, np.maximum(latest, self._positions), self._positions)
+        if len(commits):
+            needs[commits[0]] = to.END
+            self._before[int(self._moments[commits[0]])].append(to.Commit())
+        return needs
 
-    def _occupy(self, offset: int | None, size_bytes: int) -> int:
-        if offset is None:
-            return SYSTEM
-        self._resident_bytes = max(self._resident_bytes, offset + size_bytes)
-        self._arena_bytes = max(self._arena_bytes, self._resident_bytes)
-        return offset
+    def _operands(self) -> tuple[np.ndarray, np.ndarray]:
+        """As with the next two: an instruction and a variable for each."""
+        graph, lives = self._graph, self._lives
+        runs, places = expanded(graph.operand_starts, self._indices)
+        moments, overwriting = self._moments[runs], self._moments[self._overwrites]
+        copies = np.append(
+            lives.read_copies[lives.read_starts[moments] + graph.operands[places]], lives.copy_starts[overwriting]
+        )
+        return np.append(moments, overwriting), self._variables[copies]
 
-    def _requests(self, instruction: Instruction, overwriting: bool) -> to.Requests:
-        made, cost = self._graph.operators[instruction.index].makes, self._costs.operators[instruction.index]
-        sizes = [self._graph.sizes_bytes[value] for value in made]
-        starts: dict[int | None, int] = dict(enumerate(map(self._occupy, instruction.offsets, sizes)))
-        starts[None] = self._occupy(instruction.workspace_offset, instruction.workspace_bytes)
-        if not cost.requests:
-            cost = replace(cost, requests=tuple(Request(size, at) for at, size in enumerate(sizes)))
-        numbers = [self._links.numbers.get(self._graph.values[value]) for value in made]
-        by_size, requests = dict(zip(sizes, numbers, strict=True)), []
-        results = {at: numbers[cost.requests[at].result or 0] for at in cost.result_requests}
-        for at, asked in enumerate(cost.requests):
-            if not overwriting or asked.result is None:
-                start = starts.get(asked.result, SYSTEM)
-                offset = SYSTEM if start == SYSTEM or asked.offset_bytes is None else start + asked.offset_bytes
-                own = results.get(at) if asked.size_bytes in by_size else None
-                number = by_size.get(asked.size_bytes) if own is None else own
-                requests.append(to.Allocation(asked.size_bytes, offset, number, may_shrink=own is None))
-        return tuple(requests) if any(each.size_bytes and each.offset != SYSTEM for each in requests) else ()
+    def _results(self) -> tuple[np.ndarray, np.ndarray]:
+        lives, actions = self._lives, np.append(self._plan.schedule.actions, FETCH)
+        is_made = (actions[lives.born] == RUN) & (self._graph.structure.sources[lives.values] == NONE)
+        return lives.born[is_made], self._variables[is_made]
 
-    def _run(self, moment: int, instruction: Instruction) -> None:
-        operator = self._graph.operators[instruction.index]
-        call, position = operator.call, self._links.position(operator)
-        self._await(operator)
-        self._await_fetches(operator.reads)
-        overwriting = operator.overwrites is not None and (moment, operator.makes[0]) not in self._births
-        requests, name = self._requests(instruction, overwriting), f"{operator.name} {operator.module}".strip()
-        if isinstance(call, KernelCall | UpdateCall) and call.switches != self._switches:
-            self._switches = call.switches
-            self._out.append(to.Switch(call.switches))
-        lowered: to.Lowered
-        match call:
-            case KernelCall():
-                lowered = self._kernel(moment, instruction.index, name, requests, overwriting)
-                cost = self._costs.operators[instruction.index]
-                if (start := instruction.workspace_offset) is not None and cost.measured:
-                    self._give_up(start + cost.placed_bytes, instruction.workspace_bytes - cost.placed_bytes)
-            case UpdateCall():
-                members = [(each.number, each.parameter, each.gradient) for each in call.members]
-                start = instruction.workspace_offset or 0
-                operands, tensors = self._lowered((tuple(members), call.tensors), position)
-                workspace = start, start + instruction.workspace_bytes
-                lowered = to.Update(name, position, operands, tensors, requests, workspace, call.rows)
-            case CollectiveCall() if operator.target == WAIT:
-                started = self._graph.producers.get(operator.reads[0])  # None if an earlier segment has started it
-                lowered = to.WaitForCollective(
-                    0 if started is None else self._links.position(self._graph.operators[started])
-                )
-            case CollectiveCall():
-                lowered = to.StartCollective(position, self._operand(call.tensor))
-            case PythonCall() if operator.target == READ:
-                lowered, self._reads_done = (
-                    to.Read(position, self._lowered(call.operands, position)),
-                    self._reads_done + 1,
-                )
-                for value, offset in zip(operator.makes, instruction.offsets, strict=False):
-                    self._give_up(offset, self._graph.sizes_bytes[value])
-            case _:
-                lowered = to.AwaitRelease(tuple(self._links.numbers[self._graph.values[v]] for v in operator.reads))
-        self._out.append(lowered)
-        self._ran.add(instruction.index)
-        self._places.update((new, self._places[old]) for old, new in operator.writes if old in self._places)
+    def _frees(self) -> tuple[np.ndarray, np.ndarray]:
+        heads = self._lives.heads
+        heads = heads[~self._is_held[heads] & (self._lives.last[heads] < self._count)]
+        return self._lives.last[heads], self._variables[heads]
 
-    def _give_up(self, offset: int | None, size_bytes: int) -> None:
+    def _arena_bytes(self) -> tuple[int, int]:
+        """The most, and what is resident at the end."""
+        plan, tops = self._plan, np.zeros(self._count + 1, np.int64)
+        placed = plan.offsets != NONE
+        np.maximum.at(tops, self._lives.born[placed], (plan.offsets + self._graph.sizes_bytes[self._homes])[placed])
+        tops[:-1] = np.maximum(
+            tops[:-1], (plan.workspace_offsets + plan.schedule.workspaces_bytes) * (plan.workspace_offsets != NONE)
+        )
+        resident_bytes = start = 0
+        for moment in np.flatnonzero(plan.releases != NONE).tolist():
+            resident_bytes, start = min(tops[start:moment].max(initial=resident_bytes), plan.releases[moment]), moment
+        return int(tops.max()), int(tops[start:].max(initial=resident_bytes))
+
+    def _release_pages(self) -> None:
+        for moment in np.flatnonzero(self._plan.releases != NONE).tolist():
+            self._before[moment].append(to.ReleasePages(int(self._plan.releases[moment])))
+        for moment, holes in self._plan.holes.items():
+            self._before[moment] += [to.ReleasePages(*hole) for hole in holes]
+
+    def _switch(self) -> None:
+        present: Any = ()
+        if any(each.switches for each in self._templates):
+            for moment, choice in zip(self._moments.tolist(), self._choices.tolist(), strict=True):
+                if (wanted := self._templates[choice].switches) not in (None, present):
+                    self._before[moment].append(to.Switch(present := wanted))
+
+    def _give_up(self, moment: int, offset: int, skipped_bytes: int, size_bytes: int) -> None:
         """The plan has left these bytes for what will take its memory from the system."""
-        if offset is not None and size_bytes >= COUNTED_BYTES:
-            self._out.append(to.ReleasePages(offset, offset + size_bytes))
+        if offset != NONE and size_bytes - skipped_bytes >= COUNTED_BYTES:
+            self._before[moment].append(to.ReleasePages(int(offset + skipped_bytes), int(offset + size_bytes)))
 
-    def _kernel(self, moment: int, index: int, name: str, requests: to.Requests, overwriting: bool) -> to.Lowered:
-        operator, cost = self._graph.operators[index], self._costs.operators[index]
-        call, position = operator.call, self._links.position(operator)
-        assert isinstance(call, KernelCall)
-        args, kwargs = self._lowered((call.args, call.kwargs), position)
-        target = WRITERS[operator.target] if overwriting else operator.target
-        if overwriting and (last := schema(find_operator(target)).arguments[-1]).is_out:
-            assert call.results[0] and operator.overwrites is not None
-            kwargs += ((last.name, self._operand(call.results[0]._replace(value=operator.overwrites), position)),)
-        results = tuple(
-            view and (self._variables[moment, view.value], to.Sized(view.layout, *self._located(position, view.slot)))
-            for view in call.results
+    def _give_up_unplaced(self) -> None:
+        graph, plan, lives = self._graph, self._plan, self._lives
+        is_large = self._of_templates(lambda each: each.is_kernel) & (
+            plan.schedule.workspaces_bytes[self._moments] >= COUNTED_BYTES
         )
-        self._places.update(
-            (view.value, place) for view, place in zip(call.results, results, strict=True) if view and place
+        for moment, kind in zip(self._moments[is_large].tolist(), self._kinds[is_large].tolist(), strict=True):
+            if (cost := graph.costs[kind]).measured:
+                self._give_up(
+                    moment, plan.workspace_offsets[moment], cost.placed_bytes, plan.schedule.workspaces_bytes[moment]
+                )
+        for moment in self._moments[
+            (self._flags & READS > 0) & (np.diff(lives.copy_starts)[self._moments] > 0)
+        ].tolist():
+            room = lives.copy_starts[moment]
+            self._give_up(moment, plan.offsets[room], 0, graph.sizes_bytes[self._homes[room]])
+
+    def _note_writes(self) -> None:
+        """Those to tensors from outside that do not commit."""
+        graph, lives = self._graph, self._lives
+        is_harmless = self._by_moment(
+            (self._flags & COMMITS == 0) & self._of_templates(lambda each: each.is_kernel), False
         )
+        written = defaultdict[int, set[int]](set)
+        for copy in np.flatnonzero(self._is_held & np.append(is_harmless, False)[lives.born]).tolist():
+            written[int(lives.born[copy])].add(graph.structure.sources[lives.values[copy]])
+        for moment, values in written.items():
+            index = self._plan.schedule.indices[moment]
+            places = graph.operands[graph.operand_starts[index] : graph.operand_starts[index + 1]]
+            read = graph.structure.reads[graph.structure.read_starts[index] + places].tolist()
+            self._specials[moment]["unless_done"] = tuple(at for at, value in enumerate(read) if value in values)
+
+    def _note_others(self) -> None:
+        graph, plan, structure = self._graph, self._plan, self._graph.structure
         # Running statistics that the step has made, as an instance norm's, must be written again too.
-        from_statistics = self._runs[index] > 1 and cost.shortcut_s is not None and not operator.writes
-        if from_statistics and index in self._ran:
-            variables = tuple(place[0] for place in results if place)
-            return to.RecomputeNorm(name, position, args[0], args[2], variables, requests)
-        harmless = origin(operator.name) not in self._links.commits
-        written = {old for old, _ in operator.writes if harmless and self._is_held(old)}
-        return to.Launch(
-            *(name, position, target, args, kwargs, results, requests, call.grad, operator.random),
-            unless_done=tuple(self._operand(view, position) for view in views(call) if view.value in written),
-            statistics=call.first_run_only,
-            conforms=(not cost.measured or is_foreign(find_operator(target))) and not overwriting,
-            keeps_statistics=from_statistics,
-            autocast=call.autocast,
+        has_shortcut = np.array(
+            [c.shortcut_s is not None and not e.writes for c, e in zip(graph.costs, graph.examples, strict=True)],
+            np.bool_,
         )
-
-    def _settle(self, values: Iterable[int]) -> None:
-        """Only once later kernels wait for a transfer may its bytes be written, read or freed."""
-        for value in values if self._asynchronous else ():
-            storage = self._graph.values[value]
-            self._out.append(to.MoveState("settle", (storage,)) if self._is_held(value) else to.Settle(value))
-
-    def _await_fetches(self, values: Iterable[int]) -> None:
-        due = sorted(self._arriving.intersection(values))
-        self._arriving.difference_update(due)
-        self._settle(due)
-
-    def _spill(self, moment: int, instruction: Instruction) -> None:
-        value = instruction.index
-        self._await_fetches([value])
-        self._leaving[moment + instruction.overlap].append(value)
-        held = self._is_held(value)
-        self._out.append(
-            to.MoveState("spill", (self._graph.values[value],)) if held else to.Spill(value, self._places[value][0])
-        )
-
-    def _fetch(self, moment: int, instruction: Instruction) -> None:
-        value = instruction.index
-        self._arriving.add(value)
-        size_bytes = self._graph.sizes_bytes[value]
-        offset = self._occupy(instruction.offsets[0] if instruction.offsets else None, size_bytes)
-        if self._is_held(value):
-            self._out.append(to.MoveState("fetch", (self._graph.values[value], offset, size_bytes)))
-            return
-        self._places[value] = place = self._variables[moment, value], self._places[value][1]
-        request = to.Allocation(size_bytes, offset, self._links.numbers.get(self._graph.values[value]))
-        self._out.append(to.Fetch(value, *place, () if offset == SYSTEM else (request,)))
-
-    def _free(self, ended: list[Block]) -> None:
-        for block in ended:
-            self._await_fetches(value for _, value in block.values)
-            storage = self._graph.values[block.values[0][1]]
-            if storage in self._rooms:
-                continue
-            if storage not in self._graph.held_storages:
-                self._out.append(to.Free(self._variables[block.values[0]]))
-            elif storage in self._spilled:
-                self._out.append(to.MoveState("evict", (storage,)))
+        is_norm, ran = has_shortcut[self._kinds] & (np.bincount(self._indices)[self._indices] > 1), set()
+        is_other = self._of_templates(lambda each: not each.is_kernel) & (self._flags & READS == 0)
+        for run in np.flatnonzero(is_norm | is_other).tolist():
+            moment, index, template = (
+                int(self._moments[run]),
+                int(self._indices[run]),
+                self._templates[self._choices[run]],
+            )
+            if is_norm[run]:
+                self._specials[moment]["norm"] = to.Norm.REUSES if index in ran else to.Norm.KEEPS
+                ran.add(index)
+            elif template.members:
+                start = max(0, int(plan.workspace_offsets[moment]))
+                self._specials[moment]["workspace"] = start, start + int(plan.schedule.workspaces_bytes[moment])
+            elif template.target == WAIT:  # an earlier segment may have started it
+                started = structure.producers[structure.reads[structure.read_starts[index]]]
+                self._specials[moment]["started_at"] = 0 if started == NONE else int(graph.positions[started])
+            elif index in graph.released:
+                self._specials[moment]["release"] = to.AwaitRelease(graph.released[index])

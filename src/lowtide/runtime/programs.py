@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from lowtide.capture.paths import Node, Paths
+from lowtide.capture.paths import Paths
+from lowtide.capture.trail import PLACE, Trail
+from lowtide.runtime.launches import Launches
 from lowtide.runtime.program import Program
 
 MAX_PROGRAMS = 32
-_MAX_SIZES = 8_000
-"""Records of sizes, of which a transformer needs some 150 for each length, however deep it is."""
-_MAX_NODES = 40_000
-_KEPT_PATHS = 8
-"""The tree of paths is forgotten when it has more nodes than both `_MAX_NODES` and this many of its longest path."""
+_PROGRAMS_BYTES, _SIZES_BYTES, _PATHS_BYTES = 14 * 2**20, 14 * 2**20, 12 * 2**20
+"""What each cache may take. For a model so large that this would not serve a few calls, it is what these need."""
+_FEW_CALLS = 4
 
 
 class Programs:
@@ -26,11 +26,17 @@ class Programs:
         self._streak: tuple[Hashable, int] = None, 0
         """The latest end of a path, and how often in a row it has come."""
         self._successors: dict[tuple[Hashable, int], Hashable] = {}
-        self._longest = 0
+        self._marks = 0, 0
+        self._most_growth = 0, 0
+        """What one call has added to the sizes, and to the paths."""
+        self.launches = Launches(self.paths)
 
-    def find(self, path_end: Hashable, sizes_bytes: np.ndarray, admits: Callable[[Program], bool]) -> Program | None:
-        """The fastest that suits, and whose tiles do."""
-        own = (program for program, each in self._path_ends.items() if each == path_end and program.suits(sizes_bytes))
+    def find(
+        self, path_end: Hashable, trail: Trail, sizes_bytes: np.ndarray, admits: Callable[[Program], bool]
+    ) -> Program | None:
+        """The fastest that suits, and whose tiles do. The trail may be that of a call that has not ended."""
+        own = (program for program, each in self._path_ends.items() if each == path_end)
+        own = (program for program in own if program.suits(sizes_bytes) and program.trail.begins_with(trail))
         return next(filter(admits, sorted(own, key=attrgetter("overhead", "promise_bytes"))), None)
 
     @property
@@ -40,8 +46,24 @@ class Programs:
     def knows(self, path_end: Hashable) -> bool:
         return path_end in self._path_ends.values()
 
+    def passes_through(self, trail: Trail) -> bool:
+        return any(program.trail.begins_with(trail) for program in reversed(self._path_ends))
+
     def ends_as(self, program: Program, path_end: Hashable) -> bool:
         return self._path_ends.get(program) == path_end
+
+    def difference(self, trail: Trail) -> str:
+        """How this call differs from those that have programs, in words."""
+        if not self._path_ends:
+            return "the first call"
+        shared = max(trail.shared_count(program.trail) for program in self._path_ends)
+        if shared == len(trail):
+            return "new sizes" if any(len(each.trail) == shared for each in self._path_ends) else "it ended elsewhere"
+        if all(program.trail.codes[0] != trail.codes[0] for program in self._path_ends):
+            return "it began with other weights, gradients or settings than earlier calls"
+        place = self.paths.places[trail.rows[shared + 1, PLACE]]
+        where = place.module or ("{}:{}".format(*place.line) if place.line else "the step itself")
+        return f"it first differed from earlier calls in {where}, in the {place.phase}"
 
     def note_run(self, path_end: Hashable, program: Program) -> None:
         if self._path_ends.pop(program, None) is None:
@@ -49,37 +71,47 @@ class Programs:
                 old: end for old, end in self._path_ends.items() if end != path_end or not program.covers(old)
             }
         self._path_ends[program] = path_end
-        self._longest = max(self._longest, len(program.nodes))
         previous, count = self._streak
         if path_end == previous:
             self._successors.pop(self._streak, None)
         else:
             self._successors[self._streak] = path_end
         self._streak = path_end, count + 1 if path_end == previous else 1
-        if len(self._path_ends) > MAX_PROGRAMS:
+        sizes_bytes = [each.size_bytes for each in self._path_ends]
+        if len(sizes_bytes) > MAX_PROGRAMS or sum(sizes_bytes) > max(
+            _PROGRAMS_BYTES, 2 * _FEW_CALLS * max(sizes_bytes)
+        ):
             del self._path_ends[next(iter(self._path_ends))]
         if len(self._successors) > 4 * MAX_PROGRAMS:
             self._successors.clear()
 
-    def likeliest(self, node: Node, sizes_bytes: np.ndarray, admits: Callable[[Program], bool]) -> Program | None:
+    def drop(self, program: Program) -> None:
+        self._path_ends.pop(program, None)
+
+    def likeliest(self, trail: Trail, sizes_bytes: np.ndarray, admits: Callable[[Program], bool]) -> Program | None:
         """What came after the same streak before, as every fourth call of an accumulation does; or else the latest."""
-        path_ends = [
-            path_end for program, path_end in reversed(self._path_ends.items()) if program.passes_through(node)
-        ]
+        path_ends = [end for program, end in reversed(self._path_ends.items()) if program.trail.begins_with(trail)]
         if (expected := self._successors.get(self._streak)) in path_ends:
             path_ends.insert(0, expected)
         return next(
-            filter(None, (self.find(path_end, sizes_bytes, admits) for path_end in dict.fromkeys(path_ends))), None
+            filter(None, (self.find(end, trail, sizes_bytes, admits) for end in dict.fromkeys(path_ends))), None
         )
 
     def trim(self) -> bool:
-        """Between calls. The planner still has its schedules, so a path that comes back needs no solver."""
-        if too_many := len(self.paths.nodes) > max(_MAX_NODES, _KEPT_PATHS * self._longest):
+        """Between calls. Returns whether it has forgotten sizes. The planner keeps the plans of its searches."""
+        sizes_bytes, paths_bytes = now = self.paths.sizes.size_bytes, self.paths.size_bytes
+        self._most_growth = tuple(
+            max(most, new - old) for most, new, old in zip(self._most_growth, now, self._marks, strict=True)
+        )  # type: ignore[assignment]
+        if has_forgotten := paths_bytes > max(_PATHS_BYTES, _FEW_CALLS * self._most_growth[1]):
             self.forget()
-        elif len(self.paths.sizes.by_id) > max(_MAX_SIZES, 2 * self._longest):
+        elif has_forgotten := sizes_bytes > max(_SIZES_BYTES, _FEW_CALLS * self._most_growth[0]):
             self.paths.forget_sizes()
-        return too_many
+            self.launches = Launches(self.paths)
+        self._marks = self.paths.sizes.size_bytes, self.paths.size_bytes
+        return has_forgotten
 
     def forget(self) -> None:
         self.paths.forget()
+        self.launches = Launches(self.paths)
         self._path_ends, self._successors, self._streak = {}, {}, (None, 0)

@@ -11,12 +11,12 @@ from lowtide import private
 from lowtide.capture import trees
 from lowtide.capture.generators import Draw
 from lowtide.capture.optimizers import Update
-from lowtide.capture.paths import Node
+from lowtide.capture.paths import Form
 from lowtide.capture.segment import Segment
 from lowtide.capture.state import Declared, innermost, state_of
 from lowtide.capture.tracker import has_data, is_plain
 from lowtide.core.errors import CaptureError
-from lowtide.ir.calls import Layout, View, views
+from lowtide.ir.calls import Layout, View
 from lowtide.ir.optimizers import code_path, deciding_options, is_separable, options_of
 from lowtide.ir.tensors import layout_of, start_bytes_of, tensor_in
 from lowtide.runtime.execution import Execution
@@ -65,7 +65,14 @@ class Arguments:
             for group in optimizer.param_groups
         ]
         training = [module.training for module in declared.modules]
-        self.key: Hashable = segment.root, *layouts, *plain, *groups, *training, *map(id, declared.tensors)
+        self.key: Hashable = (
+            int(segment.trail.codes[0]),
+            *layouts,
+            *plain,
+            *groups,
+            *training,
+            *map(id, declared.tensors),
+        )
 
     def let_go(self) -> None:
         """Before the step's Python runs, since it may drop gradients to make room."""
@@ -109,27 +116,26 @@ class Replay:
         outside = segment.collect_outside()
         self._sources: dict[int, _Source] = {}
         self._constants: dict[int, torch.Tensor] = {}
-        used = {view.value for node in program.nodes.values() for view in views(node.call)}  # not optimizer state
         for number, base in outside.items():
             if found := arguments.first_in(segment.tracker.in_owner(base)):
                 self._sources[number] = _Source(
                     found[0], layout_of(base)._replace(offset=0), start_bytes_of(base) - found[1]
                 )
-            elif number in used:
+            elif number in program.table.taken:  # not optimizer state
                 self._constants[number] = base
-        self._written = [self._sources[n].index for n in segment.flow.written if n in self._sources]
+        self._written = [self._sources[n].index for n in segment.flow.written() if n in self._sources]
         self._state_count = execution.declared.state_count()
-        self._coefficients = dict(segment.coefficients)
+        self._trail = segment.trail.copy()
         self._sizes: list[Any] = list(segment.collect_sizes())
         self._sizes_bytes = segment.sizes_bytes()
-        self._graphed = Graphed(program, self._sizes_bytes, execution.budget_bytes, set(segment.flow.written))
+        self._graphed = Graphed(program, execution.budget_bytes, segment.flow.written())
         self._given = {id(each()): _Given(at) for at, each in enumerate(arguments.weak) if each() is not None}
         self._segment: Segment | None = segment
         self._result = trees.mapped(result, self._template, torch.Tensor)
         self._gradients = [None if leaf.grad is None else self._template(leaf.grad) for leaf in arguments.leaves]
         self._segment = None
         self._payloads = {
-            at: _kept(payload, program.nodes[at])
+            at: _kept(payload, program.form_at(at))
             for at, payload in segment.payloads.items()
             if not isinstance(payload, Draw)
         }
@@ -161,8 +167,7 @@ class Replay:
         segment.outside.update(self._constants)
         for number, source in self._sources.items():
             segment.outside[number] = _view(tensors[source.index], source)
-        segment.coefficients = self._coefficients
-        segment.collect_sizes()[:] = self._sizes
+        segment.repeat(self._trail)
         for at, payload in self._payloads.items():
             segment.payloads[at] = _afresh(*payload) if isinstance(payload, tuple) else payload
         self._draw(execution)
@@ -222,7 +227,7 @@ def require_apart(segment: Segment) -> None:
     """A replay takes no copies, so it cannot order a write against a read of the same memory in another storage."""
     storages = {number: private.storage_of(tensor) for number, tensor in segment.collect_outside().items()}
     spans = [(s.data_ptr(), s.data_ptr() + s.nbytes(), n) for n, s in storages.items() if has_data(s) and s.nbytes()]
-    written = [span for span in spans if span[2] in segment.flow.written and not storages[span[2]].resizable()]
+    written = [span for span in spans if segment.flow.written_at[span[2]] and not storages[span[2]].resizable()]
     shared = [span for span in spans if not storages[span[2]].resizable()]
     if any(one is not other and one[0] < other[1] and other[0] < one[1] for one in written for other in shared):
         raise CaptureError(
@@ -244,11 +249,11 @@ def _view(tensor: torch.Tensor, source: _Source) -> torch.Tensor:
     return tensor.as_strided(layout.shape, layout.stride)
 
 
-def _kept(payload: Any, node: Node) -> Any:
+def _kept(payload: Any, form: Form) -> Any:
     if not isinstance(payload, Update):
         return payload
     place = next(at for at, group in enumerate(payload.optimizer.param_groups) if group is payload.group)
-    return replace(payload, states=(), promises=None), place, list(map(bool, node.state))
+    return replace(payload, states=(), promises=None), place, list(map(bool, form.state))
 
 
 def _afresh(update: Update, place: int, stateful: list[bool]) -> Update:

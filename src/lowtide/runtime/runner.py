@@ -15,7 +15,8 @@ from lowtide.capture import patches
 from lowtide.capture.segment import Purpose
 from lowtide.capture.state import ModulesAndOptimizers
 from lowtide.core import interrupts
-from lowtide.core.describe import Summary
+from lowtide.core.account import Activity, charged
+from lowtide.core.describe import Summary, listing
 from lowtide.core.errors import CaptureError
 from lowtide.core.support import require_linux
 from lowtide.distributed import reducer
@@ -25,8 +26,10 @@ from lowtide.runtime.execution import Execution
 from lowtide.runtime.program import Program
 from lowtide.runtime.programs import MAX_PROGRAMS, Programs
 from lowtide.runtime.replay import Arguments, Replay, modes, require_apart
+from lowtide.runtime.summaries import summary_of
 
-_TOO_MANY_SOLVES = 12
+_SETTLING_CALLS, _JUDGED_CALLS, _MOST_OWN_SHARE, _NOTICEABLE_S = 10, 50, 0.2, 2.0
+"""After the first calls, so many more show whether measuring and planning take too much of the run."""
 _SHARDED = {
     "DataParallel": "DataParallel",
     "FullyShardedDataParallel": "FSDP (FullyShardedDataParallel)",
@@ -45,7 +48,7 @@ class Runner:
         self._latest: Program | None = None
         self._summary: Callable[[], Summary] | None = None
         self._lock = threading.RLock()
-        self._warned = False
+        self._warned, self._settled_s = False, (0.0, 0.0)
         self._replicas = reducer.replicas_in(state)
         # It will train, so DDP's own buckets need not be there when the first call begins.
         if any(isinstance(item, Optimizer) for item in state) and all(
@@ -57,6 +60,10 @@ class Runner:
     def plan(self) -> Summary | None:
         return self._summary() if self._summary else None
 
+    def listing(self) -> str:
+        outcome = self._latest and self._latest.origin.outcome()
+        return listing(outcome.graph, outcome.plan) if outcome else ""
+
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], continues: bool = False) -> Any:
         """With `continues`, this is a later part of the step that the call before it began."""
         if patches.current():  # inside another planned step, whose plan covers this one's work
@@ -66,12 +73,19 @@ class Runner:
     def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], continues: bool) -> Any:
         agreement = agreement_in(self._replicas[0].process_group) if self._replicas else Agreement()
         # After a refusal only some ranks may have dropped theirs, and plain DDP needs them all to be equally new.
-        with self._lock, agreement.sharing_refusals(self._drop_reducers):
+        with (
+            self._lock,
+            charged(Activity.FOLLOWING, self._planner.account),
+            agreement.sharing_refusals(self._drop_reducers),
+        ):
             self._programs = self._programs or Programs()
             if self._programs.trim():
                 self._replays.clear()
             purpose = Purpose.REPLAY if self._planner.options.static else Purpose.RUN
-            name = getattr(function, "__name__", "")
+            name, self._planner.account.calls = (
+                getattr(function, "__name__", ""),
+                self._planner.account.calls + (not continues),
+            )
             execution = Execution(
                 self.state, self._programs, self._planner, name, purpose, agreement, continues, (args, kwargs)
             )
@@ -112,18 +126,25 @@ class Runner:
             reducer.drop(ddp)
 
     def _note_plans(self, ran: list[tuple[Program, np.ndarray]], continues: bool) -> None:
+        account = self._planner.account
         if ran:
             program, sizes_bytes = max(ran, key=lambda each: each[0].promise_bytes)
             if not self._latest and program.arena:
                 weakref.finalize(self, program.arena.release)
             if not (continues and self._latest and self._latest.promise_bytes >= program.promise_bytes):
                 self._latest = program
-                self._summary = cache(partial(program.summary, sizes_bytes, self._planner.budget_bytes))
-        if self._planner.solves >= _TOO_MANY_SOLVES and not self._warned:
+                self._summary = cache(partial(summary_of, program, sizes_bytes, self._planner.budget_bytes))
+            account.highest_promise_bytes = max(account.highest_promise_bytes, program.promise_bytes)
+        if account.calls <= _SETTLING_CALLS:
+            self._settled_s = account.own_s, account.total_s
+        own_s, total_s = account.own_s - self._settled_s[0], account.total_s - self._settled_s[1]
+        is_judged = account.calls >= _SETTLING_CALLS + _JUDGED_CALLS or self._planner.solves > _SETTLING_CALLS
+        if is_judged and own_s > max(_NOTICEABLE_S, _MOST_OWN_SHARE * total_s) and not self._warned:
             self._warned = True
             warnings.warn(
-                f"lowtide has planned this step {self._planner.solves} times, because its operators keep changing. "
-                "Use a mask or torch.where in place of a branch or a loop that depends on values.",
+                f"lowtide has spent {own_s:.0f} s of the last {total_s:.0f} s on measuring and planning, because "
+                "the step keeps changing. Pad batches to a few lengths, or use a mask in place of a branch that "
+                "depends on values. print(step) says where the time goes.",
                 stacklevel=6,
             )
 

@@ -80,8 +80,16 @@ class PlannedStep:
 
     @property
     def solves(self) -> int:
-        """How many times this step has needed a new schedule, whether the solvers made it or it came from disk."""
+        """How many times this step has needed a search, whether it ran or its plan came from disk."""
         return self._planner.solves
+
+    def listing(self) -> str:
+        """The instructions of the plan in `plan`, one on each line."""
+        return self._runner.listing()
+
+    def __str__(self) -> str:
+        """The run so far, and where its time has gone."""
+        return str(self._planner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._runner.call(self._function, args, kwargs)

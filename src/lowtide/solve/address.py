@@ -53,7 +53,7 @@ class _Demand:
 
 
 @dataclass(frozen=True, eq=False)
-class _Placement:
+class Placement:
     offsets: Ints
     releases: dict[int, int]
     promise_bytes: int
@@ -79,11 +79,8 @@ def place(
     packed = [block for block in inside if block.size_bytes]
     outside = live_bytes((block for block in found if block.first < 0 or block.last == count), count)
     if count:
-        outside[count] = max(outside[count], outside[0])
         spans = np.array([(b.first, b.last + 1, b.size_bytes) for b in packed], np.int64).reshape(-1, 3).T.copy()
-        ones = np.ones(len(packed), np.int64)
-        by_instruction = Problem(spans[0], spans[1], spans[2], ones, -ones, np.zeros(count, np.int64))
-        demand = _Demand(by_instruction, graph.alignment_bytes, np.array(outside[1:-1], np.int64))
+        demand = _demand(spans, np.array(outside, np.int64), graph.alignment_bytes)
         is_block = fits_one_block(graph) and all(each.action is Action.RUN for each in plan.instructions)
         releasing = releasing and not is_block
         best = _choose(demand, limits, budget_bytes, releasing)
@@ -91,7 +88,7 @@ def place(
         if releasing and best.promise_bytes > max(limit_bytes, plan.peak_bytes * (1 + _WIDE_GAPS)):
             best = min(best, _with_holes(demand, best, limit_bytes), key=lambda each: each.promise_bytes)
     else:
-        best = _Placement(np.zeros(0, np.int64), {}, outside[0], 0, "greedy")
+        best = Placement(np.zeros(0, np.int64), {}, outside[0], 0, "greedy")
 
     offsets_bytes = iter((best.offsets * graph.alignment_bytes).tolist())
     addresses = [(block, next(offsets_bytes) if block.size_bytes else 0) for block in inside]
@@ -110,6 +107,17 @@ def place(
     )
 
 
+def lay_out(spans: Ints, outside_bytes: Ints, unit_bytes: int, limits: Limits, budget_bytes: int | None) -> Placement:
+    """`spans` has the first instruction, the end and the size of each block. What is outside is from moment -1 on."""
+    return _choose(_demand(spans, outside_bytes, unit_bytes), limits, budget_bytes, may_release=True)
+
+
+def _demand(spans: Ints, outside_bytes: Ints, unit_bytes: int) -> _Demand:
+    ones, outside = np.ones(spans.shape[1], np.int64), outside_bytes[1:-1].copy()
+    outside[-1] = max(outside[-1], outside_bytes[0])
+    return _Demand(Problem(spans[0], spans[1], spans[2], ones, -ones, np.zeros_like(outside)), unit_bytes, outside)
+
+
 def fits_one_block(graph: Graph) -> bool:
     """Whether it is for a GPU, where pages cannot be released, and what it keeps outside the arena barely changes."""
     changing = {graph.values[value] for value in graph.initial} ^ {graph.values[value] for value in graph.outputs}
@@ -117,7 +125,7 @@ def fits_one_block(graph: Graph) -> bool:
     return graph.device != "cpu" and changing_bytes <= _CHANGE_BESIDE_A_BLOCK * graph.resident_bytes
 
 
-def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None, may_release: bool) -> _Placement:
+def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None, may_release: bool) -> Placement:
     """The layout with no releases if it is good enough, and otherwise the lower of the two."""
     unit, outside = demand.unit_bytes, demand.outside_bytes
     least, most = int(outside.min()), int(outside.max())
@@ -135,7 +143,7 @@ def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None, may_relea
         goal_bytes = max(enough_bytes, flat_bound_bytes + (enough_bytes - bound_bytes) // 2)
         goal_bytes = min(accepted_bytes, goal_bytes) if flat_bound_bytes <= accepted_bytes else goal_bytes
         layout = _pack(flat, limits if steady else limits.share(0.5), (goal_bytes - most) // unit)
-        plain = _Placement(layout.offsets, {}, most + int(demand.tops_bytes(layout.offsets).max()), 0, layout.method)
+        plain = Placement(layout.offsets, {}, most + int(demand.tops_bytes(layout.offsets).max()), 0, layout.method)
         if steady or plain.promise_bytes <= accepted_bytes:
             return plain
 
@@ -146,13 +154,13 @@ def _choose(demand: _Demand, limits: Limits, budget_bytes: int | None, may_relea
     spare_bytes = max(0, min(enough_bytes, budget_bytes or enough_bytes) - lowest_bytes)
     releases = _releases(tops.tolist(), (lowest_bytes + spare_bytes - outside).tolist(), spare_bytes, unit)
     resident, refault_bytes = _resident(tops.tolist(), releases)
-    released = _Placement(offsets, releases, int((outside + resident).max()), refault_bytes, layout.method)
+    released = Placement(offsets, releases, int((outside + resident).max()), refault_bytes, layout.method)
     if plain is None or released.promise_bytes <= (budget_bytes or 0):
         return released
     return plain if plain.promise_bytes <= released.promise_bytes * (1 + limits.address_gap) else released
 
 
-def _with_holes(demand: _Demand, placement: _Placement, limit_bytes: int) -> _Placement:
+def _with_holes(demand: _Demand, placement: Placement, limit_bytes: int) -> Placement:
     spans, outside, tops = demand.by_instruction, demand.outside_bytes, demand.tops_bytes(placement.offsets)
     releases = _releases(tops.tolist(), np.maximum(tops, limit_bytes - outside).tolist(), 0, demand.unit_bytes)
     heights, refault_bytes = _resident(tops.tolist(), releases)
@@ -160,7 +168,7 @@ def _with_holes(demand: _Demand, placement: _Placement, limit_bytes: int) -> _Pl
     columns = (each.tolist() for each in (spans.first, spans.end - 1, starts, starts + spans.size))
     holes = find_holes(map(Placed, *columns), heights, outside.tolist(), limit_bytes)
     refault_bytes += holes.refault_bytes
-    return _Placement(placement.offsets, releases, holes.peak_bytes, refault_bytes, placement.method, holes.released)
+    return Placement(placement.offsets, releases, holes.peak_bytes, refault_bytes, placement.method, holes.released)
 
 
 def _pack(problem: Problem, limits: Limits, enough: int) -> Packing:
@@ -207,7 +215,7 @@ def _resident(tops: list[int], releases: dict[int, int]) -> tuple[list[int], int
 
 
 def _addressed(
-    graph: Graph, instructions: tuple[Instruction, ...], addresses: list[tuple[Block, int]], placement: _Placement
+    graph: Graph, instructions: tuple[Instruction, ...], addresses: list[tuple[Block, int]], placement: Placement
 ) -> tuple[Instruction, ...]:
     of_value = {birth: offset for block, offset in addresses for birth in block.values}
     of_workspace = {block.first: offset for block, offset in addresses if not block.values}

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite.binding import parse_bitcode
 from numba.core import caching, event
 from numba.core.runtime import rtsys
@@ -25,6 +26,9 @@ from lowtide.core.progress import working
 from lowtide.formats.files import cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
+_CACHED: list[Any] = []
+as_int = cast(Callable[[Any], int], np.int64)
+"""In a kernel, so that a list holds one type, and a subkernel is compiled for one."""
 
 
 class _CompileTimer(event.Listener):
@@ -151,12 +155,21 @@ def _compiled(function: F, **options: bool) -> F:
     compiled.targetoptions.update(options)
     if _Locator.from_function(function, function.__code__.co_filename):
         compiled._cache = _Cache(function)
+        _CACHED.append(compiled)
     return cast(F, compiled)
 
 
 def kernel(function: F) -> F:
     """Compile on first use, without the GIL. With no writable cache folder, each process compiles its own."""
     return _compiled(function)
+
+
+def are_cached(*packages: str) -> bool:
+    """Whether no kernel of these packages needs compiling here, or could be kept if it were. None is loaded."""
+    with suppress(Exception):  # a damaged pickle may raise anything
+        own = (each for each in _CACHED if each.__module__.startswith(packages))
+        return all(each.signatures or each._cache._cache_file._load_index() for each in own)
+    return False
 
 
 def subkernel(function: F) -> F:

@@ -53,7 +53,7 @@ def merged(graph: Graph, costs: Costs, groups: Groups) -> tuple[Graph, Costs]:
         operators.append(replace(_merged(members), after=after))
     storages = tuple(replace(storage, eager_until=None) for storage in graph.storages)
     graph = replace(graph, storages=storages, operators=tuple(operators))
-    totals = tuple(_total([costs.operators[index] for index in group]) for group in listed)
+    totals = tuple(total_cost([costs.operators[index] for index in group]) for group in listed)
     return graph, replace(costs, graph_digest=graph.digest, operators=totals)
 
 
@@ -143,7 +143,7 @@ def _merged(members: Sequence[Operator]) -> Operator:
     )
 
 
-def _total(costs: Sequence[Cost]) -> Cost:
+def total_cost(costs: Sequence[Cost]) -> Cost:
     """Each member keeps a workspace of its own, since an optimizer may work on all of them at once."""
     if len(costs) == 1:
         return costs[0]

@@ -163,7 +163,7 @@ class _StoredPlan(Planner):
         super().__init__(Options(Budget()))
         self._stored_costs, self._path = costs, path
 
-    def plan(self, graph: Graph, part: CallPart, call: LiveCall) -> Outcome:
+    def plan(self, graph: Graph, part: CallPart, call: LiveCall, difference: str = "") -> Outcome:
         tiling, _ = files.read_rewrites(self._path)
         rewritten = applied(graph, tiling, tester_within(_CPU_BYTES)) if tiling else graph
         if rewritten is None:
