@@ -35,7 +35,7 @@ class Attachment:
 
     @property
     def solves(self) -> int:
-        """How many times training has needed a search, whether it ran or its plan came from disk."""
+        """One for the first plan, and one for each later search, whether it ran or its plan came from disk."""
         return self._planner.solves
 
     def __str__(self) -> str:

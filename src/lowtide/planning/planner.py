@@ -75,18 +75,19 @@ class Planner:
         self._families: dict[str, Family] = {}
         self._tilings: dict[str, list[Tiling | None]] = {}
         """By the family of a whole graph, the latest first."""
+        self._began_quickly = False
         self._quick, self.payoff, self.account = QuickPlanner(), Payoff(options.timeout_s), Account()
 
     @property
     def solves(self) -> int:
-        return self._schedules.count
+        return self._schedules.count + self._began_quickly
 
     @property
     def budget_bytes(self) -> int | None:
         return self.budget.resolve(self._request.earlier_peak_bytes)
 
     def __str__(self) -> str:
-        return self.account.text(self.budget_bytes, self.solves)
+        return self.account.text(self.budget_bytes, self._schedules.count)
 
     def quick_plan(
         self, segment: Segment, path: Hashable, name: str, difference: str
@@ -121,6 +122,7 @@ class Planner:
             self.profiler.kernel_costs,
             lambda found: not self.payoff.pays(path, len(found.graph.kinds), saving_s(found)),
             device.overhead_bytes() + future_bytes,
+            options.exact,
         )
         with switches.switched(segment.switches):
             if not (found := self._quick.plan(segment, terms)):
@@ -131,6 +133,7 @@ class Planner:
         self._log(
             "Quick", found.figures, name, difference, logging.DEBUG if self._highest_promise_bytes else logging.INFO
         )
+        self._began_quickly |= not self._highest_promise_bytes
         self._note_fitted(found.figures.promise_bytes)
         self.account.quick_plans += 1
         return found, saving_s(found)
@@ -284,7 +287,7 @@ class Planner:
         if not found and budget_bytes is None and eager_bytes <= _GROWTH_FOR_A_NEW_SOLVE * family.solved_bytes:
             found = fitter.as_solved()
         if not found and budget_bytes is not None and may_search:
-            solves, request = self.solves, replace(self._request, budget=Budget(budget_bytes))
+            solves, request = self._schedules.count, replace(self._request, budget=Budget(budget_bytes))
             roomy, roomy_costs = family.with_headroom(graph, costs, _HEADROOM_OF_A_SOLVE)
             terms = self._target(roomy), request, self._entry(roomy), Agreement()
             # If the larger batch is refused, its lowest plan may still fit the present one.

@@ -51,6 +51,10 @@ def quick_program(segment: Segment, launches: Launches, name: str, quick: QuickP
     origin = Origin(
         quick.figures, outcome, sum(each.nbytes for each in arrays if isinstance(each, np.ndarray)), room_bytes
     )
+    if quick.tiled:
+        origin = replace(
+            origin, tiles=TileGuard(*((each.cut.whole, each.cut.tiled, each.links) for each in quick.tiled))
+        )
     program = Program(segment, quick.graph, quick.plan, origin, launches.template_of_piece)
     program.saving_s = saving_s
     return program
@@ -88,7 +92,7 @@ def program_of(segment: Segment, graph: Graph, planned: Outcome, links: Links, l
         _OPERATOR_BYTES * len(planned.graph.operators),
         room_bytes,
         Links(numbers=links.numbers, homes=links.homes),
-        TileGuard(graph, planned.graph, links) if tiling.cuts or tiling.narrowings else None,
+        TileGuard((graph, planned.graph, links)) if tiling.cuts or tiling.narrowings else None,
         FusionGuard(before_fusion(graph, tiling), tiling.fusions, links, segment) if tiling.fusions else None,
     )
     return Program(segment, *flattened(planned, links), origin, launches.template)

@@ -80,7 +80,7 @@ class PlannedStep:
 
     @property
     def solves(self) -> int:
-        """How many times this step has needed a search, whether it ran or its plan came from disk."""
+        """One for the first plan, and one for each later search, whether it ran or its plan came from disk."""
         return self._planner.solves
 
     def listing(self) -> str:

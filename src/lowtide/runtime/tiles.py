@@ -14,21 +14,25 @@ _MAX_KNOWN = 256
 
 
 class TileGuard:
-    def __init__(self, whole: Graph, tiled: Graph, links: Links) -> None:
-        """`whole` has the sizes of the call that was planned, and `tiled` those that the plan has room for."""
-        parts = tiles.operators_of(whole, tiled.tiling) if tiled.tiling else []
-        rooms: dict[str, list[tuple[View, int]]] = {}
-        for operator in tiled.operators if parts else ():
-            for view in operator.call.results if isinstance(operator.call, KernelCall) else ():
-                if view and tiled.storages[tiled.values[view.value]].added:
-                    name, slot = own_slot(operator.name, view.slot)
-                    rooms.setdefault(origin(name), []).append((view._replace(slot=slot), tiled.sizes_bytes[view.value]))
-        self._parts = [_Part(part, operators, links, rooms) for part, operators in parts]
-        self.exact = bool(tiled.tiling and tiled.tiling.exact)
+    def __init__(self, *graphs: tuple[Graph, Graph, Links]) -> None:
+        """Each is whole at the sizes of the call that was planned, and in tiles at those that it has room for."""
+        self._parts = [part for whole, tiled, links in graphs for part in _parts(whole, tiled, links)]
+        self.exact = any(tiled.tiling and tiled.tiling.exact for _, tiled, _ in graphs)
 
     def admits(self, sizes: Sequence[Sizes], tester: Tester) -> bool:
         """`sizes` may be those of a call that has not ended."""
         return all(part.admits(sizes, tester if self.exact else None) for part in self._parts)
+
+
+def _parts(whole: Graph, tiled: Graph, links: Links) -> list["_Part"]:
+    parts = tiles.operators_of(whole, tiled.tiling) if tiled.tiling else []
+    rooms: dict[str, list[tuple[View, int]]] = {}
+    for operator in tiled.operators if parts else ():
+        for view in operator.call.results if isinstance(operator.call, KernelCall) else ():
+            if view and tiled.storages[tiled.values[view.value]].added:
+                name, slot = own_slot(operator.name, view.slot)
+                rooms.setdefault(origin(name), []).append((view._replace(slot=slot), tiled.sizes_bytes[view.value]))
+    return [_Part(part, operators, links, rooms) for part, operators in parts]
 
 
 class _Part:

@@ -18,6 +18,7 @@ from lowtide.core.waiting import charged
 from lowtide.solve import address
 from lowtide.solve.limits import WORK_PER_S, Limits
 from lowtide.solve.order import reorder
+from lowtide.solve.relax import relaxed
 from lowtide.solve.remat import NEGLIGIBLE_SAVING, Levers, Search
 from lowtide.solve.tradeoff import fastest, lowest, with_ilps
 
@@ -31,6 +32,7 @@ _GAP_ROOM = 0.004
 """The share of a budget that is first left for the arena's gaps: closing the last of them is slow."""
 _GAP_ROOM_WITH_SPILLS = 0.025
 """State that comes and goes outside the arena leaves wider gaps."""
+_SNUG, _LOOSE_GAP_ROOMS = 0.93, (0.015, 0.06)
 _WORTHWHILE_TIME = 0.003
 """The share of a step's time for which that room is given up."""
 _CLOSING_PASSES = 8
@@ -74,6 +76,7 @@ def make_plan(
     fitter = _BudgetSearch(graph, costs, ordered, starts, [Search(graph, costs, each) for each in stages], placing)
     if budget.size_bytes is not None:
         plan = fitter.within(budget.size_bytes, limits)
+        plan = fitter.loosened(plan, budget.size_bytes, limits) if limits.cuts > cuts else plan
     elif budget.lowest:
         plan = fitter.lowest(limits, slowdown * costs.total_s)
     else:
@@ -138,6 +141,18 @@ class _BudgetSearch:
             return plan
         faster = self.tightened(self.searches[-1], plan, budget_bytes, limits)
         return faster if faster and faster.time_s < plan.time_s else plan
+
+    def loosened(self, plan: Plan, budget_bytes: int, limits: Limits) -> Plan:
+        """A search that was cut short may leave much of the budget unused. Repeats go for as long as there is room."""
+        if plan.promise_bytes > _SNUG * budget_bytes or len(plan.instructions) == len(self.graph.operators):
+            return plan
+        bare = _without_addresses(self.graph, self.costs, plan)
+        for room in _LOOSE_GAP_ROOMS:
+            found = relaxed(self.graph, self.costs, bare, budget_bytes * (1 - room * self.placing))
+            found = self.placed(found, limits.allowing(_LEAST_S * WORK_PER_S / 5), budget_bytes)
+            if found.promise_bytes <= budget_bytes:
+                return found if found.time_s < plan.time_s else plan
+        return plan
 
     def tightened(self, search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> Plan | None:
         """A placed plan within the budget. Whatever gaps and alignment add is taken off the next target."""

@@ -3,8 +3,10 @@
 A kernel is measured at the first sizes that it has at each place. Its costs at other sizes follow from those.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +19,23 @@ from lowtide.core.costs import Cost, Costs
 from lowtide.core.graph import Graph, Operator, Role, Storage, allocation_bytes
 from lowtide.core.structure import NONE, Indices
 from lowtide.ir import switches
-from lowtide.ir.calls import KernelCall, Member, UpdateCall, views, with_views
-from lowtide.planning.families import has_temporaries, scaled
-from lowtide.planning.quick.pieces import Piece, piece_at
+from lowtide.ir.calls import UPDATE, KernelCall, Member, UpdateCall, views, with_views
+from lowtide.planning.families import has_temporaries
+from lowtide.planning.quick.pieces import Piece, piece_at, scaled_costs
 from lowtide.solve.groups import total_cost
 
 Measure = Callable[[Graph, Mapping[int, torch.Tensor]], Costs]
 """It is given real weights by storage."""
 _PIECE_BYTES, _VALUE_BYTES = 2500, 250
 _MAX_UPDATES, _SCALARS_BYTES = 4096, 2048
+
+
+class Unmeasured(NamedTuple):
+    piece: Piece
+    own: Piece
+    """The same with the offsets of one node, which suit that node's weights."""
+    numbers: Sequence[int]
+    """Of that node's operands."""
 
 
 class Catalogue:
@@ -37,7 +47,7 @@ class Catalogue:
     def pieces(self, segment: Segment, positions: Indices, device: str) -> tuple[list[Piece], Indices, Indices]:
         """The distinct pieces of these nodes; a node that has each; and for each node, the place of its own."""
         if segment.paths.forms is not self._forms:
-            self._forms, self._plain = segment.paths.forms, dict[Form, Piece]()
+            self._forms, self._plain = segment.paths.forms, dict[Form, Piece | None]()
         if (table := segment.paths.sizes) is not self._table:
             self._table, self._pieces, self._first_shapes = table, dict[int, Piece](), np.zeros(0, np.int32)
         shapes, firsts, places = np.unique(segment.trail.rows[positions, trail.SHAPE], True, True)
@@ -49,132 +59,110 @@ class Catalogue:
 
     def infer_costs(self, segment: Segment, pieces: Sequence[Piece], positions: Indices, device: str) -> bool:
         """From earlier measurements, where they serve. Returns whether all have costs."""
-        for piece, place in zip(pieces, segment.trail.rows[positions, trail.PLACE].tolist(), strict=True):
-            if piece.origin is None and isinstance(piece.form.call, UpdateCall):
-                self._sum_updates(piece)
-            elif piece.origin is None and not _is_tuned(piece.form):
+        for piece, place in zip(pieces, segment.trail.rows[positions, trail.PLACE].tolist(), strict=False):
+            if piece.origin or not (form := piece.form):
+                continue
+            if isinstance(form.call, UpdateCall):
+                self._sum_updates(piece, form.call)
+            elif not _is_tuned(form):
                 first = self._pieces.get(self._first_shapes[place]) if place < len(self._first_shapes) else None
-                origin = first.origin if first and first.form is piece.form else self._plain.get(piece.form)
-                if origin and (costs := _scaled(origin, piece, device)):
+                origin = first.origin if first and first.form is form else self._plain.get(form)
+                if origin and (costs := scaled_costs(origin, piece, device)):
                     piece.costs, piece.origin = costs, origin
         return all(piece.origin for piece in pieces)
 
-    def measure(
-        self, segment: Segment, pieces: Sequence[Piece], positions: Indices, device: str, measure: Measure
-    ) -> bool:
-        """Those that have no costs. False if a kernel's results are not what the kernels after it were told."""
-        missing = [
-            (position, piece)
-            for position, piece in sorted(zip(positions.tolist(), pieces, strict=True))
-            if not piece.origin
-        ]
+    def measure(self, segment: Segment, missing: Sequence[Unmeasured], device: str, measure: Measure) -> bool:
+        """False if a kernel's results are not what the kernels after it were told."""
         # A kernel may trust the size of what another made for it, and crash on scratch data of the wrong size.
-        first = [each for each in missing if _makes_token(each[1], device)]
-        for turn in filter(None, (first, [each for each in missing if each not in first])):
-            batch = _Batch(device)
-            for position, piece in turn:
-                if isinstance(piece.form.call, UpdateCall):
-                    for key, member in _members(piece):
-                        batch.add_update(key, piece, member, key in self._updates)
+        first = [each for each in missing if _makes_token(each.piece, device)]
+        for turn in filter(None, (first, [each for each in missing if not _makes_token(each.piece, device)])):
+            batch = _Batch(segment, device)
+            for piece, own, numbers in turn:
+                if piece.form and isinstance(call := piece.form.call, UpdateCall):
+                    batch.add_updates(call, self._updates)
                 else:
-                    batch.add_kernels(piece, segment, position)
-            graph = batch.graph()
-            costs = measure(graph, batch.weights).operators
+                    batch.add_kernels(piece, own, numbers)
+            costs = measure(batch.graph(), batch.weights).operators
             if turn is first and not all(cost.measured for cost in costs):
                 return False
-            self._updates = {} if len(self._updates) > _MAX_UPDATES else self._updates
             self._updates.update((key, costs[at]) for key, at in batch.updates.items())
-            for _, piece in turn:
-                if piece in batch.kernels:
-                    self._note_measured(piece, [costs[at] for at in batch.kernels[piece]])
+            for piece, *_ in turn:
+                if piece.form and isinstance(piece.form.call, UpdateCall):
+                    self._sum_updates(piece, piece.form.call)
                 else:
-                    self._sum_updates(piece)
-        return all(piece.origin for piece in pieces)
+                    self._note_measured(piece, [costs[at] for at in batch.kernels[piece]])
+        self._updates = {} if len(self._updates) > _MAX_UPDATES else self._updates
+        return True
 
     def note_places(self, segment: Segment) -> None:
-        """All of the segment's pieces have costs."""
-        rows, count = segment.trail.rows[1:], len(segment.paths.places)
-        known = self._first_shapes = np.append(
-            self._first_shapes, np.full(count - len(self._first_shapes), NONE, np.int32)
-        )
+        """Each place keeps the first shape that had costs there."""
+        more = np.full(len(segment.paths.places) - len(self._first_shapes), NONE, np.int32)
+        known, rows = np.append(self._first_shapes, more), segment.trail.rows[1:]
         new = rows[known[rows[:, trail.PLACE]] == NONE]
-        known[new[:, trail.PLACE]] = new[:, trail.SHAPE]
+        known[new[:, trail.PLACE]], self._first_shapes = new[:, trail.SHAPE], known
 
     def _note_measured(self, piece: Piece, costs: Sequence[Cost]) -> None:
         piece.costs, piece.origin = costs, piece
-        is_plain = all(
-            cost.measured and not has_temporaries(cost) and cost.workspace_bytes <= _SCALARS_BYTES for cost in costs
-        )
-        if not is_plain or piece.form not in self._plain:
-            self._plain[piece.form] = piece if is_plain else None  # type: ignore[assignment]
+        is_plain = all(c.measured and not has_temporaries(c) and c.workspace_bytes <= _SCALARS_BYTES for c in costs)
+        if piece.form and (not is_plain or piece.form not in self._plain):
+            self._plain[piece.form] = piece if is_plain else None
 
-    def _sum_updates(self, piece: Piece) -> None:
-        found = [self._updates.get(key) for key, _ in _members(piece)]
+    def _sum_updates(self, piece: Piece, call: UpdateCall) -> None:
+        found = [self._updates.get(key) for key, _ in _members(call)]
         if all(found):
             groups = (each.call.members for each in piece.operators if isinstance(each.call, UpdateCall))
             piece.costs = [total_cost([cost for member in group if (cost := found[member.number])]) for group in groups]
             piece.origin = piece
 
 
-def _members(piece: Piece) -> Iterator[tuple[Hashable, Member]]:
+def _members(call: UpdateCall) -> Iterator[tuple[Hashable, Member]]:
     """Each parameter of an update, with all that its cost depends on."""
-    call = piece.form.call
-    assert isinstance(call, UpdateCall)
     shared = call.optimizer, call.switches, *((name, view.layout) for name, view in call.tensors), switches.current()
     return (((shared, member.parameter.layout, member.options), member) for member in call.members)
 
 
-def _scaled(old: Piece, new: Piece, device: str) -> list[Cost] | None:
-    if len(old.operators) != len(new.operators):
-        return None
-    found = [
-        scaled(cost, was, old.sizes_bytes, now, new.sizes_bytes, device)
-        for cost, was, now in zip(old.costs, old.operators, new.operators, strict=True)
-    ]
-    return [cost for cost in found if cost] if all(found) else None
-
-
 def _is_tuned(form: Form) -> bool:
     """cuDNN may pick a kernel with quite another workspace at another size."""
-    is_convolution = "convolution" in form.target and isinstance(form.call, KernelCall)
-    return is_convolution and switches.setting("cudnn_benchmark", form.call.switches)  # type: ignore[attr-defined]
+    call = form.call
+    return (
+        "convolution" in form.target
+        and isinstance(call, KernelCall)
+        and switches.setting("cudnn_benchmark", call.switches)
+    )
 
 
 def _makes_token(piece: Piece, device: str) -> bool:
     """As `measure.profile` has it: a library's reserve, or a seed."""
-    made_bytes = [piece.sizes_bytes[value] for each in piece.operators for value in each.makes]
-    return len(made_bytes) > 1 and min(made_bytes) <= (0 if device == "cpu" else allocation_bytes(1, device))
+    least_bytes = min(
+        (piece.sizes_bytes[v] for each in piece.operators if len(each.makes) > 1 for v in each.makes), default=math.inf
+    )
+    return least_bytes <= (0 if device == "cpu" else allocation_bytes(1, device))
 
 
 class _Batch:
     """A graph of operators that share nothing, to be measured together."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, segment: Segment, device: str) -> None:
         self.weights: dict[int, torch.Tensor] = {}
-        self.kernels: dict[Piece, list[int]] = {}
+        self.kernels: dict[Piece, range] = {}
         self.updates: dict[Hashable, int] = {}
         self._device, self._storages, self._operators = device, list[Storage](), list[Operator]()
+        watched, outside = segment.watched(), segment.collect_outside()
+        self._real = {n: outside[n] for n in watched.keys() & outside.keys() if watched[n].role is Role.PARAMETER}
 
-    def add_kernels(self, piece: Piece, segment: Segment, position: int) -> None:
-        """A piece's offsets may be another node's, which would not suit this one's weights."""
-        own, numbers, outside = (
-            piece_at(segment, position, self._device),
-            segment.trail.operands(position),
-            segment.collect_outside(),
-        )
-        self.kernels[piece] = list(range(len(self._operators), len(self._operators) + len(own.operators)))
-        watched = segment.watched()
+    def add_kernels(self, piece: Piece, own: Piece, numbers: Sequence[int]) -> None:
+        self.kernels[piece] = range(len(self._operators), len(self._operators) + len(own.operators))
+        weights = {slot: self._real[number] for slot, number in enumerate(numbers) if number in self._real}
         for operator in own.operators:
             values = self._add(operator, own.sizes_bytes)
-            for slot, number in enumerate(numbers):
-                if slot in values and number in watched and watched[number].role is Role.PARAMETER:
-                    self.weights[values[slot]] = outside[number]
+            self.weights |= {values[v]: weights[own.slots[v]] for v in operator.reads if own.slots[v] in weights}
 
-    def add_update(self, key: Hashable, piece: Piece, member: Member, is_known: bool) -> None:
-        if not is_known and key not in self.updates:
-            self.updates[key], call = len(self._operators), replace(piece.form.call, members=(member,))  # type: ignore[call-arg]
-            sizes_bytes = {view.value: view.layout.span_bytes for view in views(call)}
-            self._add(Operator("", tuple(sizes_bytes), target=piece.form.target, call=call), sizes_bytes)
+    def add_updates(self, call: UpdateCall, known: Container[Hashable]) -> None:
+        for key, member in _members(call):
+            if key not in known and key not in self.updates:
+                self.updates[key], own = len(self._operators), replace(call, members=(member,))
+                sizes_bytes = {view.value: view.layout.span_bytes for view in views(own)}
+                self._add(Operator("", tuple(sizes_bytes), target=UPDATE, call=own), sizes_bytes)
 
     def _add(self, operator: Operator, sizes_bytes: Sequence[int] | Mapping[int, int]) -> dict[int, int]:
         assert operator.call
@@ -182,8 +170,9 @@ class _Batch:
         self._storages += (Storage(sizes_bytes[value]) for value in values)
         reads, makes = (tuple(map(values.__getitem__, each)) for each in (operator.reads, operator.makes))
         call = with_views(operator.call, lambda view: view._replace(value=values[view.value]))
+        name = len(self._operators)
         self._operators.append(
-            replace(operator, name=len(self._operators), reads=reads, makes=makes, writes=(), after=(), call=call)
+            replace(operator, name=name, reads=reads, makes=makes, writes=(), overwrites=None, after=(), call=call)
         )
         return values
 

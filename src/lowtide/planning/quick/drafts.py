@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -17,9 +18,10 @@ from lowtide.core.graph import Operator, Role, allocation_bytes
 from lowtide.core.structure import MOVABLE, NONE, Bytes, Indices
 from lowtide.ir.calls import READ, RELEASE, PythonCall, UpdateCall
 from lowtide.planning.flat import FlatGraph
-from lowtide.planning.quick.catalogue import Catalogue
-from lowtide.planning.quick.pieces import Piece
+from lowtide.planning.quick.catalogue import Catalogue, Unmeasured
+from lowtide.planning.quick.pieces import Piece, piece_at
 from lowtide.planning.quick.stitch import Stitched, stitch
+from lowtide.planning.quick.windows import Tiled
 from lowtide.solve.quick import Demands
 from lowtide.solve.quick.lifetimes import live_bytes
 
@@ -32,11 +34,25 @@ class Draft:
     graph: FlatGraph
     pieces: Sequence[Piece]
     examples_at: Indices
-    """By piece, a node that has it."""
+    """By piece, a node that has it. The pieces of the windows come last, and have none."""
+    tiled: Sequence[Tiled]
     roles: Indices
     """By storage, a place in `ROLES`; `NONE` for one that the step makes."""
     counted: Indices
     """The numbers of the storages whose sizes it depends on."""
+
+    def unmeasured(self, segment: Segment) -> list[Unmeasured]:
+        nodes = zip(self.examples_at.tolist(), self.pieces, strict=False)
+        found = [
+            Unmeasured(piece, piece_at(segment, at, self.graph.device), segment.trail.operands(at))
+            for at, piece in sorted(nodes, key=itemgetter(0))
+            if not piece.origin
+        ]
+        windows = {each.cut.piece: each.window for each in self.tiled if not each.cut.piece.origin}
+        return found + [
+            Unmeasured(piece, piece, [code // trail.ROLES for code in window.inputs])
+            for piece, window in windows.items()
+        ]
 
     def with_present_costs(self) -> "Draft":
         costs = [*(cost for piece in self.pieces for cost in piece.costs), _RELEASE[1]]
@@ -52,7 +68,12 @@ class Draft:
 
 
 def draft_of(
-    segment: Segment, catalogue: Catalogue, part: Indices | None, kept: Collection[int], other_bytes: int
+    segment: Segment,
+    catalogue: Catalogue,
+    part: Indices | None,
+    kept: Collection[int],
+    other_bytes: int,
+    tiled: Sequence[Tiled] = (),
 ) -> Draft | None:
     """For the whole segment, or for these of its nodes. `kept` must last, and `other_bytes` are on the device too.
 
@@ -62,7 +83,16 @@ def draft_of(
         return None
     device, watched, sizes_bytes = device_of(segment), segment.watched(), segment.sizes_bytes()
     positions = _in_running_order(segment, sizes_bytes) if part is None else part
-    pieces, examples_at, choices = catalogue.pieces(segment, positions, device)
+    is_whole = np.ones(len(segment.trail.rows), np.bool_)
+    for each in tiled:
+        is_whole[each.window.positions] = False
+    pieces, examples_at, chosen = catalogue.pieces(segment, positions[is_whole[positions]], device)
+    choices = np.full(len(positions), NONE, np.int32)
+    choices[is_whole[positions]] = chosen
+    for each in tiled:
+        choices[positions == each.window.positions.start] = len(pieces)
+        pieces.append(each.cut.piece)
+    positions, choices = positions[choices != NONE], choices[choices != NONE]
     roles, counted = np.full(len(sizes_bytes) + 1, ROLES.index(Role.INPUT), np.int32), np.fromiter(watched, np.int32)
     roles[counted] = [ROLES.index(each.role) for each in watched.values()]
     sizes_bytes[counted] = np.maximum(sizes_bytes[counted], [each.size_bytes for each in watched.values()])
@@ -70,10 +100,13 @@ def draft_of(
     sizes_bytes = -(-sizes_bytes // unit_bytes) * unit_bytes
     released, gone = _released(segment)
     if part is None and released:
-        turns = np.searchsorted(np.maximum.accumulate(positions), list(released), "right")
-        positions, choices = np.insert(positions, turns, list(released)), np.insert(choices, turns, NONE)
+        places = np.searchsorted(np.maximum.accumulate(positions), list(released), "right")
+        positions, choices = np.insert(positions, places, list(released)), np.insert(choices, places, NONE)
     idle: list[list[int]] = [*([] for _ in ROLES), *(released.values() if part is None else ())]
-    found = stitch(segment, positions, pieces, choices, sizes_bytes, len(idle))
+    turns = np.where(choices < len(examples_at), positions, choices - len(examples_at) + len(is_whole)).astype(np.int32)
+    found = stitch(segment, turns, pieces, choices, sizes_bytes, len(idle), [each.window for each in tiled])
+    for at, each in enumerate(tiled, len(is_whole)):
+        found.positions[found.positions == at] = list(map(each.links.position, each.cut.tiled.operators))
 
     structure, numbers, is_held = found.structure, found.numbers, np.zeros(len(found.numbers), np.bool_)
     is_held[structure.storages[structure.producers == NONE]] = True
@@ -96,7 +129,7 @@ def draft_of(
     own_roles = np.where(is_held, roles[numbers], NONE)
     own_roles[: len(idle)] = [*range(len(ROLES)), *(roles[each[0]] for each in idle[len(ROLES) :])]
     return Draft(
-        graph, pieces, examples_at, own_roles, np.append(counted, numbers[numbers != NONE])
+        graph, pieces, examples_at, tiled, own_roles, np.append(counted, numbers[numbers != NONE])
     ).with_present_costs()
 
 

@@ -4,7 +4,7 @@ Nodes of one form and shape share a piece, whatever their path. A piece names st
 its results, and then what rewrites have added.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +17,8 @@ from lowtide.core.costs import ROOFLINES, Cost
 from lowtide.core.graph import Graph, Operator, Phase, Storage, allocation_bytes
 from lowtide.core.structure import Bytes
 from lowtide.ir import kernels
-from lowtide.ir.calls import READ, KernelCall, Member, UpdateCall, View, layout_at, views, with_views
+from lowtide.ir.calls import READ, Derived, KernelCall, Member, UpdateCall, View, layout_at, views, with_views
+from lowtide.planning.families import scaled
 from lowtide.planning.flat import operands_of
 from lowtide.rewrite import rewrite_kernels
 from lowtide.rewrite.overwrites import overwritable
@@ -30,10 +31,12 @@ _GROUPS, _LEAST_GROUP_BYTES = 8, 2**16
 
 @dataclass(eq=False)
 class Piece:
-    form: Form
+    form: Form | None
+    """None for a window."""
     operators: Sequence[Operator]
     sizes_bytes: Sequence[int]
-    """By value."""
+    slots: Sequence[int]
+    """By value, as the sizes are."""
     words: Bytes
     """How many operators and added storages it has, and those storages' sizes. Then for each operator: its flags, and
     four lists, each after its length: operands, other reads, writes and new storages."""
@@ -59,9 +62,33 @@ def piece_at(segment: Segment, position: int, device: str) -> Piece:
         ]
     words = _joined([], [_words(each, flags, slots, device) for each in operators])
     costs = [Cost(0, measured=True)] if form.target == READ else _estimates(operators, device)
-    piece = Piece(form, operators, [0] * len(slots), words, costs)
+    piece = Piece(form, operators, [0] * len(slots), slots, words, costs)
     piece.origin = None if isinstance(form.call, UpdateCall) else piece
     return piece
+
+
+def piece_of_graph(graph: Graph, known: Mapping[int, int], slot_count: int) -> Piece:
+    """For several nodes. `known` has the slots of their own storages."""
+    added = [at for at, storage in enumerate(graph.storages) if storage.added]
+    by_storage = {**known, **{at: slot_count + place for place, at in enumerate(added)}}
+    slots, operators = [by_storage.get(at, arrays.NONE) for at in graph.values], graph.operators
+    words = [
+        _words(each, arrays.ORDERED * each.once + arrays.READS * (each.target == READ), slots, graph.device)
+        for each in operators
+    ]
+    joined = _joined([graph.storages[at].size_bytes for at in added], words)
+    return Piece(None, operators, graph.sizes_bytes, slots, joined, _estimates(operators, graph.device))
+
+
+def scaled_costs(old: Piece, new: Piece, device: str) -> list[Cost] | None:
+    """None if it has outgrown the measurements."""
+    if [each.target for each in old.operators] != [each.target for each in new.operators]:
+        return None
+    found = [
+        scaled(cost, was, old.sizes_bytes, now, new.sizes_bytes, device)
+        for cost, was, now in zip(old.costs, old.operators, new.operators, strict=True)
+    ]
+    return [cost for cost in found if cost] if all(found) else None
 
 
 def _written(form: Form) -> list[int]:
@@ -98,7 +125,7 @@ def _of_kernel(segment: Segment, position: int, form: Form, call: KernelCall, de
     flags, operators = arrays.ORDERED * (has_statistics or form.has_effects), graph.operators[1:]
     added = [storage.size_bytes for storage in graph.storages[len(storages) :]]
     words = _joined(added, [_words(each, flags, graph.values, device) for each in operators])
-    return Piece(form, operators, graph.sizes_bytes, words, _estimates(operators, device))
+    return Piece(form, operators, graph.sizes_bytes, graph.values, words, _estimates(operators, device))
 
 
 def _groups(form: Form, call: UpdateCall) -> Iterator[Operator]:
@@ -131,7 +158,9 @@ def _words(operator: Operator, flags: int, slots: Sequence[int], device: str) ->
     operands, call, made = operands_of(operator), operator.call, None
     donors: list[View] = []
     if isinstance(call, KernelCall) and operator.target in kernels.WRITERS and (made := call.results[0]):
-        donors = [call.args[at] for at in overwritable(operator.target, call, device)]
+        offered = (call.args[at] for at in overwritable(operator.target, call, device))
+        is_tile = isinstance(made.slot, Derived)
+        donors = [each for each in offered if isinstance(each, View) and isinstance(each.slot, Derived) == is_tile]
     lists = (
         [
             slots[view.value] * SLOTS

@@ -8,11 +8,12 @@ import numpy as np
 
 from lowtide.capture.paths import Place
 from lowtide.core.costs import Costs
-from lowtide.core.graph import ALIGNMENTS_BYTES, Graph, Operator, Phase, Role, Storage
+from lowtide.core.graph import ALIGNMENTS_BYTES, Cut, Graph, Narrowing, Operator, Phase, Role, Storage, Tiling
 from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.core.structure import NONE, ONCE, ArrayPlan, Indices
 from lowtide.planning.flat import FlatGraph
 from lowtide.planning.quick.drafts import ROLES
+from lowtide.planning.quick.windows import Tiled
 from lowtide.planning.request import Outcome
 from lowtide.solve.quick.lifetimes import lifetimes
 
@@ -25,7 +26,8 @@ class QuickPlan:
     plan: ArrayPlan
     roles: Indices
     counted: Indices
-    """Both as in its `Draft`."""
+    tiled: Sequence[Tiled]
+    """All three as in its `Draft`."""
     eager_ends: Indices
     eager_peak_bytes: int
 
@@ -62,14 +64,14 @@ class QuickPlan:
         return Outcome(graph, costs, replace(self.figures, graph_digest=graph.digest, instructions=tuple(instructions)))
 
     def _graph(self, name: str, places: Sequence[Place]) -> Graph:
-        flat, operators = self.graph, []
+        flat, operators, (names, tiling) = self.graph, [], self._tiles()
         read_starts, reads, result_starts, results, overwrites, flags, homes, sources, producers, _ = (
             column.tolist() for column in flat.structure
         )
         for index, (kind, position) in enumerate(zip(flat.kinds.tolist(), flat.positions.tolist(), strict=True)):
             example, own = flat.examples[kind], results[result_starts[index] : result_starts[index + 1]]
             operator = Operator(
-                f"{example.target.split('.')[1]}.{index}",
+                names.get(kind) or f"{example.target.split('.')[1]}.{index}",
                 tuple(reads[read_starts[index] : read_starts[index + 1]]),
                 tuple(value for value in own if sources[value] == NONE),
                 tuple((sources[value], value) for value in own if sources[value] != NONE),
@@ -97,4 +99,20 @@ class QuickPlan:
             tuple(np.flatnonzero(flat.structure.is_output).tolist()),
             ALIGNMENTS_BYTES[flat.device.partition(":")[0]],
         )
-        return Graph(tuple(storages), tuple(homes), tuple(operators), outputs, unit_bytes, name, flat.device)
+        return Graph(tuple(storages), tuple(homes), tuple(operators), outputs, unit_bytes, name, flat.device, tiling)
+
+    def _tiles(self) -> tuple[dict[int, str], Tiling | None]:
+        """The names of the windows' operators by kind, and their cuts."""
+        names, cuts, narrowings, added_s = list[str](), list[Cut](), list[Narrowing](), 0.0
+        tilings = [each.cut.tiled.tiling or Tiling() for each in self.tiled]
+        for each, tiling in zip(self.tiled, tilings, strict=True):
+            named = f"{each.window.positions.start}:{{}}".format
+            names += (named(operator.name) for operator in each.cut.tiled.operators)
+            cuts += (replace(cut, operators=tuple(map(named, cut.operators))) for cut in tiling.cuts)
+            narrowings += (replace(part, operators=tuple(map(named, part.operators))) for part in tiling.narrowings)
+            added_s += sum(cost.time_s for cost in each.cut.piece.costs) * tiling.added_time / (1 + tiling.added_time)
+        if not tilings:
+            return {}, None
+        figures = self.eager_peak_bytes, added_s / (self.figures.eager_time_s or 1)
+        tiling = Tiling(tuple(cuts), tuple(narrowings), all(each.exact for each in tilings), *figures)
+        return dict(enumerate(names, len(self.graph.examples) - 1 - len(names))), tiling

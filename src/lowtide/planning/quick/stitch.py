@@ -7,10 +7,11 @@ import numpy as np
 
 from lowtide.capture import dataflow
 from lowtide.capture.segment import Segment
-from lowtide.capture.trail import BASE, END, HEADER, MAKE_COUNT, ROLES
+from lowtide.capture.trail import BASE, COLUMNS, END, HEADER, MAKE_COUNT, ROLES
 from lowtide.capture.undo import KEPT_BYTES
 from lowtide.core.structure import COMMITS, LARGE_WRITE, NONE, ONCE, ORDERED, Bytes, Indices, Structure, starts_of
 from lowtide.planning.quick.pieces import ALIKE, DONATES, SLOTS, Piece
+from lowtide.planning.quick.windows import Window
 from lowtide.solve.compiled import as_int, kernel, subkernel
 
 _OPERATORS, _READS, _RESULTS, _OPERANDS, _VALUES, _STORAGES = range(6)
@@ -44,15 +45,16 @@ def stitch(
     choices: Indices,
     sizes_bytes: Bytes,
     idle_count: int,
+    windows: Sequence[Window],
 ) -> Stitched:
     """`choices` has the place of each node's piece, or `NONE` for a release. `sizes_bytes` is by number.
 
     The first `idle_count` storages stand for what no node uses, and have no sizes yet. Releases take the last of them
-    in turn, and are of the last kind. No value is an output yet.
+    in turn, and are of the last kind. No value is an output yet. Each window is one node, beyond the last.
     """
     word_starts = starts_of(np.array([len(piece.words) for piece in pieces], np.int32))
     kind_starts = starts_of(np.array([len(piece.operators) for piece in pieces], np.int32))
-    rooms_bytes = np.zeros(len(segment.trail.rows), np.int64)
+    rooms_bytes = np.zeros(len(segment.trail.rows) + len(windows), np.int64)
     rooms_bytes[list(segment.rooms)] = list(segment.rooms.values())
     words_at = np.where(choices == NONE, NONE, word_starts[choices]).astype(np.int32)
     nodes = _Nodes(positions, words_at, kind_starts[choices], rooms_bytes[positions])
@@ -62,8 +64,15 @@ def stitch(
     columns.insert(14, np.zeros(room, np.int64))
     found = _assembled(columns)
     words, counts = np.concatenate([np.zeros(0, np.int64), *(piece.words for piece in pieces)]), np.zeros(6, np.int64)
-    trail = segment.trail
-    _stitch(trail.codes, trail.rows, segment.flow.facts, nodes, words, sizes_bytes, idle_count, found, counts)
+    trail, facts = (
+        segment.trail.copy() if windows else segment.trail,
+        np.append(segment.flow.facts, np.zeros(len(windows), np.int32)),
+    )
+    for window in windows:
+        row = np.zeros(COLUMNS, np.int32)
+        row[END], row[MAKE_COUNT] = len(trail.codes) + HEADER + len(window.inputs), len(window.made)
+        trail.extend(np.array([0, window.made.start, *window.inputs], np.int32), row)
+    _stitch(trail.codes, trail.rows, facts, nodes, words, sizes_bytes, idle_count, found, counts)
     count, reads, results, operands, values, storages = counts.tolist()
     lengths = [count + 1, reads, count + 1, results, count, count, *[values] * 4]
     lengths += count, count, count + 1, operands, *[storages] * 3
