@@ -6,6 +6,7 @@ Rows get ready side by side, each with a shared lock on the card. A row is timed
 import fcntl
 import json
 import os
+import random
 import statistics
 import sys
 import time
@@ -21,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowtide
 from lowtide.device.cuda import Cuda
+from lowtide.device.find import require_device
 
 CAP = 1.03
 Step = Callable[..., torch.Tensor]
@@ -119,6 +121,45 @@ def budget_of(row: dict[str, Any], folder: Path) -> Any:
     return int(share * found) if (found := json.loads(path.read_text()).get("allocated_bytes")) else "min"
 
 
+def measure_trainer(row: dict[str, Any], folder: Path) -> None:
+    """A Trainer's whole run, where each batch has another length. A step's time is the mean from the fifth on."""
+    import transformers
+
+    gpu, ends_s = row["device"] == "cuda", list[float]()
+
+    class Timer(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            require_device(row["device"]).synchronize()
+            ends_s.append(time.perf_counter())
+
+    def batch_of(lengths: list[int]) -> dict[str, torch.Tensor]:
+        ids = torch.randint(512, (4, lengths[0]), device="cpu")
+        return {"input_ids": ids, "labels": ids}
+
+    lengths = random.Random(0).sample(range(256, 1024) if gpu else range(16, 64), 24 if gpu else 6)
+    budget = budget_of(row, folder)
+    with alone_on_card(folder, 0):
+        model = workload("llama-1b-lora", row["method"], row["device"])[1][0]
+        quiet = {"use_cpu": not gpu, "disable_tqdm": True, "save_strategy": "no", "report_to": []}
+        settings = transformers.TrainingArguments(
+            str(folder / row["name"]), per_device_train_batch_size=1, num_train_epochs=1, **quiet
+        )
+        trainer = transformers.Trainer(model, settings, batch_of, lengths, callbacks=[Timer()])
+        step = row["method"] == "lowtide" and lowtide.attach(trainer, budget=budget, timeout=10 if gpu else 1)
+        start_s = time.perf_counter()
+        loss = trainer.train().training_loss
+    found = {"first_s": ends_s[3] - start_s, "step_s": (ends_s[-1] - ends_s[3]) / len(ends_s[4:]), "loss": loss}
+    if gpu:
+        found |= {
+            "allocated_bytes": torch.cuda.max_memory_allocated(),
+            "reserved_bytes": torch.cuda.max_memory_reserved(),
+        }
+    if step:
+        print(step, step.plan, sep="\n")
+    (partial_file := folder / f"{row['name']}.partial").write_text(json.dumps(found))
+    partial_file.replace(folder / f"{row['name']}.json")
+
+
 def measure(row: dict[str, Any], folder: Path) -> tuple[Step, tuple[torch.Tensor, ...], dict[str, Any]]:
     gpu, found = row["device"] == "cuda", dict[str, Any]()
     synchronize = torch.cuda.synchronize if gpu else lambda: None
@@ -176,4 +217,5 @@ def measure(row: dict[str, Any], folder: Path) -> tuple[Step, tuple[torch.Tensor
 
 
 if __name__ == "__main__":
-    measure(json.loads(sys.argv[1]), Path(sys.argv[2]))
+    given = json.loads(sys.argv[1])
+    (measure_trainer if given["model"] == "trainer" else measure)(given, Path(sys.argv[2]))

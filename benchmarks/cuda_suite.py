@@ -27,7 +27,7 @@ from lowtide.formats import files  # noqa: E402
 from lowtide.formats.sheets import csv_text  # noqa: E402
 
 ROW = ROOT / "benchmarks" / "cuda_row.py"
-WAVES = ("llama-1b-lora", "llama-1b"), ("resnet50", "gpt2"), ("vit",)
+WAVES = ("llama-1b-lora", "llama-1b"), ("resnet50", "gpt2"), ("trainer", "vit")
 """The models of a wave share the card. The most telling come first, since the last may not fit in the time."""
 MODELS = [model for wave in WAVES for model in wave]
 _CHECKERS = 6
@@ -40,7 +40,9 @@ def rows_of(model: str, device: str) -> list[Row]:
     methods: dict[str, Row] = {"eager": {"method": "eager"}, peer: {"method": peer}}
     like_peer, half = {"beside": (peer, 1)} if device == "cuda" else {}, {"beside": ("eager", 0.5), "capped": True}
     half = half if device == "cuda" else {"budget": "min"}
-    if model.startswith("llama"):
+    if model == "trainer":
+        methods["half"] = {"beside": ("eager", 0.5)} if device == "cuda" else half
+    elif model.startswith("llama"):
         methods["min"] = {"budget": "min"}
         methods[f"inexact, in {peer}'s memory, capped"] = like_peer | {"options": {"exact": False}, "capped": True}
         methods[f"inexact, in {peer}'s memory, static"] = like_peer | {"options": {"exact": False, "static": True}}

@@ -164,14 +164,17 @@ moves = st.tuples(st.sampled_from(MOVES[:-2]), calls) | st.tuples(st.sampled_fro
     st.lists(moves, min_size=3, max_size=8),
     st.lists(moves, max_size=4),
     st.sampled_from([{}, {"budget": "min"}, {"budget": "min", "spill": True}]),
+    st.booleans(),
 )
-def test_a_random_program_does_what_eager_does(before, after, options):
+def test_a_random_program_does_what_eager_does(before, after, options, is_quick):
     program = [("layer", ALWAYS), *before, ("update", ALWAYS), *after]
     expected, _ = run(lambda: loop_of(program), lambda loop: surviving(loop.step))
     with pytest.MonkeyPatch.context() as patch:
         for module in (speculation, running):  # so that plans are far along when the Python leaves their path
             patch.setattr(module, "LAUNCH_EVERY", 2)
         patch.setattr(running, "_LAUNCH_GROWTH", {False: 0})
+        if is_quick:
+            patch.setattr("lowtide.planning.payoff._FREE_VISITS", 0)
         planned = lambda loop: surviving(lowtide.optimize(loop.step, *loop.state, timeout=0.02, **options))  # noqa: E731
         found, _ = run(lambda: loop_of(program), planned)
     assert_same(found, expected)

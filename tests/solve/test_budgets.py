@@ -142,3 +142,17 @@ def test_a_graph_with_no_operators_has_an_empty_plan():
     builder = Builder()
     problem = builder.finish([builder.value(64, Role.INPUT)])
     assert plan_for(problem, Budget(lowest=True), spill=True).instructions == ()
+
+
+def test_a_search_that_is_cut_short_repeats_little_more_than_the_budget_needs(monkeypatch):
+    def only_the_lowest(self, budget_bytes, limits):
+        limits.note_cut()
+        return self.lowest(limits, float("inf"))
+
+    graph, costs = problem = training_chain(60, weight_bytes=0)
+    budget_bytes = 40 * 1024
+    best, lowest = plan_for(problem, budget_bytes, 1), plan_for(problem, Budget(lowest=True), 1)
+    monkeypatch.setattr("lowtide.solve.budgets._BudgetSearch.within", only_the_lowest)
+    found = plan_for(problem, budget_bytes, 1)
+    check(graph, found, costs, budget_bytes)
+    assert found.cut_short and found.overhead < 1.5 * best.overhead < lowest.overhead
