@@ -134,7 +134,7 @@ class Updates:
     ) -> bool:
         """Returns whether one of its tensors is visible."""
         follower, state, options = self._follower, state_of(optimizer), deciding_options(group)
-        kept = states = list(map(dict, _entries(optimizer, parameters)))
+        kept = states = list(map(dict, entries_of(optimizer, parameters)))
         if not set(map(type, chain.from_iterable(map(dict.values, states)))) <= {torch.Tensor}:
             kept = [{key: item for key, item in each.items() if isinstance(item, torch.Tensor)} for each in states]
         if promised := follower.segment.promised:  # by an earlier `step()`, which will have run by then
@@ -219,7 +219,7 @@ class Updates:
 
 def _splits(tracker: Tracker, optimizer: Optimizer, group: dict[str, Any], parameters: list[torch.Tensor]) -> bool:
     """Whether these can be updated a few at a time, in place or from no state at all, with the same bits."""
-    state, entries = state_of(optimizer), _entries(optimizer, parameters)
+    state, entries = state_of(optimizer), entries_of(optimizer, parameters)
     tensors: list[Any] = [*parameters, *[parameter.grad for parameter in parameters]]
     tensors += [item for entry in entries for item in entry.values() if isinstance(item, private.TensorBase)]
     if not tracker.are_plain(tensors) or not splits_alike(group, parameters, state) or _overlap(tensors):
@@ -231,7 +231,7 @@ def _splits(tracker: Tracker, optimizer: Optimizer, group: dict[str, Any], param
     return is_usual or all(not entry or _has_all(entry, made(parameter)) for parameter, entry in pairs)
 
 
-def _entries(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> list[State]:
+def entries_of(optimizer: Optimizer, parameters: Sequence[torch.Tensor]) -> list[State]:
     """A tensor's hash is a call in Python, and its id is not."""
     by_id = dict(zip(map(id, state := state_of(optimizer)), state.values(), strict=True))
     return [by_id.get(key, {}) for key in map(id, parameters)]

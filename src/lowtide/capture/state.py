@@ -59,8 +59,8 @@ class Declared:
 
     def gradients(self) -> dict[int, torch.Tensor]:
         """By the place of the parameter."""
-        found = [tensor.grad if tensor.is_leaf else None for tensor in self.tensors[: self.parameter_count]]
-        return {at: gradient for at, gradient in enumerate(found) if gradient is not None}
+        parameters = enumerate(self.tensors[: self.parameter_count])
+        return {at: gradient for at, tensor in parameters if tensor.is_leaf and (gradient := tensor.grad) is not None}
 
     def optimizer_tensors(self) -> list[torch.Tensor]:
         """Their state, and those of their options that are tensors."""

@@ -376,6 +376,20 @@ TORCH_LIBRARY(lowtide_native, library) {
              std::ranges::transform(tensors, found.begin(), [&](auto& tensor) { return self->find(tensor); });
              return found;
            })
+      .def("layouts_key",
+           [](Self, const Tensors& tensors) {
+             std::unordered_map<StorageImpl*, size_t> firsts;
+             std::vector<int32_t> words;
+             auto add = [&](int64_t part) { words.insert(words.end(), {int32_t(part), int32_t(part >> 32)}); };
+             for (size_t at = 0; at < tensors.size(); ++at) {
+               const auto& tensor = tensors[at];
+               size_t first = firsts.try_emplace(&storage_of(tensor), at).first->second;
+               add(first), add(tensor.storage_offset() - tensors[first].storage_offset()), add(tensor.device().index());
+               add(static_cast<int>(tensor.scalar_type()) * 8 + tensor.is_conj() * 4 + tensor.is_neg() * 2 + tensor.requires_grad());
+               add(tensor.dim()), std::ranges::for_each(tensor.sizes(), add), std::ranges::for_each(tensor.strides(), add);
+             }
+             return Trail::taken(words);
+           })
       .def("alive", [](Self self) { return self->alive(); })
       .def("whole", [](Self self, int64_t number) { return self->whole(number); })
       .def("tensor_on",

@@ -220,6 +220,15 @@ class Tracker:
     def are_plain(self, tensors: list[torch.Tensor]) -> bool:
         return all(map(is_plain, tensors))
 
+    def layouts_key(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        """Equal for plain tensors that have equal layouts, share their storages alike, and learn alike."""
+        firsts: dict[int, tuple[int, int]] = {}
+        facts = []
+        for at, tensor in enumerate(tensors):
+            first, origin_bytes = firsts.setdefault(private.storage_address(tensor), (at, start_bytes_of(tensor)))
+            facts.append((first, layout_of(tensor, origin_bytes), tensor.requires_grad))
+        return torch.tensor(list(repr(facts).encode()), dtype=torch.uint8, device="cpu")
+
     def origins(self, tensors: list[torch.Tensor]) -> list[int]:
         """Python cannot see what has made a storage that cannot be resized. Only a parameter's may lie in a file."""
         found: list[int] = []

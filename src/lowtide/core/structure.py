@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lowtide.core.graph import Graph
+
 Indices = NDArray[np.int32]
 Bytes = NDArray[np.int64]
 NONE = -1
@@ -56,6 +58,27 @@ class ArrayPlan(NamedTuple):
     holes: Mapping[int, tuple[tuple[int, int], ...]]
     peak_bytes: int
     arena_peak_bytes: int | None
+
+
+def structure_of(graph: Graph, flags: Sequence[int] | int = 0) -> Structure:
+    """With these flags beside its own. It loses the orders that only `after` states."""
+    sources, producers = np.full((2, len(graph.values)), NONE, np.int32)
+    is_output, operators = np.zeros(len(graph.values), np.bool_), graph.operators
+    is_output[list(graph.outputs)] = True
+    producers[list(graph.producers)] = list(graph.producers.values())
+    for old, new in chain.from_iterable(each.writes for each in operators):
+        sources[new] = old
+    return Structure(
+        *flat_lists([each.reads for each in operators]),
+        *flat_lists([each.results for each in operators]),
+        np.array([NONE if each.overwrites is None else each.overwrites for each in operators], np.int32),
+        np.array([ONCE * each.once + ORDERED * each.random for each in operators], np.int32)
+        | np.array(flags, np.int32),
+        np.array(graph.values, np.int32),
+        sources,
+        producers,
+        is_output,
+    )
 
 
 def flat_lists(lists: Sequence[Iterable[int]]) -> tuple[Indices, Indices]:

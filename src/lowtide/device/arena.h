@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -32,7 +31,8 @@ int64_t rounded(int64_t size) { return (size + unit_bytes - 1) / unit_bytes * un
 
 // Never destroyed: tensors may be freed while the process exits.
 std::mutex& lock = *new std::mutex;
-std::map<uintptr_t, uintptr_t>& held = *new std::map<uintptr_t, uintptr_t>;  // start to end
+using Spans = std::vector<std::pair<uintptr_t, uintptr_t>>;
+Spans& held = *new Spans;  // each start and end, in order. A tree would allocate for each
 std::atomic<int64_t> missed_bytes{0};
 
 thread_local const Request* script;
@@ -43,13 +43,21 @@ struct Trace {
 };
 thread_local Trace* trace;
 
+// The caller has the lock, as for the next.
+Spans::iterator first_from(uintptr_t address) { return std::ranges::lower_bound(held, address, {}, &Spans::value_type::first); }
+
+bool let_go(uintptr_t address) {
+  auto found = first_from(address);
+  return found != held.end() && found->first == address && (held.erase(found), true);
+}
+
 void* take(const Range& arena, int64_t offset, size_t size) {
   std::lock_guard guard(lock);
   if (offset + size > arena.capacity) return nullptr;
   uintptr_t start = arena.base + offset;
-  auto next = held.lower_bound(start + size);
+  auto next = first_from(start + size);
   if (next != held.begin() && std::prev(next)->second > start) return nullptr;
-  held.emplace_hint(next, start, start + size);
+  held.emplace(next, start, start + size);
   return reinterpret_cast<void*>(start);
 }
 
@@ -77,7 +85,7 @@ void note(void* data, size_t size) {
 
 // The caller has the lock.
 bool holds_any(const Range& arena) {
-  auto inside = held.lower_bound(arena.base);
+  auto inside = first_from(arena.base);
   return inside != held.end() && inside->first < arena.base + arena.capacity;
 }
 

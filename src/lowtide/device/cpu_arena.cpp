@@ -17,7 +17,7 @@ void deallocate(void* data) {
   note(data, 0);
   if (address >= lowest && address < highest) {
     std::lock_guard guard(lock);
-    if (held.erase(address)) return;
+    if (let_go(address)) return;
   }
   system_allocator->raw_deallocate(data);
 }

@@ -25,7 +25,7 @@ thread_local c10::DeviceIndex device_index;
 void give_back(void* data) {
   note(data, 0);
   std::lock_guard guard(lock);
-  held.erase(reinterpret_cast<uintptr_t>(data));
+  let_go(reinterpret_cast<uintptr_t>(data));
 }
 
 void delete_traced(void* data) {

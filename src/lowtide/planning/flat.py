@@ -10,7 +10,7 @@ from lowtide.core import structure as arrays
 from lowtide.core.costs import Cost
 from lowtide.core.graph import Graph, Operator
 from lowtide.core.plan import Action, Plan
-from lowtide.core.structure import NONE, ArrayPlan, Bytes, Indices, Schedule, Structure, flat_lists
+from lowtide.core.structure import NONE, ArrayPlan, Bytes, Indices, Schedule, Structure, flat_lists, structure_of
 from lowtide.ir.calls import READ, RELEASE, KernelCall, View, views
 from lowtide.planning.request import Outcome
 
@@ -55,7 +55,7 @@ def flattened(outcome: Outcome, links: Links) -> tuple[FlatGraph, ArrayPlan]:
     graph, operators = outcome.graph, outcome.graph.operators
     places = [dict(zip(each.reads, range(len(each.reads)), strict=True)) for each in operators]
     flat = FlatGraph(
-        structure_of(graph, links),
+        structure_of(graph, [_waits(each, links) for each in operators]),
         np.array([storage.size_bytes for storage in graph.storages], np.int64),
         np.array([links.numbers.get(at, NONE) for at in range(len(graph.storages))], np.int32),
         operators,
@@ -76,30 +76,10 @@ def flattened(outcome: Outcome, links: Links) -> tuple[FlatGraph, ArrayPlan]:
     return flat, as_arrays(graph, outcome.plan)
 
 
-def structure_of(graph: Graph, links: Links) -> Structure:
-    """Orders that only `after` states are lost, so it is for running a plan, and not for making one."""
-    sources, producers = np.full((2, len(graph.values)), NONE, np.int32)
-    is_output, flags = np.zeros(len(graph.values), np.bool_), []
-    is_output[list(graph.outputs)] = True
-    producers[list(graph.producers)] = list(graph.producers.values())
-    for each in graph.operators:
-        for old, new in each.writes:
-            sources[new] = old
-        name = origin(each.name)
-        waits = arrays.COMMITS * (name in links.commits) + arrays.LARGE_WRITE * (name in links.large_writes)
-        flags.append(
-            arrays.ONCE * each.once + arrays.ORDERED * each.random + arrays.READS * (each.target == READ) + waits
-        )
-    return Structure(
-        *flat_lists([each.reads for each in graph.operators]),
-        *flat_lists([each.results for each in graph.operators]),
-        np.array([NONE if each.overwrites is None else each.overwrites for each in graph.operators], np.int32),
-        np.array(flags, np.int32),
-        np.array(graph.values, np.int32),
-        sources,
-        producers,
-        is_output,
-    )
+def _waits(operator: Operator, links: Links) -> int:
+    name = origin(operator.name)
+    writes = arrays.COMMITS * (name in links.commits) + arrays.LARGE_WRITE * (name in links.large_writes)
+    return writes + arrays.READS * (operator.target == READ)
 
 
 def as_arrays(graph: Graph, plan: Plan) -> ArrayPlan:

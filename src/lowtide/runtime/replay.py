@@ -10,7 +10,7 @@ import torch
 from lowtide import private
 from lowtide.capture import trees
 from lowtide.capture.generators import Draw
-from lowtide.capture.optimizers import Update
+from lowtide.capture.optimizers import Update, entries_of
 from lowtide.capture.paths import Form
 from lowtide.capture.segment import Segment
 from lowtide.capture.state import Declared, innermost, state_of
@@ -42,14 +42,14 @@ class Arguments:
         ]
         gradients += [tensor.grad for tensor in self.leaves[declared.parameter_count :] if tensor.grad is not None]
         self.tensors: list[Any] = [*declared.tensors, *gradients, *given]
-        firsts: dict[int, tuple[int, int]] = {}
-        layouts: list[object] = []
-        for at, tensor in enumerate(self.tensors):
-            offset = tensor.storage_offset() if is_plain(tensor) else None
-            if offset is not None:
-                first, first_offset = firsts.setdefault(private.storage_address(tensor), (at, offset))
-                layouts.append((first, offset - first_offset, tensor.stride(), tensor.is_conj(), tensor.is_neg()))
-            layouts.append((type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad))
+        tracker = segment.tracker
+        usual = self.tensors if tracker.are_plain(self.tensors) else list(filter(is_plain, self.tensors))
+        others = (
+            [(at, t.shape, t.dtype, t.device) for at, t in enumerate(self.tensors) if not is_plain(t)]
+            if usual is not self.tensors
+            else ()
+        )
+        layouts = private.TensorBase.numpy(tracker.layouts_key(usual)).tobytes(), *others, *map(type, self.tensors)
         plain = [
             (path, type(item) if parts is not None else trees.fingerprint(item))
             for path, item, parts in items
@@ -78,11 +78,11 @@ class Arguments:
         """Before the step's Python runs, since it may drop gradients to make room."""
         self.weak = [weakref.ref(tensor) for tensor in self.tensors]
         plain = [(at, tensor) for at, tensor in enumerate(self.tensors) if is_plain(tensor)]
-        self._firsts = {private.storage_address(t): (at, start_bytes_of(t)) for at, t in reversed(plain)}
+        self._firsts = {private.storage_address(t): (at, layout_of(t)) for at, t in reversed(plain)}
         self.tensors = []
 
-    def first_in(self, base: torch.Tensor) -> tuple[int, int] | None:
-        """The index and first byte of the first tensor of the call that shares this one's storage."""
+    def first_in(self, base: torch.Tensor) -> tuple[int, Layout] | None:
+        """The index and layout of the first tensor of the call that shares this one's storage."""
         return self._firsts.get(private.storage_address(base))
 
 
@@ -98,6 +98,8 @@ class _Source:
     index: int
     layout: Layout
     shift_bytes: int
+    is_alike: bool
+    """Both begin at one element, and have one type."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,9 +120,9 @@ class Replay:
         self._constants: dict[int, torch.Tensor] = {}
         for number, base in outside.items():
             if found := arguments.first_in(segment.tracker.in_owner(base)):
-                self._sources[number] = _Source(
-                    found[0], layout_of(base)._replace(offset=0), start_bytes_of(base) - found[1]
-                )
+                index, first = found
+                layout, shift_bytes = layout_of(base)._replace(offset=0), start_bytes_of(base) - first.start_bytes
+                self._sources[number] = _Source(index, layout, shift_bytes, layout_of(base)[2:] == first[2:] and layout[5:] == (False, False))
             elif number in program.table.taken:  # not optimizer state
                 self._constants[number] = base
         self._written = [self._sources[n].index for n in segment.flow.written() if n in self._sources]
@@ -237,16 +239,9 @@ def require_apart(segment: Segment) -> None:
 
 
 def _view(tensor: torch.Tensor, source: _Source) -> torch.Tensor:
-    layout = source.layout
-    if (
-        source.shift_bytes
-        or tensor.is_conj()
-        or tensor.is_neg()
-        or layout[5:] != (False, False)
-        or str(tensor.dtype)[6:] != layout.dtype
-    ):
-        return tensor_in(private.storage_of(tensor), layout, start_bytes_of(tensor) + source.shift_bytes)
-    return tensor.as_strided(layout.shape, layout.stride)
+    if source.is_alike:
+        return tensor.as_strided(*source.layout[:2])
+    return tensor_in(private.storage_of(tensor), source.layout, start_bytes_of(tensor) + source.shift_bytes)
 
 
 def _kept(payload: Any, form: Form) -> Any:
@@ -258,10 +253,8 @@ def _kept(payload: Any, form: Form) -> Any:
 
 def _afresh(update: Update, place: int, stateful: list[bool]) -> Update:
     group, state = update.optimizer.param_groups[place], state_of(update.optimizer)
-    states = [
-        state[parameter] if needs_state else {}
-        for parameter, needs_state in zip(update.parameters, stateful, strict=True)
-    ]
+    members = zip(update.parameters, entries_of(update.optimizer, update.parameters), stateful, strict=True)
+    states = [entry or state[parameter] if needs_state else {} for parameter, entry, needs_state in members]
     return replace(update, group=group, options=options_of(group), states=states)
 
 

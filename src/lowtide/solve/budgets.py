@@ -18,6 +18,7 @@ from lowtide.core.waiting import charged
 from lowtide.solve import address
 from lowtide.solve.limits import WORK_PER_S, Limits
 from lowtide.solve.order import reorder
+from lowtide.solve.quick.greedy import replanned
 from lowtide.solve.relax import relaxed
 from lowtide.solve.remat import NEGLIGIBLE_SAVING, Levers, Search
 from lowtide.solve.tradeoff import fastest, lowest, with_ilps
@@ -143,12 +144,14 @@ class _BudgetSearch:
         return faster if faster and faster.time_s < plan.time_s else plan
 
     def loosened(self, plan: Plan, budget_bytes: int, limits: Limits) -> Plan:
-        """A search that was cut short may leave much of the budget unused. Repeats go for as long as there is room."""
+        """A search that was cut short may leave much of the budget unused. Its repeats are then chosen again."""
         if plan.promise_bytes > _SNUG * budget_bytes or len(plan.instructions) == len(self.graph.operators):
             return plan
         bare = _without_addresses(self.graph, self.costs, plan)
         for room in _LOOSE_GAP_ROOMS:
-            found = relaxed(self.graph, self.costs, bare, budget_bytes * (1 - room * self.placing))
+            terms = self.graph, self.costs, bare, int(budget_bytes * (1 - room * self.placing))
+            greedy = replanned(*terms) if any(search.levers.recompute for search in self.searches) else None
+            found = min(filter(None, (relaxed(*terms), greedy)), key=lambda each: each.time_s)
             found = self.placed(found, limits.allowing(_LEAST_S * WORK_PER_S / 5), budget_bytes)
             if found.promise_bytes <= budget_bytes:
                 return found if found.time_s < plan.time_s else plan

@@ -5,13 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lowtide.capture.builder import Links
 from lowtide.core.check import check
 from lowtide.core.errors import PlanError
 from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.core.simulate import blocks, eager_plan
-from lowtide.core.structure import MOVABLE, NONE, ONCE
-from lowtide.planning.flat import as_arrays, structure_of
+from lowtide.core.structure import MOVABLE, NONE, ONCE, structure_of
+from lowtide.planning.flat import as_arrays
 from lowtide.planning.quick.check import check_arrays
 from lowtide.solve.quick import Demands, lowest_order, quick_plan
 from lowtide.solve.quick.lifetimes import lifetimes
@@ -21,7 +20,7 @@ from tests.graphs import problems, training_chain
 def demands_of(graph, costs):
     sizes = np.array([storage.size_bytes for storage in graph.storages], np.int64)
     workspaces = np.array([cost.workspace_bytes for cost in costs.operators], np.int64)
-    return Demands(structure_of(graph, Links()), sizes, workspaces, np.array([c.time_s for c in costs.operators]))
+    return Demands(structure_of(graph), sizes, workspaces, np.array([c.time_s for c in costs.operators]))
 
 
 def spelt_out(graph, plan):

@@ -23,6 +23,7 @@ from lowtide.planning.quick.pieces import Piece, piece_at
 from lowtide.planning.quick.stitch import Stitched, stitch
 from lowtide.planning.quick.windows import Tiled
 from lowtide.solve.quick import Demands
+from lowtide.solve.quick.greedy import LEAST_S
 from lowtide.solve.quick.lifetimes import live_bytes
 
 ROLES = tuple(Role)
@@ -63,7 +64,7 @@ class Draft:
         """On a GPU, to repeat a tiny kernel costs its launch."""
         graph = self.graph
         workspaces_bytes = np.array([cost.workspace_bytes for cost in graph.costs], np.int64)
-        times_s = np.array([max(cost.rerun_s, cost.launch_s, 1e-7) for cost in graph.costs])
+        times_s = np.array([max(cost.rerun_s, cost.launch_s, LEAST_S) for cost in graph.costs])
         return Demands(graph.structure, graph.sizes_bytes, workspaces_bytes[graph.kinds], times_s[graph.kinds])
 
 

@@ -12,10 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lowtide.core.structure import MOVABLE, NONE, ONCE, READS, Bytes, Indices, Structure
+from lowtide.core.costs import Costs
+from lowtide.core.graph import Graph
+from lowtide.core.plan import Action, Plan
+from lowtide.core.simulate import run_instructions, with_instructions
+from lowtide.core.structure import MOVABLE, NONE, ONCE, READS, Bytes, Indices, Structure, structure_of
 from lowtide.solve.compiled import as_int, kernel, subkernel
 
 Seconds = NDArray[np.float64]
+LEAST_S = 1e-7
+"""Every operator must cost some time."""
 _MOST_RUNS = 3
 """A plan with more instructions than this for each operator is thrashing."""
 _DEPTH = 96
@@ -52,6 +58,16 @@ def recomputing(
     runs = np.empty(_MOST_RUNS * len(order), np.int32)
     count = _play(structure, order, sizes_bytes[structure.storages], workspaces_bytes, times_s, limit_bytes, runs)
     return None if count == NONE else runs[:count].copy()
+
+
+def replanned(graph: Graph, costs: Costs, plan: Plan, limit_bytes: int) -> Plan | None:
+    """An unplaced plan with the same first runs, and no spills."""
+    order = np.fromiter(dict.fromkeys(each.index for each in plan.instructions if each.action is Action.RUN), np.int32)
+    sizes_bytes = np.array([storage.size_bytes for storage in graph.storages], np.int64)
+    workspaces_bytes = np.array([cost.workspace_bytes for cost in costs.operators], np.int64)
+    times_s = np.array([max(cost.rerun_s, LEAST_S) for cost in costs.operators])
+    runs = recomputing(structure_of(graph), order, sizes_bytes, workspaces_bytes, times_s, limit_bytes)
+    return None if runs is None else with_instructions(graph, costs, plan, run_instructions(costs, runs))
 
 
 @kernel
