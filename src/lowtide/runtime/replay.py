@@ -122,7 +122,8 @@ class Replay:
             if found := arguments.first_in(segment.tracker.in_owner(base)):
                 index, first = found
                 layout, shift_bytes = layout_of(base)._replace(offset=0), start_bytes_of(base) - first.start_bytes
-                self._sources[number] = _Source(index, layout, shift_bytes, layout_of(base)[2:] == first[2:] and layout[5:] == (False, False))
+                is_alike = layout_of(base)[2:] == first[2:] and not (layout.conj or layout.neg)
+                self._sources[number] = _Source(index, layout, shift_bytes, is_alike)
             elif number in program.table.taken:  # not optimizer state
                 self._constants[number] = base
         self._written = [self._sources[n].index for n in segment.flow.written() if n in self._sources]
