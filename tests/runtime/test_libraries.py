@@ -321,3 +321,21 @@ def test_the_promise_covers_the_indices_that_quantile_takes_from_the_system():
     step, x = lowtide.optimize(lambda x: x.quantile(0.5)), torch.randn(2**18)
     assert [step(x) for _ in range(2)] == [x.quantile(0.5)] * 2
     assert step.plan.peak_bytes >= 8 * len(x)
+
+
+def test_operators_that_return_the_same_are_still_told_apart():
+    library = torch.library.Library("lowtide_alike", "DEF")
+    for name, work in (("double", lambda x: x.mul_(2)), ("bump", lambda x: x.add_(1))):
+        library.define(f"{name}(Tensor(a!) x) -> ()")
+        library.impl(name, lambda x, work=work: (work(x), None)[1], "CPU")
+        torch.library.register_fake(f"lowtide_alike::{name}", lambda x: None, lib=library)
+
+    def function(x, order):
+        made = x * 1
+        torch.ops.lowtide_alike.double(made)
+        torch.ops.lowtide_alike.bump(made)
+        return made, (x * 1).polygamma_(4), (x * 1).polygamma_(order)
+
+    step, x = lowtide.optimize(function), torch.rand(4) + 1
+    for order in (5, 6, 4):
+        assert all(map(torch.equal, step(x, order), function(x, order)))

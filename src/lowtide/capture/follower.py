@@ -6,6 +6,7 @@ An operator whose results cannot be told without data runs at once, on real oper
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, cast
 
@@ -255,7 +256,9 @@ class Follower(private.TorchDispatchMode):
             found = shape_of(str(issued.func), call, now, self._allowance)
             if isinstance(found, Unwatched) and self.purpose is Purpose.RUN:
                 return found
-            shape = known[question] = found.shape if isinstance(found, Unwatched) else found
+            found = found.shape if isinstance(found, Unwatched) else found
+            # Later tables know a question by its answer, so no two may share one.
+            shape = known[question] = replace(found) if isinstance(found, Shape) else found
         if isinstance(shape, Rejected) and self.purpose is not Purpose.RUN:
             raise RuntimeError(shape)
         return shape

@@ -4,8 +4,9 @@ from collections.abc import Hashable
 
 _BUILDING_S, _SEARCHING_S = 1e-3, 5e-3
 """For each operator: to make a whole graph and fit a known schedule to it, and to search for one."""
-_HORIZON = 100
-"""A step is taken to run this many more calls like the present one."""
+_HORIZON, _SHARE_FOR_SIZES = 100, 0.1
+"""A step is taken to run this many more calls on the present path. If that has had a search, its sizes vary, and only
+this share of those calls will have the present ones."""
 _FREE_VISITS, _SMALL_NODES = 8, 400
 _MAX_PATHS = 1024
 
@@ -24,8 +25,10 @@ class Payoff:
         return self._visits < _FREE_VISITS and (asks_for_search or node_count <= _SMALL_NODES)
 
     def pays(self, path: Hashable, operator_count: int, saving_s: float) -> bool:
-        searching_s = 0 if path in self._searched else min(self._timeout_s, _SEARCHING_S * operator_count)
-        return self._lost_s.get(path, 0) + _HORIZON * saving_s > searching_s + _BUILDING_S * operator_count
+        cost_s, calls = _BUILDING_S * operator_count, _HORIZON * _SHARE_FOR_SIZES
+        if path not in self._searched:
+            cost_s, calls = cost_s + min(self._timeout_s, _SEARCHING_S * operator_count), _HORIZON
+        return self._lost_s.get(path, 0) + calls * saving_s > cost_s
 
     def note_call(self, path: Hashable, saving_s: float) -> None:
         self._lost_s[path] = self._lost_s.pop(path, 0) + saving_s

@@ -87,7 +87,7 @@ class Planner:
         return self.budget.resolve(self._request.earlier_peak_bytes)
 
     def __str__(self) -> str:
-        return self.account.text(self.budget_bytes, self._schedules.count)
+        return self.account.text(self.budget_bytes, self._schedules.count + self._schedules.refused_count)
 
     def quick_plan(
         self, segment: Segment, path: Hashable, name: str, difference: str
@@ -126,6 +126,7 @@ class Planner:
         )
         with switches.switched(segment.switches):
             if not (found := self._quick.plan(segment, terms)):
+                _LOG.debug("No quick plan for %s: none fits, or a search pays for itself", name or "the step")
                 return None
         self._request = replace(
             self._request, earlier_peak_bytes=max(self._request.earlier_peak_bytes, found.eager_peak_bytes)

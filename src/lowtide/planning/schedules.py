@@ -17,6 +17,7 @@ class Schedules:
     def __init__(self) -> None:
         self.count = 0
         """How many that fit were needed, wherever they came from."""
+        self.refused_count = 0
         self._known: dict[str, Plan] = {}
 
     def knows(self, graph: Graph, costs: Costs, target: Target, request: PlanRequest) -> bool:
@@ -39,6 +40,7 @@ class Schedules:
 
         plan = self._known.get(key) or ranks.once(key, stored_or_solved, to_json, partial(from_json, Plan))
         outcome = Outcome(graph, costs, plan, request.budget_for(graph, costs).size_bytes, was_stopped=was_stopped)
+        self.refused_count += not outcome.fits
         if outcome.fits and key not in self._known:
             keep_latest(self._known, key, plan)
             self.count += 1

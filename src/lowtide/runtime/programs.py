@@ -8,6 +8,7 @@ import numpy as np
 
 from lowtide.capture.paths import Paths
 from lowtide.capture.trail import PLACE, Trail
+from lowtide.core.graph import Phase
 from lowtide.runtime.launches import Launches
 from lowtide.runtime.program import Program
 
@@ -62,6 +63,8 @@ class Programs:
         if all(program.trail.codes[0] != trail.codes[0] for program in self._path_ends):
             return "it began with other weights, gradients or settings than earlier calls"
         place = self.paths.places[trail.rows[shared + 1, PLACE]]
+        if place.phase is Phase.UPDATE:
+            return "it first differed from earlier calls in the optimizer's update or state"
         where = place.module or ("{}:{}".format(*place.line) if place.line else "the step itself")
         return f"it first differed from earlier calls in {where}, in the {place.phase}"
 

@@ -24,6 +24,9 @@ def summary_of(program: Program, sizes_bytes: np.ndarray, budget_bytes: int | No
 
     def resized(roomy: Graph) -> Graph:
         sizes = [round(storage.size_bytes * shares.get(at, 1)) for at, storage in enumerate(roomy.storages)]
+        for each in roomy.operators:  # a tile's share is only a guess
+            if each.overwrites is not None:
+                sizes[roomy.values[each.makes[0]]] = sizes[roomy.values[each.overwrites]]
         pairs = zip(roomy.storages, sizes, strict=True)
         return replace(
             roomy, storages=tuple(replace(s, size_bytes=allocation_bytes(n, roomy.device)) for s, n in pairs)
