@@ -4,7 +4,6 @@ import copy
 import random
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import Phase, given, settings
@@ -24,7 +23,6 @@ from lowtide.planning.recording import record
 from lowtide.planning.tiling import Level, assume_same_bits, levels
 from lowtide.rewrite import tiles
 from lowtide.rewrite.tiles.axes import Tile, period_bytes
-from lowtide.runtime.summaries import summary_of
 from tests.loops import Loop, assert_trains_as_eager, training
 
 WIDTH, CLASSES = 16, 2048
@@ -403,11 +401,3 @@ def test_a_tiled_graph_comes_back_from_a_file_with_eagers_own_peak(tmp_path):
     read = files.read_graph(tmp_path / "tiled.json")
     assert (read.digest, read.tiling) == (finest.graph.digest, finest.graph.tiling)
     assert isinstance(read.tiling, Tiling) and read.tiling.eager_peak_bytes > 3 * 4 * 4 * 64 * CLASSES
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_tiled_plan_can_be_read_after_a_call_whose_tensors_shrank_by_other_shares(forced, seed):
-    program = assert_trains_as_eager(head, **forced())._runner._latest
-    shares = np.random.default_rng(seed).uniform(0.5, 1, len(program.sizes_bytes))
-    summary = summary_of(program, (program.sizes_bytes * shares).astype(np.int64), None)
-    assert summary.tiled_operators and summary.peak_bytes < summary.arena_peak_bytes

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import lowtide
 from lowtide.device.arena import arena
+from lowtide.runtime.summaries import summary_of
 from tests.loops import assert_same, assert_trains_as_eager, batches, classifier, mlp, snapshot
 
 BUDGET_BYTES = 600_000
@@ -85,3 +86,11 @@ def test_each_solve_is_logged_with_its_peak_its_cost_and_its_cause(caplog):
     assert len(caplog.messages) == step.solves == 2
     assert all("of a 390.6 KiB budget" in line and "added time" in line for line in caplog.messages)
     assert ["first call" in caplog.messages[0], "these sizes" in caplog.messages[1]] == [True, True]
+
+
+def test_a_plan_can_be_read_after_a_call_whose_tensors_shrank_by_other_shares():
+    step = lowtide.optimize(lambda x: x.sin().cos().exp().sum())
+    step(torch.ones(4096))
+    program = step._runner._latest
+    summary = summary_of(program, program.sizes_bytes // range(1, len(program.sizes_bytes) + 1), None)
+    assert summary.peak_bytes == 4096 * 4 + 4096 * 2
