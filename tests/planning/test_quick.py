@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import pickle
 import random
 import sys
 
@@ -12,9 +13,11 @@ from torch.nn import functional
 
 import lowtide
 from lowtide.core.check import check
+from lowtide.core.describe import as_json, describe
 from lowtide.device.cpu import Cpu
 from lowtide.measure import trials, verdicts
 from lowtide.measure.allocations import traced
+from lowtide.runtime.summaries import summary_of
 from tests.loops import Loop, assert_trains_as_eager, batches, classifier, mlp, training
 from tests.runtime.test_loops import LOOPS
 
@@ -74,6 +77,9 @@ def assert_is_checked_and_quick(step):
     outcome = step._runner._latest.origin.outcome()
     check(outcome.graph, outcome.plan, outcome.costs)
     assert "0 searches" in str(step)
+    program = step._runner._latest
+    figures = as_json(pickle.loads(pickle.dumps(summary_of(program, program.sizes_bytes, None))))
+    assert figures == pytest.approx(as_json(describe(outcome.graph, outcome.costs, outcome.plan)))
 
 
 @pytest.mark.parametrize("make", LOOPS)
@@ -212,3 +218,16 @@ def test_a_verdict_is_found_by_the_next_process_unless_a_library_is_set_up_other
     assert first and not trial_count()
     monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "512")
     assert trial_count() == first
+
+
+def test_a_recurrent_layer_trains_as_eager_though_its_reserve_is_not_as_recorded():
+    def make():
+        model = nn.LSTM(8, 16, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return Loop(
+            training(optimizer, lambda x: model(x)[0].sum()),
+            (model, optimizer),
+            [(torch.randn(n, 3, 8),) for n in (9, 5, 30)],
+        )
+
+    assert "0 searches" in str(assert_trains_as_eager(make, budget="8MiB"))

@@ -65,3 +65,11 @@ def test_a_wrapper_that_counts_its_steps_is_still_followed():
 def test_a_static_step_spills_and_needs_one_solve():
     make = lambda: classifier(mlp(dropout=0.2), torch.optim.Adam, batches(5))  # noqa: E731
     assert assert_trains_as_eager(make, static=True, budget="min", spill=True).solves == 1
+
+
+def test_a_static_step_is_followed_again_once_its_sizes_are_forgotten():
+    step = lowtide.optimize(lambda x: x.sin().cumsum(0), static=True)
+    step(torch.ones(3))
+    step._runner._programs.forget()
+    for length in (5, 3):
+        assert torch.equal(step(x := torch.ones(length)), x.sin().cumsum(0))

@@ -23,7 +23,6 @@ class Activity(StrEnum):
 @dataclass
 class Account:
     calls: int = 0
-    quick_plans: int = 0
     highest_promise_bytes: int = 0
     times_s: dict[Activity, float] = field(default_factory=lambda: dict.fromkeys(Activity, 0.0))
 
@@ -36,12 +35,12 @@ class Account:
         """What eager would not have spent at all."""
         return self.times_s[Activity.MEASURING] + self.times_s[Activity.PLANNING]
 
-    def text(self, budget_bytes: int | None, searches: int) -> str:
+    def text(self, budget_bytes: int | None, searches: int, quick_plans: int) -> str:
         if not self.calls:
             return "lowtide: no call yet"
         budget = "" if budget_bytes is None else f" of a {format_bytes(budget_bytes)} budget"
         rows = [(name, f"{time_s:.2f} s", f"{time_s / self.total_s:.0%}") for name, time_s in self.times_s.items()]
-        plans = f"{_counted(searches, 'search', 'es')}, {_counted(self.quick_plans, 'quick plan')}"
+        plans = f"{_counted(searches, 'search', 'es')}, {_counted(quick_plans, 'quick plan')}"
         lines = [
             f"lowtide: {_counted(self.calls, 'call')}, {plans}",
             f"Highest peak of any plan: {format_bytes(self.highest_promise_bytes)}{budget}",

@@ -1,5 +1,6 @@
 """A plan as a person reads it: its figures, what it recomputes and spills, and what its peak consists of."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -44,10 +45,11 @@ class Summary:
     fused_operators: int
     exact: bool
     cut_short: bool
-    _table: str = field(repr=False)
+    _table: object = field(repr=False, compare=False)
+    """Its text, or what gives that."""
 
     def __str__(self) -> str:
-        return self._table
+        return str(self._table)
 
 
 def as_json(summary: Summary) -> dict[str, Any]:
@@ -179,6 +181,11 @@ def headline(plan: Plan, budget_bytes: int | None, abstract: bool = False) -> li
         f"Added time: {plan.overhead:.1%} on top of {eager_time} for running each operator once",
         *["The search was cut short, so a longer timeout may find a better plan"] * plan.cut_short,
     ]
+
+
+def log_plan(level: int, kind: str, name: str, why: str, plan: Plan, budget_bytes: int | None) -> None:
+    figures = "; ".join(line[0].lower() + line[1:] for line in headline(plan, budget_bytes))
+    logging.getLogger("lowtide").log(level, "%s plan for %s (%s): %s", kind, name or "the step", why, figures)
 
 
 def _bounds(plan: Plan, abstract: bool) -> list[str]:

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lowtide.core.graph import Graph
 
@@ -85,6 +85,13 @@ def flat_lists(lists: Sequence[Iterable[int]]) -> tuple[Indices, Indices]:
     """Where each starts, with the end of the last; and their items."""
     own = [tuple(each) for each in lists]
     return starts_of(np.array(list(map(len, own)), np.int32)), np.fromiter(chain.from_iterable(own), np.int32)
+
+
+def among(members: ArrayLike, count: int) -> NDArray[np.bool_]:
+    """For each number below the count, whether it is one of these. `NONE` stands for the last."""
+    found = np.zeros(count, np.bool_)
+    found[members] = True  # type: ignore[index]
+    return found
 
 
 def starts_of(counts: NDArray[np.integer]) -> Indices:

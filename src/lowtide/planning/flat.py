@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowtide.capture.builder import Links, origin
 from lowtide.core import structure as arrays
 from lowtide.core.costs import Cost
 from lowtide.core.graph import Graph, Operator
 from lowtide.core.plan import Action, Plan
-from lowtide.core.structure import NONE, ArrayPlan, Bytes, Indices, Schedule, Structure, flat_lists, structure_of
+from lowtide.core.structure import NONE, ArrayPlan, Bytes, Indices, Schedule, Structure, among, flat_lists, structure_of
 from lowtide.ir.calls import READ, RELEASE, KernelCall, View, views
 from lowtide.planning.request import Outcome
 
@@ -38,11 +40,15 @@ class FlatGraph:
     positions_by_name: Mapping[str, int] = field(default_factory=dict)
     """Of the operators that fused runs stand for."""
 
-    @property
+    @cached_property
+    def is_held(self) -> NDArray[np.bool_]:
+        """By storage: whether it exists before the step."""
+        return among(self.structure.storages[self.structure.producers == NONE], len(self.numbers))
+
+    @cached_property
     def resident_bytes(self) -> int:
-        structure = self.structure
-        held, lasting = structure.storages[structure.producers == NONE], structure.storages[structure.is_output]
-        return int(self.sizes_bytes[held[np.isin(held, lasting)]].sum())
+        lasts = among(self.structure.storages[self.structure.is_output], len(self.numbers))
+        return int(self.sizes_bytes[self.is_held & lasts].sum())
 
 
 def operands_of(operator: Operator) -> list[View]:

@@ -1,36 +1,29 @@
 """A step's memory of its plans. It answers from them where it can, and asks `planning.plan` where it cannot."""
 
 import logging
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 
-from lowtide.capture.optimizers import future_state_bytes
-from lowtide.capture.segment import Segment
 from lowtide.core.account import Account
 from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.costs import Costs, estimate
-from lowtide.core.describe import headline
-from lowtide.core.graph import ALIGNMENTS_BYTES, Graph, Phase, Tiling
-from lowtide.core.plan import Plan
+from lowtide.core.describe import log_plan
+from lowtide.core.graph import Graph, Phase, Tiling
 from lowtide.core.progress import working
 from lowtide.core.simulate import eager_peak_bytes, eager_plan
-from lowtide.core.structure import Indices
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
-from lowtide.ir import switches
 from lowtide.planning.families import Family, structure_of
 from lowtide.planning.fitting import ScheduleFitter
 from lowtide.planning.graphs import with_overhead
 from lowtide.planning.options import Options
-from lowtide.planning.payoff import Payoff
+from lowtide.planning.peaks import Peaks
 from lowtide.planning.plan import SHORT_S, Hints, grouped, plan, solved
 from lowtide.planning.profiler import LiveCall, Profiler, with_own_requests
-from lowtide.planning.quick import QuickPlanner, Terms
-from lowtide.planning.quick.drafts import device_of
-from lowtide.planning.quick.result import QuickPlan
+from lowtide.planning.quick.tier import QuickTier
 from lowtide.planning.refusal import refusal
 from lowtide.planning.request import PYTHON_S, ArenaKind, Outcome, PlanRequest, Target
 from lowtide.planning.schedules import Schedules
@@ -42,17 +35,12 @@ from lowtide.solve import address
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat import Levers
 
-_LOG = logging.getLogger("lowtide")
 _INEXACT = "set exact=False for tiles that round differently"
 _MAX_TILINGS = 3
 _HEADROOM_OF_A_SOLVE = 1.5
 """A batch that outgrows all schedules gets one for this many times its size, so that rising lengths need few."""
 _GROWTH_FOR_A_NEW_SOLVE = 2.0
 """With no limit in bytes, a schedule serves until eager's peak is this many times what it was solved for."""
-_SAVED_SHARE, _GAINED_SHARE = 0.5, 0.1
-"""A search is predicted to save this share of the time that a quick plan adds. Fused kernels, or a lower peak where no
-budget names one, count as this share of the step."""
-_SMALL_BYTES = 2**20
 
 
 class CallPart(Enum):
@@ -68,96 +56,30 @@ class CallPart(Enum):
 class Planner:
     def __init__(self, options: Options) -> None:
         self.options, self.budget, self.profiler = options, options.budget, Profiler(options)
-        self._request = PlanRequest(
+        self._asked = PlanRequest(
             self.budget, Limits.after(options.timeout_s), Levers(spill=options.spill), options.exact
         )
-        self._schedules, self._highest_promise_bytes = Schedules(), 0
+        self._schedules, self._peaks, self.account = Schedules(), Peaks(self.budget), Account()
         self._families: dict[str, Family] = {}
         self._tilings: dict[str, list[Tiling | None]] = {}
         """By the family of a whole graph, the latest first."""
-        self._began_quickly = False
-        self._quick, self.payoff, self.account = QuickPlanner(), Payoff(options.timeout_s), Account()
+        self.quick = QuickTier(options, self._peaks, self.profiler)
 
     @property
     def solves(self) -> int:
-        return self._schedules.count + self._began_quickly
+        return self._schedules.count + self.quick.came_first
 
     @property
     def budget_bytes(self) -> int | None:
-        return self.budget.resolve(self._request.earlier_peak_bytes)
+        return self._peaks.budget_bytes
+
+    @property
+    def _request(self) -> PlanRequest:
+        return replace(self._asked, earlier_peak_bytes=self._peaks.eager_bytes)
 
     def __str__(self) -> str:
-        return self.account.text(self.budget_bytes, self._schedules.count + self._schedules.refused_count)
-
-    def quick_plan(
-        self, segment: Segment, path: Hashable, name: str, difference: str
-    ) -> tuple[QuickPlan, float] | None:
-        """With what a search is predicted to take off each call. None where `plan` is to be asked instead.
-
-        `difference` says how the call differs from earlier ones.
-        """
-        options, device = self.options, require_device(device_of(segment))
-        self._quick.compile(segment)
-        has_limit = bool(self.budget.size_bytes or self.budget.share)
-        if options.static or self.payoff.is_free(segment.position, asks_for_search=not has_limit or not options.exact):
-            return None
-        if (arena := device.prepare_allocator(False)) and not arena.has_pages:
-            return None
-
-        def saving_s(found: QuickPlan) -> float:
-            figures = found.figures
-            gain_s = _GAINED_SHARE * figures.eager_time_s * (not has_limit or not options.exact)
-            return gain_s + _SAVED_SHARE * (figures.time_s - figures.eager_time_s)
-
-        def limit_bytes(eager_bytes: int) -> int | None:
-            return (
-                self.budget.resolve(max(eager_bytes, self._request.earlier_peak_bytes)) or self._highest_promise_bytes
-            )
-
-        future_bytes = future_state_bytes(segment.declared.optimizers) if options.trains else 0
-        terms = Terms(
-            limit_bytes,
-            ALIGNMENTS_BYTES[device.place.type] if arena else None,
-            self.budget != Budget(),
-            self.profiler.kernel_costs,
-            lambda found: not self.payoff.pays(path, len(found.graph.kinds), saving_s(found)),
-            device.overhead_bytes() + future_bytes,
-            options.exact,
-        )
-        with switches.switched(segment.switches):
-            if not (found := self._quick.plan(segment, terms)):
-                _LOG.debug("No quick plan for %s: none fits, or a search pays for itself", name or "the step")
-                return None
-        self._request = replace(
-            self._request, earlier_peak_bytes=max(self._request.earlier_peak_bytes, found.eager_peak_bytes)
-        )
-        self._log(
-            "Quick", found.figures, name, difference, logging.DEBUG if self._highest_promise_bytes else logging.INFO
-        )
-        self._began_quickly |= not self._highest_promise_bytes
-        self._note_fitted(found.figures.promise_bytes)
-        self.account.quick_plans += 1
-        return found, saving_s(found)
-
-    def quick_plan_for_value(
-        self, segment: Segment, positions: Indices, kept: Collection[int], other_bytes: int
-    ) -> QuickPlan | None:
-        """None where `plan_for_value` is to be asked instead."""
-
-        def limit_bytes(state_bytes: int) -> int | None:
-            known_bytes = self.budget_bytes or self._highest_promise_bytes
-            return (
-                None
-                if self.budget == Budget()
-                else self.budget.size_bytes or max(known_bytes, state_bytes + _SMALL_BYTES)
-            )
-
-        other_bytes += require_device(device_of(segment)).overhead_bytes()
-        return self._quick.plan_part(segment, positions, kept, other_bytes, limit_bytes)
-
-    def _note_fitted(self, promise_bytes: int) -> None:
-        self._highest_promise_bytes = max(self._highest_promise_bytes, promise_bytes)
-        self.profiler.has_fitted = True
+        searches = self._schedules.count + self._schedules.refused_count
+        return self.account.text(self.budget_bytes, searches, self.quick.count)
 
     def plan(self, graph: Graph, part: CallPart, call: LiveCall, difference: str = "") -> Outcome:
         graph = with_overhead(graph)
@@ -167,13 +89,14 @@ class Planner:
             outcome = self._with_known_tiling(graph, known, part, call) or self._anew(graph, entry, part, call)
             tiling = outcome.graph.tiling and outcome.graph.tiling.recipe()
             keep_latest(self._tilings, family_key, list(dict.fromkeys([tiling, *known]))[:_MAX_TILINGS])
-            self._note_fitted((outcome.ungrouped or outcome).plan.promise_bytes)
+            self._peaks.note(promise_bytes=(outcome.ungrouped or outcome).plan.promise_bytes)
+            self.profiler.has_fitted = True
             check(outcome.graph, outcome.plan, outcome.costs)
         if self.solves == solves:
             level, why = logging.DEBUG, "new sizes, with a known plan" if known else "work that fits as it is"
         else:
             level, why = logging.INFO, "no known plan fits at these sizes" if known else difference
-        self._log("New", outcome.plan, graph.name, why, level)
+        log_plan(level, "New", graph.name, why, outcome.plan, self.budget_bytes)
         return outcome
 
     def plan_for_value(self, graph: Graph, call: LiveCall) -> Outcome:
@@ -216,7 +139,7 @@ class Planner:
 
     def _note_peak(self, graph: Graph, costs: Costs) -> int:
         peak_bytes = eager_peak_bytes(graph, costs)
-        self._request = replace(self._request, earlier_peak_bytes=max(self._request.earlier_peak_bytes, peak_bytes))
+        self._peaks.note(peak_bytes)
         return peak_bytes
 
     def _with_known_tiling(
@@ -284,7 +207,7 @@ class Planner:
         """A known schedule, with as few repeats as fit. None if the graph must be measured and solved."""
         eager_bytes = self._note_peak(graph, costs)
         fitter, budget_bytes = ScheduleFitter(family, graph, costs, self._places(graph)), self.budget_bytes
-        found = fitter.within(budget_bytes or self._highest_promise_bytes)
+        found = fitter.within(self._peaks.limit_bytes())
         if not found and budget_bytes is None and eager_bytes <= _GROWTH_FOR_A_NEW_SOLVE * family.solved_bytes:
             found = fitter.as_solved()
         if not found and budget_bytes is not None and may_search:
@@ -298,11 +221,7 @@ class Planner:
         return found and Outcome(*found, budget_bytes, measured=False)
 
     def _in_eager_order(self, graph: Graph, costs: Costs) -> Outcome | None:
-        limit_bytes, found = self.budget_bytes or self._highest_promise_bytes, eager_plan(graph, costs)
+        limit_bytes, found = self._peaks.limit_bytes(), eager_plan(graph, costs)
         if found.peak_bytes <= limit_bytes and self._places(graph):
             found = address.place(graph, costs, found, self._request.limits.anew().at_most(SHORT_S), limit_bytes)
         return Outcome(graph, costs, found, self.budget_bytes) if found.promise_bytes <= limit_bytes else None
-
-    def _log(self, kind: str, plan: Plan, name: str, why: str, level: int) -> None:
-        figures = "; ".join(line[0].lower() + line[1:] for line in headline(plan, self.budget_bytes))
-        _LOG.log(level, "%s plan for %s (%s): %s", kind, name or "the step", why, figures)

@@ -49,7 +49,11 @@ def quick_program(segment: Segment, launches: Launches, name: str, quick: QuickP
         *vars(quick).values(),
     )
     origin = Origin(
-        quick.figures, outcome, sum(each.nbytes for each in arrays if isinstance(each, np.ndarray)), room_bytes
+        quick.figures,
+        outcome,
+        sum(each.nbytes for each in arrays if isinstance(each, np.ndarray)),
+        room_bytes,
+        quick=quick,
     )
     if quick.tiled:
         origin = replace(

@@ -231,16 +231,16 @@ class Execution(FollowedCall):
     def _has_earned_search(self, program: Program, path_end: Hashable) -> bool:
         if not program.saving_s:
             return False
-        self._planner.payoff.note_call(hash(path_end), program.saving_s)
-        return self._planner.payoff.pays(hash(path_end), len(program.trail), program.saving_s)
+        self._planner.quick.payoff.note_call(hash(path_end), program.saving_s)
+        return self._planner.quick.payoff.pays(hash(path_end), len(program.trail), program.saving_s)
 
     def _new_program(self, part: CallPart, path_end: Hashable, known: Program | None) -> Program:
         """`known` is a quick one that has earned a search."""
         segment, planner, launches = self.segment, self._planner, self._programs.launches
         difference = "a search now pays for itself" if known else self._programs.difference(segment.trail)
-        if not known and (quick := planner.quick_plan(segment, hash(path_end), self._name, difference)):
-            return quick_program(segment, launches, self._name, *quick)
-        planner.payoff.note_visit(hash(path_end))
+        if not known and (quick := planner.quick.plan(segment, hash(path_end), self._name, difference)):
+            return quick_program(segment, launches, self._name, quick, planner.quick.saving_s(quick))
+        planner.quick.payoff.note_visit(hash(path_end))
         if not known:
             return searched_program(segment, self._name, part, planner, self._agreement, launches, difference)
         known.saving_s = 0.0

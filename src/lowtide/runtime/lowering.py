@@ -12,7 +12,7 @@ import numpy as np
 
 from lowtide.capture.segment import COUNTED_BYTES
 from lowtide.core.graph import Operator
-from lowtide.core.structure import COMMITS, FETCH, LARGE_WRITE, NONE, READS, RUN, ArrayPlan, expanded, starts_of
+from lowtide.core.structure import COMMITS, FETCH, LARGE_WRITE, NONE, READS, RUN, ArrayPlan, among, expanded, starts_of
 from lowtide.distributed.collectives import WAIT
 from lowtide.planning.flat import FlatGraph
 from lowtide.runtime import table as to
@@ -40,8 +40,7 @@ class _Lowerer:
         self._kinds, self._flags = graph.kinds[self._indices], structure.flags[self._indices]
         self._positions = graph.positions[self._indices]
 
-        self._homes, is_held = structure.storages[lives.values], np.zeros(len(graph.sizes_bytes), np.bool_)
-        is_held[structure.storages[structure.producers == NONE]] = True
+        self._homes, is_held = structure.storages[lives.values], graph.is_held
         self._is_held = is_held[self._homes]
         self._variables = np.where(self._is_held, self._homes, len(is_held) + lives.blocks).astype(np.int32)
         self._overwrites = structure.overwrites[self._indices] != NONE
@@ -98,7 +97,7 @@ class _Lowerer:
         ):
             rows[:, column] = starts_of(np.bincount(owners, minlength=self._count))
             lists.append(variables[np.argsort(owners, kind="stable")])
-        taken = np.unique(lists[0][lists[0] < len(graph.sizes_bytes)])
+        taken = np.flatnonzero(among(lists[0][lists[0] < len(graph.numbers)], len(graph.numbers)))
         lasting = lives.latest[graph.structure.is_output]
         lasting = lasting[~self._is_held[lasting]]
         arena_bytes, carried_bytes = self._arena_bytes()

@@ -12,12 +12,13 @@ from lowtide.capture.builder import Links
 from lowtide.capture.paths import Form, Place
 from lowtide.capture.segment import Segment
 from lowtide.core.plan import Plan
-from lowtide.core.structure import COMMITS, NONE, RUN, SPILL, ArrayPlan
+from lowtide.core.structure import COMMITS, NONE, RUN, SPILL, ArrayPlan, among
 from lowtide.device.arena import Arena
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device
 from lowtide.ir.calls import UpdateCall
 from lowtide.planning.flat import FlatGraph
+from lowtide.planning.quick.result import QuickPlan
 from lowtide.planning.request import Outcome
 from lowtide.runtime.fusion import FusionGuard
 from lowtide.runtime.lowering import TemplateOf, lower
@@ -43,6 +44,7 @@ class Origin:
     links: Links = field(default_factory=Links)
     tiles: TileGuard | None = None
     fusions: FusionGuard | None = None
+    quick: QuickPlan | None = None
 
 
 class Program:
@@ -67,15 +69,8 @@ class Program:
         self.spill_bytes = _spill_bytes(graph, plan)
         self.committed = _committed(graph)
         """The numbers of the storages from outside that it writes when it commits."""
-        used = self.trail.rows[graph.positions[structure.flags & COMMITS > 0], trail.FORM]
-        forms = (
-            [
-                self._forms[at]
-                for at in self.trail.rows[1:, trail.FORM][np.isin(self.trail.rows[1:, trail.FORM], used)].tolist()
-            ]
-            if len(used)
-            else []
-        )
+        commits = among(graph.positions[structure.flags & COMMITS > 0], len(self.trail.rows))
+        forms = [self._forms[at] for at in self.trail.rows[commits, trail.FORM].tolist()]
         self.update_count = sum(len(form.call.members) for form in forms if isinstance(form.call, UpdateCall))
         signatures = "".join(form.communication for form in forms)
         self.collectives = signatures and hashlib.sha256(signatures.encode()).hexdigest()[:16]
@@ -138,14 +133,14 @@ def _arena_for(plan: ArrayPlan, device: Device) -> Arena | None:
 def _spill_bytes(graph: FlatGraph, plan: ArrayPlan) -> int:
     """As `core.simulate.spill_store_bytes`."""
     structure, spilled = graph.structure, set(plan.schedule.indices[plan.schedule.actions == SPILL].tolist())
-    held = set(structure.storages[structure.producers == NONE].tolist()) if spilled else set()
-    places = {(structure.storages[value], None if structure.storages[value] in held else value) for value in spilled}
+    places = {
+        (structure.storages[value], None if graph.is_held[structure.storages[value]] else value) for value in spilled
+    }
     return int(sum(graph.sizes_bytes[storage] for storage, _ in places))
 
 
 def _committed(graph: FlatGraph) -> np.ndarray:
     structure = graph.structure
     written = (structure.sources != NONE) & (np.append(structure.flags, 0)[structure.producers] & COMMITS > 0)
-    held = structure.storages[structure.producers == NONE]
-    numbers = graph.numbers[np.intersect1d(structure.storages[written], held)]
+    numbers = graph.numbers[among(structure.storages[written], len(graph.numbers)) & graph.is_held]
     return np.sort(numbers[numbers != NONE])

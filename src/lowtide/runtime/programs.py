@@ -100,19 +100,18 @@ class Programs:
             filter(None, (self.find(end, trail, sizes_bytes, admits) for end in dict.fromkeys(path_ends))), None
         )
 
-    def trim(self) -> bool:
-        """Between calls. Returns whether it has forgotten sizes. The planner keeps the plans of its searches."""
-        sizes_bytes, paths_bytes = now = self.paths.sizes.size_bytes, self.paths.size_bytes
-        self._most_growth = tuple(
-            max(most, new - old) for most, new, old in zip(self._most_growth, now, self._marks, strict=True)
-        )  # type: ignore[assignment]
-        if has_forgotten := paths_bytes > max(_PATHS_BYTES, _FEW_CALLS * self._most_growth[1]):
+    def trim(self) -> None:
+        """Between calls. The planner keeps the plans of its searches."""
+        sizes_bytes, paths_bytes = self.paths.sizes.size_bytes, self.paths.size_bytes
+        most_sizes_bytes = max(self._most_growth[0], sizes_bytes - self._marks[0])
+        most_paths_bytes = max(self._most_growth[1], paths_bytes - self._marks[1])
+        if paths_bytes > max(_PATHS_BYTES, _FEW_CALLS * most_paths_bytes):
             self.forget()
-        elif has_forgotten := sizes_bytes > max(_SIZES_BYTES, _FEW_CALLS * self._most_growth[0]):
+        elif sizes_bytes > max(_SIZES_BYTES, _FEW_CALLS * most_sizes_bytes):
             self.paths.forget_sizes()
             self.launches = Launches(self.paths)
         self._marks = self.paths.sizes.size_bytes, self.paths.size_bytes
-        return has_forgotten
+        self._most_growth = most_sizes_bytes, most_paths_bytes
 
     def forget(self) -> None:
         self.paths.forget()

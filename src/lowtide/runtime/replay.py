@@ -13,7 +13,7 @@ from lowtide.capture.generators import Draw
 from lowtide.capture.optimizers import Update, entries_of
 from lowtide.capture.paths import Form
 from lowtide.capture.segment import Segment
-from lowtide.capture.state import Declared, innermost, state_of
+from lowtide.capture.state import innermost, state_of
 from lowtide.capture.tracker import has_data, is_plain
 from lowtide.core.errors import CaptureError
 from lowtide.ir.calls import Layout, View
@@ -128,7 +128,7 @@ class Replay:
                 self._constants[number] = base
         self._written = [self._sources[n].index for n in segment.flow.written() if n in self._sources]
         self._state_count = execution.declared.state_count()
-        self._trail = segment.trail.copy()
+        self._trail, self._table = segment.trail.copy(), weakref.ref(segment.paths.sizes)
         self._sizes: list[Any] = list(segment.collect_sizes())
         self._sizes_bytes = segment.sizes_bytes()
         self._graphed = Graphed(program, execution.budget_bytes, segment.flow.written())
@@ -162,8 +162,10 @@ class Replay:
             return View(number, layout_of(tensor, start_bytes_of(self._segment.outside[number]) if held else 0))
         return tensor
 
-    def suits(self, declared: Declared) -> bool:
-        return all(now <= was for now, was in zip(declared.state_count(), self._state_count, strict=True))
+    def suits(self, execution: Execution) -> bool:
+        """Its trail means nothing once the table of sizes has been forgotten."""
+        counts = zip(execution.declared.state_count(), self._state_count, strict=True)
+        return self._table() is execution.segment.paths.sizes and all(now <= was for now, was in counts)
 
     def __call__(self, execution: Execution, arguments: Arguments) -> Any:
         segment, tensors = execution.segment, arguments.tensors

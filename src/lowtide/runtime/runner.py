@@ -79,8 +79,7 @@ class Runner:
             agreement.sharing_refusals(self._drop_reducers),
         ):
             self._programs = self._programs or Programs()
-            if self._programs.trim():
-                self._replays.clear()
+            self._programs.trim()
             purpose = Purpose.REPLAY if self._planner.options.static else Purpose.RUN
             name, self._planner.account.calls = (
                 getattr(function, "__name__", ""),
@@ -107,7 +106,7 @@ class Runner:
             arguments = Arguments(execution, args, kwargs)
         syncs = [(ddp.require_backward_grad_sync, ddp.require_forward_param_sync) for ddp in self._replicas]
         key, settled = (arguments.key, outer_modes, *syncs), all(map(reducer.has_settled, self._replicas))
-        if settled and (replay := self._replays.get(key)) and replay.suits(execution.declared):
+        if settled and (replay := self._replays.get(key)) and replay.suits(execution):
             with execution.undone_on_failure(), execution.follower.own_work():
                 return replay(execution, arguments)
 

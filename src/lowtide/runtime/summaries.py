@@ -1,6 +1,8 @@
 """A program's plan as a person reads it, at the sizes of one call."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -11,8 +13,26 @@ from lowtide.planning.request import Outcome
 from lowtide.runtime.program import UNLIMITED, Program
 
 
+class _Later:
+    """Text that is worked out only if it is shown. A copy of it is plain text."""
+
+    def __init__(self, summary: Callable[[], Summary]) -> None:
+        self._summary = cache(summary)
+
+    def __str__(self) -> str:
+        return str(self._summary())
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
 def summary_of(program: Program, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:
-    """Its promise is the whole plan's."""
+    """Its promise is the whole plan's. A quick plan's figures cost little, so they may be logged at every call."""
+    in_full, quick = partial(_in_full, program, sizes_bytes, budget_bytes), program.origin.quick
+    return (np.array_equal(sizes_bytes, program.sizes_bytes) and quick and quick.summary(_Later(in_full))) or in_full()
+
+
+def _in_full(program: Program, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:
     planned, room_bytes = program.origin.outcome(), program.origin.room_bytes
     graph, costs, plan, apart = planned.graph, planned.costs, planned.plan, planned.ungrouped or planned
     if planned.measured and np.array_equal(sizes_bytes, program.sizes_bytes):

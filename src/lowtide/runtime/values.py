@@ -92,7 +92,7 @@ class Evaluator:
         self._state_bytes = state_bytes(segment) if self._state_bytes is None else self._state_bytes
         used = set((segment.trail.codes_of(positions) // trail.ROLES).tolist()) if self._kept else set()
         idle_bytes = sum(private.storage_of(kept.tensor).nbytes() for n, kept in self._kept.items() if n not in used)
-        if quick := self._planner.quick_plan_for_value(segment, positions, wanted, self._state_bytes + idle_bytes):
+        if quick := self._planner.quick.plan_for_value(segment, positions, wanted, self._state_bytes + idle_bytes):
             return quick_program(segment, self._launches, "a value", quick), wanted
         graph, links = graph_of(segment, segment.nodes(positions), wanted, "a value")
         planned = self._planner.plan_for_value(graph, live_call(segment, graph, links))

@@ -3,7 +3,6 @@
 A kernel is measured at the first sizes that it has at each place. Its costs at other sizes follow from those.
 """
 
-import math
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -71,28 +70,36 @@ class Catalogue:
                     piece.costs, piece.origin = costs, origin
         return all(piece.origin for piece in pieces)
 
-    def measure(self, segment: Segment, missing: Sequence[Unmeasured], device: str, measure: Measure) -> bool:
-        """False if a kernel's results are not what the kernels after it were told."""
-        # A kernel may trust the size of what another made for it, and crash on scratch data of the wrong size.
-        first = [each for each in missing if _makes_token(each.piece, device)]
-        for turn in filter(None, (first, [each for each in missing if not _makes_token(each.piece, device)])):
-            batch = _Batch(segment, device)
-            for piece, own, numbers in turn:
+    def measure(self, segment: Segment, missing: Sequence[Unmeasured], device: str, measure: Measure) -> None:
+        """A kernel may trust the size of a reserve or a seed that another made for it, and crash on scratch data of the
+        wrong size. So its maker is measured first, and it keeps its estimate if that maker is not as recorded."""
+        makers = {each.piece: self._token_makers(segment, each.numbers, device) - {each.piece} for each in missing}
+        while missing:
+            waiting, batch = {each.piece for each in missing}, _Batch(segment, device)
+            for piece, own, numbers in [each for each in missing if waiting.isdisjoint(makers[each.piece])] or missing[
+                :1
+            ]:
                 if piece.form and isinstance(call := piece.form.call, UpdateCall):
-                    batch.add_updates(call, self._updates)
-                else:
+                    batch.add_updates(piece, call, self._updates)
+                elif all(cost.measured for maker in makers[piece] if maker.origin for cost in maker.costs):
                     batch.add_kernels(piece, own, numbers)
-            costs = measure(batch.graph(), batch.weights).operators
-            if turn is first and not all(cost.measured for cost in costs):
-                return False
-            self._updates.update((key, costs[at]) for key, at in batch.updates.items())
-            for piece, *_ in turn:
-                if piece.form and isinstance(piece.form.call, UpdateCall):
-                    self._sum_updates(piece, piece.form.call)
                 else:
-                    self._note_measured(piece, [costs[at] for at in batch.kernels[piece]])
+                    piece.origin = piece
+            costs = measure(batch.graph(), batch.weights).operators
+            self._updates.update((key, costs[at]) for key, at in batch.members.items())
+            for piece, call in batch.updates.items():
+                self._sum_updates(piece, call)
+            for piece, places in batch.kernels.items():
+                self._note_measured(piece, [costs[at] for at in places])
+            missing = [each for each in missing if not each.piece.origin]
         self._updates = {} if len(self._updates) > _MAX_UPDATES else self._updates
-        return True
+
+    def _token_makers(self, segment: Segment, numbers: Sequence[int], device: str) -> set[Piece]:
+        """As `measure.profile` has it, a token is a result that is empty, or on a GPU very small."""
+        is_token = segment.sizes_bytes()[list(numbers)] <= (0 if device == "cpu" else allocation_bytes(1, device))
+        rows = segment.trail.rows[segment.flow.makers[list(numbers)][is_token]]
+        shapes = rows[rows[:, trail.MAKE_COUNT] > 1, trail.SHAPE].tolist()
+        return {self._pieces[shape] for shape in shapes if shape in self._pieces}
 
     def note_places(self, segment: Segment) -> None:
         """Each place keeps the first shape that had costs there."""
@@ -131,21 +138,14 @@ def _is_tuned(form: Form) -> bool:
     )
 
 
-def _makes_token(piece: Piece, device: str) -> bool:
-    """As `measure.profile` has it: a library's reserve, or a seed."""
-    least_bytes = min(
-        (piece.sizes_bytes[v] for each in piece.operators if len(each.makes) > 1 for v in each.makes), default=math.inf
-    )
-    return least_bytes <= (0 if device == "cpu" else allocation_bytes(1, device))
-
-
 class _Batch:
     """A graph of operators that share nothing, to be measured together."""
 
     def __init__(self, segment: Segment, device: str) -> None:
         self.weights: dict[int, torch.Tensor] = {}
         self.kernels: dict[Piece, range] = {}
-        self.updates: dict[Hashable, int] = {}
+        self.updates: dict[Piece, UpdateCall] = {}
+        self.members: dict[Hashable, int] = {}
         self._device, self._storages, self._operators = device, list[Storage](), list[Operator]()
         watched, outside = segment.watched(), segment.collect_outside()
         self._real = {n: outside[n] for n in watched.keys() & outside.keys() if watched[n].role is Role.PARAMETER}
@@ -157,10 +157,11 @@ class _Batch:
             values = self._add(operator, own.sizes_bytes)
             self.weights |= {values[v]: weights[own.slots[v]] for v in operator.reads if own.slots[v] in weights}
 
-    def add_updates(self, call: UpdateCall, known: Container[Hashable]) -> None:
+    def add_updates(self, piece: Piece, call: UpdateCall, known: Container[Hashable]) -> None:
+        self.updates[piece] = call
         for key, member in _members(call):
-            if key not in known and key not in self.updates:
-                self.updates[key], own = len(self._operators), replace(call, members=(member,))
+            if key not in known and key not in self.members:
+                self.members[key], own = len(self._operators), replace(call, members=(member,))
                 sizes_bytes = {view.value: view.layout.span_bytes for view in views(own)}
                 self._add(Operator("", tuple(sizes_bytes), target=UPDATE, call=own), sizes_bytes)
 

@@ -15,7 +15,7 @@ from lowtide.capture.segment import COUNTED_BYTES, Segment
 from lowtide.capture.undo import KEPT_BYTES
 from lowtide.core.costs import Cost
 from lowtide.core.graph import Operator, Role, allocation_bytes
-from lowtide.core.structure import MOVABLE, NONE, Bytes, Indices
+from lowtide.core.structure import MOVABLE, NONE, Bytes, Indices, among
 from lowtide.ir.calls import READ, RELEASE, PythonCall, UpdateCall
 from lowtide.planning.flat import FlatGraph
 from lowtide.planning.quick.catalogue import Catalogue, Unmeasured
@@ -109,8 +109,8 @@ def draft_of(
     for at, each in enumerate(tiled, len(is_whole)):
         found.positions[found.positions == at] = list(map(each.links.position, each.cut.tiled.operators))
 
-    structure, numbers, is_held = found.structure, found.numbers, np.zeros(len(found.numbers), np.bool_)
-    is_held[structure.storages[structure.producers == NONE]] = True
+    structure, numbers = found.structure, found.numbers
+    is_held = among(structure.storages[structure.producers == NONE], len(numbers))
     is_idle = np.zeros(len(roles), np.bool_)
     is_idle[counted], is_idle[numbers], is_idle[gone] = True, False, False
     np.add.at(found.sizes_bytes, roles[:-1][is_idle[:-1]], sizes_bytes[is_idle[:-1]])
@@ -118,8 +118,8 @@ def draft_of(
     found.sizes_bytes[ROLES.index(Role.BUFFER)] += other_bytes
     if part is None:
         found.sizes_bytes[ROLES.index(Role.OPTIMIZER_STATE)] += _idle_state_bytes(segment, numbers, roles, unit_bytes)
-    _widen_viewed(segment, found, is_held & np.isin(numbers, counted, invert=True))
-    lasts = is_held | np.isin(numbers, list(kept))
+    _widen_viewed(segment, found, is_held & ~among(counted, len(roles))[numbers])
+    lasts = is_held | among(list(kept), len(roles))[numbers]
     lasts[len(ROLES) : len(idle)] = False
     structure.is_output[:] = lasts[structure.storages]
     structure.is_output[structure.sources[structure.sources != NONE]] = False

@@ -8,6 +8,7 @@ import numpy as np
 
 from lowtide.capture.paths import Place
 from lowtide.core.costs import Costs
+from lowtide.core.describe import Summary
 from lowtide.core.graph import ALIGNMENTS_BYTES, Cut, Graph, Narrowing, Operator, Phase, Role, Storage, Tiling
 from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.core.structure import NONE, ONCE, ArrayPlan, Indices
@@ -41,6 +42,23 @@ class QuickPlan:
         added_s = float(again_s[plan.schedule.indices].sum() - again_s.sum())
         times_s = float(first_s.sum()), float(first_s.sum()) + max(0.0, added_s)
         return Plan("", (), self.eager_peak_bytes, plan.peak_bytes, *times_s, 0, plan.arena_peak_bytes)
+
+    def summary(self, text: object) -> Summary | None:
+        """None if its times depend on how long the device waits for the host."""
+        graph, plan, tiling = self.graph, self.figures, self._tiles()[1] or Tiling()
+        if any(cost.launch_s for cost in graph.costs):
+            return None
+        return Summary(
+            *(plan.eager_peak_bytes, plan.peak_bytes, plan.promise_bytes, 0, plan.eager_time_s, plan.time_s),
+            costs=Costs("", tuple(graph.costs)).basis,
+            recomputed_operators=len(self.plan.schedule.indices) - len(graph.kinds),
+            spilled_bytes=0,
+            tiled_operators=sum(len(cut.operators) for cut in tiling.cuts),
+            fused_operators=0,
+            exact=tiling.exact,
+            cut_short=False,
+            _table=text,
+        )
 
     def spelt_out(self, name: str, places: Sequence[Place]) -> Outcome:
         """As a graph with no calls, for people to read. `places` are by position."""

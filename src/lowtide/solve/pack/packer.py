@@ -70,11 +70,16 @@ def fit(problem: Problem, limits: Limits, capacity: int) -> Packing:
     return packer.layout
 
 
+def layout_work(buffer_count: int) -> int:
+    """Of one pass of first fit."""
+    return 100_000 + int(130 * buffer_count * math.log2(buffer_count + 1))
+
+
 class _Packer:
     def __init__(self, problem: Problem, limits: Limits, enough: int) -> None:
         self.problem, self.limits, self.enough = problem, limits, enough
         self.rng = np.random.default_rng(limits.seed)
-        self.pass_work = 100_000 + int(130 * len(problem) * math.log2(len(problem) + 1))
+        self.pass_work = layout_work(len(problem))
         self.awkward = problem.fixed != FREE
         self.spent, self.bound, self.method = 0, problem.bound, "greedy"
         self.order = self.offsets = np.zeros(0, np.int64)

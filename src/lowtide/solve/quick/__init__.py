@@ -7,13 +7,14 @@ import numpy as np
 from lowtide.core.structure import MOVABLE, NONE, ArrayPlan, Bytes, Indices, Schedule, Structure
 from lowtide.solve import address
 from lowtide.solve.limits import WORK_PER_S, Limits
+from lowtide.solve.pack.packer import layout_work
 from lowtide.solve.quick.greedy import Seconds, early_updates, recomputing
 from lowtide.solve.quick.lifetimes import Lifetimes, lifetimes, live_bytes
 
 _GAP_ROOMS = 0.02, 0.05, 0.12
 """The share of what the state leaves that is left for the arena's gaps, and what is tried if that was too little."""
-_PACKING_WORK = 4000
-"""For each instruction. It pays for two or three layouts."""
+_LAYOUTS = 3
+"""How many orders first fit may try. The packer's search never starts."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _placed(
     outside_bytes = live_bytes(first[~is_inside], last[~is_inside], sizes_bytes[~is_inside], count)
     spans = np.array([first[packed], last[packed] + 1, sizes_bytes[packed]], np.int64)
     gap = min(0.1, limit_bytes / max(1, plan.peak_bytes) - 1) if limit_bytes else 0.03
-    limits = replace(Limits.after(_PACKING_WORK * (count + 1000) / WORK_PER_S), address_gap=gap)
+    limits = replace(Limits.after(_LAYOUTS * layout_work(spans.shape[1]) / WORK_PER_S), address_gap=gap)
     layout = address.lay_out(spans, outside_bytes, unit_bytes, limits, limit_bytes)
     if limit_bytes and layout.promise_bytes > limit_bytes:
         return None
