@@ -15,7 +15,7 @@ import lowtide
 from lowtide.core.check import check
 from lowtide.core.describe import as_json, describe
 from lowtide.device.cpu import Cpu
-from lowtide.measure import trials, verdicts
+from lowtide.measure import verdicts
 from lowtide.measure.allocations import traced
 from lowtide.runtime.summaries import summary_of
 from tests.loops import Loop, assert_trains_as_eager, batches, classifier, mlp, training
@@ -205,19 +205,20 @@ def test_caches_stay_bounded_over_many_paths_and_lengths(monkeypatch):
 
 
 def test_a_verdict_is_found_by_the_next_process_unless_a_library_is_set_up_otherwise(monkeypatch, tmp_path):
-    def trial_count():
-        counted.clear()
+    def tried():
+        questions.clear()
         monkeypatch.setattr(verdicts, "_known", {})
         assert_trains_as_eager(large_head, budget="14MiB")
-        return len(counted)
+        return set(questions)
 
-    counted, real = [], trials._has_room
+    questions, real = [], verdicts.keep
     monkeypatch.setattr(verdicts, "folder", lambda: tmp_path)
-    monkeypatch.setattr(trials, "_has_room", lambda *given: counted.append(1) or real(*given))
-    first = trial_count()
-    assert first and not trial_count()
+    monkeypatch.setattr(verdicts, "keep", lambda question, *rest: questions.append(question) or real(question, *rest))
+    first = tried()
+    assert first and len(list(tmp_path.iterdir())) == len(first)
+    assert not tried()
     monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "512")
-    assert trial_count() == first
+    assert tried() == first
 
 
 def test_a_recurrent_layer_trains_as_eager_though_its_reserve_is_not_as_recorded():
