@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from order import MIB, models_of
 
+from lowtide.compiled import clock_s
 from lowtide.core.check import check
 from lowtide.core.costs import estimate
 from lowtide.core.simulate import eager_peak_bytes
 from lowtide.solve.address import place
-from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
 from lowtide.zoo.load import load

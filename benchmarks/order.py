@@ -12,11 +12,11 @@ from pathlib import Path
 
 import yaml
 
+from lowtide.compiled import clock_s
 from lowtide.core.check import check
 from lowtide.core.costs import estimate
 from lowtide.measure.profile import ProfileSettings, profile
 from lowtide.solve.address import place
-from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
 from lowtide.zoo.load import load

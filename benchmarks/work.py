@@ -9,11 +9,11 @@ Each cell has the measured seconds, and their ratio to the counted ones.
 import argparse
 from pathlib import Path
 
+from lowtide.compiled import clock_s
 from lowtide.core.budget import Budget
 from lowtide.core.simulate import eager_peak_bytes
 from lowtide.formats.files import read_costs, read_graph
 from lowtide.solve.budgets import make_plan
-from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import WORK_PER_S, Limits
 from lowtide.solve.remat import Levers
 

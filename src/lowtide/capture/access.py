@@ -21,12 +21,13 @@ from lowtide.capture.sizes import Sizes
 from lowtide.capture.tracker import is_plain
 from lowtide.core.graph import Role
 from lowtide.ir.calls import READ, Layout, PythonCall, View
-from lowtide.ir.tensors import layout_of, span_of, tensor_in
+from lowtide.ir.tensors import bytes_of, layout_of, span_of, start_bytes_of, tensor_in, view_of
 
 _FEW_ACTIVATIONS = 0.1
 """After a backward, a read ends the segment if at most this share of the forward's bytes is still alive."""
 _ALIGNMENT_BYTES = 256
 """A library may choose its kernel by an address's remainder."""
+_COPIED_BYTES = 2**18
 _NO_VALUES = {
     Purpose.REPLAY: "static=True cannot repeat that. Do it outside the step, or leave `static` out",
     Purpose.RECORD: "a graph is recorded here without real weights. Use lowtide.optimize, which runs the step",
@@ -45,6 +46,9 @@ def read(follower: Following, tensors: Sequence[torch.Tensor], cause: str, room_
             require_data(follower, tensor)
     if not wanted and not room_bytes:
         return list(tensors)
+    part = _part_of_small(follower, tensors[0]) if len(tensors) == 1 and not room_bytes else None
+    if part in segment.last_read:
+        return [view_of(segment.last_read[part], layout_of(tensors[0]))]
     used = [follower.use(tensor) for tensor in wanted.values()]
     if _ends_segment(follower, [each.number for each in used]):
         end_segment(follower, cause)
@@ -55,10 +59,29 @@ def read(follower: Following, tensors: Sequence[torch.Tensor], cause: str, room_
     if room_bytes:
         segment.leave_room(segment.position, room_bytes)
     values = dict(zip(wanted, follower.executor.values_for(used), strict=True))
+    if part:
+        segment.last_read = {part: _storage_copy(values[id(tensors[0])], tensors[0])}
     for tensor in tensors:  # the plan may have gone on to spill the others
         if id(tensor) not in wanted:
             require_data(follower, tensor)
     return [values.get(id(tensor), tensor) for tensor in tensors]
+
+
+def _part_of_small(follower: Following, tensor: torch.Tensor) -> tuple[int, int] | None:
+    """The number and the version of a small pending storage, if this is only a part of it.
+
+    A loop over experts or over samples reads the other parts next. A copy serves those, so they leave no node.
+    """
+    status, size_bytes = follower.tracker.status(tensor), private.storage_of(tensor).nbytes()
+    is_part = status.pending and tensor.numel() * tensor.element_size() < size_bytes <= _COPIED_BYTES
+    is_usual = follower.purpose is Purpose.RUN and not on_other_stream(follower)
+    return (status.number, status.written_at) if is_part and is_usual else None
+
+
+def _storage_copy(value: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """A plan with room for larger sizes may have given the value more bytes than the pending tensor has."""
+    start = start_bytes_of(value) - start_bytes_of(tensor)
+    return bytes_of(private.storage_of(value))[start : start + private.storage_of(tensor).nbytes()].clone()
 
 
 def _reading(layouts: Sequence[Layout]) -> Form:

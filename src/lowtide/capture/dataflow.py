@@ -22,7 +22,7 @@ from lowtide.capture.trail import (
     Numbers,
     Trail,
 )
-from lowtide.solve.compiled import kernel
+from lowtide.compiled import kernel
 
 COMMITS, DESTROYS, VERSIONED_STATISTICS, WRITES_OUTSIDE = 1, 2, 4, 8
 """Of a node. It destroys content that was read; or is a batch norm whose running statistics count as written, since

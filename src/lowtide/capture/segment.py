@@ -78,6 +78,8 @@ class Segment:
         self.literals: set[int] = set()
         """Storages from outside that hold constants which the step has made itself."""
         self.snapshots: dict[object, torch.Tensor] = {}
+        self.last_read: dict[tuple[int, int], torch.Tensor] = {}
+        """A copy of the small storage that was last read in part, by its number and version."""
         self.promised: set[int] = set()
         """The addresses of the optimizer state that an update has yet to make."""
         self.rooms: dict[int, int] = {}

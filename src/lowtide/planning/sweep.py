@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from lowtide.compiled import clock_s
 from lowtide.core.budget import Budget
 from lowtide.core.costs import Costs
 from lowtide.core.errors import InputError, unknown
@@ -17,7 +18,6 @@ from lowtide.core.plan import Plan
 from lowtide.planning.plan import Hints, plan, solved
 from lowtide.planning.request import Outcome, PlanRequest, Target
 from lowtide.planning.tiled_costs import costs_from_whole
-from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat import NEGLIGIBLE_SAVING, Levers
 from lowtide.solve.remat.floor import peak_floor

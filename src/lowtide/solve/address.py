@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from lowtide.compiled import clock_s
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Action, Instruction, Plan, Solve
 from lowtide.core.simulate import Block, added_s, blocks, live_bytes
-from lowtide.solve.compiled import clock_s
 from lowtide.solve.holes import Placed, Range, find_holes
 from lowtide.solve.ilp.address import improve, pack_by_ilp
 from lowtide.solve.limits import Limits

@@ -7,8 +7,8 @@ real time. The clock is only a safety stop, for a machine that is many times slo
 
 from dataclasses import dataclass, field, replace
 
+from lowtide.compiled import clock_s
 from lowtide.core import interrupts
-from lowtide.solve.compiled import clock_s
 
 WORK_PER_S = 10**9
 SAFETY_FACTOR, SAFETY_MARGIN_S = 10, 30.0

@@ -6,8 +6,8 @@ Plans from here are not placed. Each ends with a `Solve` that says how it was fo
 import math
 from dataclasses import replace
 
+from lowtide.compiled import clock_s
 from lowtide.core.plan import Plan, Solve
-from lowtide.solve.compiled import clock_s
 from lowtide.solve.ilp.overhead import SPACE, overhead_bound_s
 from lowtide.solve.ilp.remat import solve_remat, solve_remat_at_reads
 from lowtide.solve.ilp.spill import solve_spill

@@ -67,8 +67,8 @@ def _compiled(work: Workload, backend: str, dynamic: bool, activation_memory_bud
 
 
 def _planned(work: Workload, **options: Any) -> Wrapped:
+    from lowtide.compiled import clock_s
     from lowtide.runtime.step import optimize  # the other methods do without numba
-    from lowtide.solve.compiled import clock_s
 
     step, before_s = optimize(work.step, *work.state, **options), time.monotonic() - clock_s()
 

@@ -5,9 +5,9 @@ It shares no code with the solvers, and trusts nothing of theirs.
 
 import numpy as np
 
+from lowtide.compiled import kernel
 from lowtide.core.errors import PlanError
 from lowtide.core.structure import COMMITS, NONE, ONCE, ORDERED, READS, ArrayPlan, Bytes, Indices, Structure
-from lowtide.solve.compiled import kernel
 
 _FAULTS = (
     "",

@@ -6,13 +6,13 @@ from functools import partial
 from itertools import chain
 
 from lowtide.capture.segment import Segment
+from lowtide.compiled import are_cached
 from lowtide.core.structure import ArrayPlan, Indices
 from lowtide.planning.quick.catalogue import Catalogue, Measure
 from lowtide.planning.quick.check import check_arrays
 from lowtide.planning.quick.drafts import Draft, draft_of, eager_ends, eager_peak_bytes
 from lowtide.planning.quick.result import QuickPlan
 from lowtide.planning.quick.windows import Windows
-from lowtide.solve.compiled import are_cached
 from lowtide.solve.quick import lowest_order, quick_plan
 from lowtide.solve.quick.greedy import recomputing
 

@@ -9,10 +9,10 @@ from lowtide.capture import dataflow
 from lowtide.capture.segment import Segment
 from lowtide.capture.trail import BASE, COLUMNS, END, HEADER, MAKE_COUNT, ROLES
 from lowtide.capture.undo import KEPT_BYTES
+from lowtide.compiled import as_int, kernel, subkernel
 from lowtide.core.structure import COMMITS, LARGE_WRITE, NONE, ONCE, ORDERED, Bytes, Indices, Structure, starts_of
 from lowtide.planning.quick.pieces import ALIKE, DONATES, SLOTS, Piece
 from lowtide.planning.quick.windows import Window
-from lowtide.solve.compiled import as_int, kernel, subkernel
 
 _OPERATORS, _READS, _RESULTS, _OPERANDS, _VALUES, _STORAGES = range(6)
 

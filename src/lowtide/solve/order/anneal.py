@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from lowtide.solve.compiled import kernel
+from lowtide.compiled import kernel
 from lowtide.solve.limits import Limits
 from lowtide.solve.order.problem import Ints, Problem
 from lowtide.solve.order.schedule import Schedule, peak_bytes, rearrange, schedule_of

@@ -8,7 +8,7 @@ the same cut.
 
 import numpy as np
 
-from lowtide.solve.compiled import kernel
+from lowtide.compiled import kernel
 from lowtide.solve.order.effort import Effort
 from lowtide.solve.order.flow import SINK, SOURCE, source_side
 from lowtide.solve.order.problem import UNLIMITED, Ints, Problem

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowtide.solve.compiled import kernel
+from lowtide.compiled import kernel
 from lowtide.solve.order.problem import Ints, Problem
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from lowtide.compiled import clock_s
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan, Solve
 from lowtide.core.simulate import eager_peak_bytes, run_instructions
-from lowtide.solve.compiled import clock_s
 from lowtide.solve.limits import Limits
 from lowtide.solve.order.anneal import anneal
 from lowtide.solve.order.branch import branch_and_bound, descend

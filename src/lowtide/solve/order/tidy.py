@@ -6,7 +6,7 @@ holds in reverse. Only its own moment can rise, and never above `level_bytes`. O
 
 import numpy as np
 
-from lowtide.solve.compiled import kernel
+from lowtide.compiled import kernel
 from lowtide.solve.order.problem import UNLIMITED, Ints, Problem
 from lowtide.solve.order.schedule import Schedule, rearrange
 

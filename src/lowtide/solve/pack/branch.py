@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lowtide.solve.compiled import kernel, subkernel
+from lowtide.compiled import kernel, subkernel
 from lowtide.solve.pack.problem import Ints
 
 NEVER = 1 << 62

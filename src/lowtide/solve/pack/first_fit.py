@@ -8,7 +8,7 @@ holes that a buffer passes over, not the number of pairs that are alive together
 
 import numpy as np
 
-from lowtide.solve.compiled import kernel, subkernel
+from lowtide.compiled import kernel, subkernel
 from lowtide.solve.pack.problem import FREE, Ints, Problem
 
 START, COUNT, ROOM = range(3)

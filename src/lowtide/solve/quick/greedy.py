@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lowtide.compiled import as_int, kernel, subkernel
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Action, Plan
 from lowtide.core.simulate import run_instructions, with_instructions
 from lowtide.core.structure import MOVABLE, NONE, ONCE, READS, Bytes, Indices, Structure, structure_of
-from lowtide.solve.compiled import as_int, kernel, subkernel
 
 Seconds = NDArray[np.float64]
 LEAST_S = 1e-7

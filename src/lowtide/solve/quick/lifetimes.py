@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowtide.compiled import kernel
 from lowtide.core.structure import FETCH, NONE, RUN, Bytes, Indices, Schedule, Structure, starts_of
-from lowtide.solve.compiled import kernel
 
 
 class Lifetimes(NamedTuple):

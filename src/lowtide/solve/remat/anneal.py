@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from lowtide.solve.compiled import kernel_entry, kernel_inline
+from lowtide.compiled import kernel_entry, kernel_inline
 from lowtide.solve.remat.moves import drop, recompute, shift
 from lowtide.solve.remat.sequence import finish, load, prune, store
 from lowtide.solve.remat.state import KEY_BITS, SequenceState, uniform, wide

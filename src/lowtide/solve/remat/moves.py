@@ -5,7 +5,7 @@ carries along what it needs: a recomputation remakes its own missing inputs, to 
 last reader goes. So an in-place chain or a whole block is recomputed, moved or dropped in one step.
 """
 
-from lowtide.solve.compiled import kernel_inline, kernel_part
+from lowtide.compiled import kernel_inline, kernel_part
 from lowtide.solve.remat.sequence import add, is_gone, key_after, key_before, remove
 from lowtide.solve.remat.state import (
     DESTROY,

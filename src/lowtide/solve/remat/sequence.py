@@ -6,7 +6,7 @@ kept. A removed run or event keeps its own links, so undoing in reverse order ne
 
 import numpy as np
 
-from lowtide.solve.compiled import kernel_inline, kernel_part
+from lowtide.compiled import kernel_inline, kernel_part
 from lowtide.solve.remat.state import (
     DESTROY,
     DONATE,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from lowtide.solve.compiled import kernel_inline
+from lowtide.compiled import kernel_inline
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -4,7 +4,7 @@ Node 1 is the root, and node `buckets + b` is bucket b. Figures are relative to 
 lifetime changes two leaves and their ancestors: O(log runs).
 """
 
-from lowtide.solve.compiled import kernel_inline, kernel_part
+from lowtide.compiled import kernel_inline, kernel_part
 from lowtide.solve.remat.state import KEY_BITS, SequenceState
 
 _LOWEST = -(2**62)

@@ -5,7 +5,7 @@ import sys
 
 from numba.core import caching, registry
 
-from lowtide.solve import compiled
+from lowtide import compiled
 
 
 def test_the_solvers_clock_stands_still_while_a_kernel_is_loaded(monkeypatch):
@@ -17,7 +17,7 @@ def test_the_solvers_clock_stands_still_while_a_kernel_is_loaded(monkeypatch):
 KERNEL = """
 import sys
 import numpy as np
-from lowtide.solve.compiled import kernel
+from lowtide.compiled import kernel
 
 @kernel
 def total(values):
