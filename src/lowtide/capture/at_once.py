@@ -8,7 +8,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -55,8 +55,8 @@ class Issue:
 
     @cached_property
     def written(self) -> list[torch.Tensor]:
-        named = kernels.bound(self.func, self.args, self.kwargs)
-        declared = [named.get(name) for name in kernels.written_names(self.func)]
+        names = kernels.written_names(self.func)
+        declared = list(map(kernels.bound(self.func, self.args, self.kwargs).get, names)) if names else []
         return tensors_in(declared, kernels.silently_written(self.func, self.args))
 
     @cached_property
@@ -97,15 +97,11 @@ def why_now(follower: Following, issue: Issue) -> Cause | None:
         return Cause(f"{func} takes a tensor that is sparse, nested, quantized, or has no memory", exposes=True)
     if not issue.is_pure and follower.purpose is not Purpose.RECORD:
         return Cause(f"{func} may do more than compute its results", exposes=not private.schema(func).returns)
-    if torch.Tag.data_dependent_output in func.tags:
-        return Cause("the step reads a tensor's value")
-    if torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor:
-        return Cause(f"the shape of the result of {func} depends on tensor values")
+    if cause := _why_always(func):
+        return cause
     if issue.is_random and not generators.draws_fixed_amount(func) and follower.purpose is not Purpose.RECORD:
         return Cause(f"{func} draws as many random numbers as its data needs")
-    if "quantiz" in str(func) and "fake_" not in str(func) and func.namespace == "aten":
-        return Cause(f"{func} deals with quantized tensors")
-    if kwargs.get("pin_memory") or "pin" in func.overloadpacket.__name__.split("_") or func is aten.is_pinned.default:
+    if kwargs.get("pin_memory"):
         return Cause(f"{func} deals with pinned memory")
     if _sees_whole_storage(func) and not (layout_of(args[0]).is_contiguous and "scatter" in str(func)):
         return Cause(f"{func} depends on a tensor's whole storage", exposes=True)
@@ -118,6 +114,19 @@ def why_now(follower: Following, issue: Issue) -> Cause | None:
     return None
 
 
+@cache
+def _why_always(func: OpOverload) -> Cause | None:
+    if torch.Tag.data_dependent_output in func.tags:
+        return Cause("the step reads a tensor's value")
+    if torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor:
+        return Cause(f"the shape of the result of {func} depends on tensor values")
+    if "quantiz" in str(func) and "fake_" not in str(func) and func.namespace == "aten":
+        return Cause(f"{func} deals with quantized tensors")
+    if "pin" in func.overloadpacket.__name__.split("_") or func is aten.is_pinned.default:
+        return Cause(f"{func} deals with pinned memory")
+    return None
+
+
 def _refills(follower: Following, issue: Issue) -> bool:
     """Whether it is a copy to the GPU whose source may be pinned. Put off, it would have to block the host."""
     source = kernels.unawaited_source(issue.func, issue.args, issue.kwargs)
@@ -125,6 +134,7 @@ def _refills(follower: Following, issue: Issue) -> bool:
     return is_upload and follower.purpose is Purpose.RUN
 
 
+@cache
 def _sees_whole_storage(func: OpOverload) -> bool:
     return func.namespace == "aten" and any(word in func.overloadpacket.__name__ for word in _SEES_WHOLE_STORAGE)
 

@@ -20,9 +20,10 @@ from lowtide.ir.calls import (
     Named,
     Number,
     View,
+    shared_view,
     views,
 )
-from lowtide.ir.tensors import constant_of, layout_of
+from lowtide.ir.tensors import constant_of, layout_of, start_bytes_of
 from lowtide.private import OpOverload
 
 
@@ -42,7 +43,7 @@ class Issued:
     def _plain(self, item: Any, kind: type | None) -> Any:
         if isinstance(item, torch.Tensor):
             self.operands.append(item)
-            return View(at := len(self.operands) - 1, layout_of(item)._replace(offset=0), at)
+            return shared_view(at := len(self.operands) - 1, layout_of(item, start_bytes_of(item)), at)
         if kind is Extent and item is not None:
             self.extents.append(tuple(item) if isinstance(item, list | tuple) else item)
             return Extent(self.extents[-1], FIRST_OWN_EXTENT + len(self.extents) - 1)
@@ -85,7 +86,7 @@ class Issued:
 
     def form(self, shape: Shape, switches: Named, random: bool, pure: bool) -> Form:
         made, count = [at for at, leaf in enumerate(shape.leaves) if isinstance(leaf, New)], len(self.operands)
-        new = {at: View(count + n, shape.leaves[at].layout, count + n) for n, at in enumerate(made)}
+        new = {at: shared_view(count + n, shape.leaves[at].layout, count + n) for n, at in enumerate(made)}
         written = {view.value for view in self._written()}
         statistics = {view.value for view in kernels.silently_written(self.func, self.call.args)}
         return Form(

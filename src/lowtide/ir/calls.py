@@ -7,7 +7,7 @@ with no model at hand. Calls are frozen and hashable, and every list in one is a
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, lru_cache
 from operator import attrgetter, mul
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -265,6 +265,11 @@ def _getter(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
 
 def views(item: Any) -> Iterator[View]:
     return leaves(item, View)
+
+
+SHARED_COUNT = 2048
+shared_view = lru_cache(SHARED_COUNT)(View)
+"""Operators on all gradients have hundreds of views each. Sharing equal ones spares Python's collector a full pass."""
 
 
 def with_views(

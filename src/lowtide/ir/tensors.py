@@ -4,14 +4,14 @@ import ctypes
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 
 from lowtide import private
 from lowtide.core.errors import InputError
-from lowtide.ir.calls import Constant, Extent, KernelCall, Layout, Number, View
+from lowtide.ir.calls import SHARED_COUNT, Constant, Extent, KernelCall, Layout, Number, View
 
 GENERATOR = Constant("generator", 0)
 """Stands for any generator. Which one a kernel draws from, and in what state, is known only at each call."""
@@ -25,7 +25,14 @@ def name_of(item: object) -> str:
 
 def layout_of(tensor: torch.Tensor, origin_bytes: int = 0) -> Layout:
     place = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()) - origin_bytes // tensor.element_size()
-    return Layout(*place, name_of(tensor.dtype), name_of(tensor.device), tensor.is_conj(), tensor.is_neg())
+    return _shared_layout(*place, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+
+
+@lru_cache(SHARED_COUNT)
+def _shared_layout(
+    shape: tuple[int, ...], stride: tuple[int, ...], offset: int, dtype: object, device: object, conj: bool, neg: bool
+) -> Layout:
+    return Layout(shape, stride, offset, name_of(dtype), name_of(device), conj, neg)
 
 
 def start_bytes_of(tensor: torch.Tensor) -> int:

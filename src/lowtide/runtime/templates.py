@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from lowtide.capture.builder import origin
 from lowtide.capture.sizes import Sizes
 from lowtide.core.graph import Operator
 from lowtide.ir.calls import (
+    SHARED_COUNT,
     Derived,
     Elsewhere,
     Extent,
@@ -55,6 +57,9 @@ class Tensor:
 @dataclass(frozen=True, slots=True)
 class Operand:
     place: int
+
+
+_shared_tensor, _shared_operand = lru_cache(SHARED_COUNT)(Tensor), lru_cache(SHARED_COUNT)(Operand)
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,12 +177,12 @@ class _Maker:
 
     def tensor(self, view: View) -> Tensor:
         source, slot = self._located(view.slot)
-        return Tensor(source, slot, view.layout.dtype, view.layout if slot == -1 else None)
+        return _shared_tensor(source, slot, view.layout.dtype, view.layout if slot == -1 else None)
 
     def plain(self, item: Any) -> Any:
         if isinstance(item, View):
             self.operands.append(self.tensor(item))
-            return Operand(len(self.operands) - 1)
+            return _shared_operand(len(self.operands) - 1)
         if isinstance(item, tuple):
             return tuple([self.plain(part) for part in item])
         if isinstance(item, Number | Extent):

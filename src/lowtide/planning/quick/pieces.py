@@ -17,7 +17,18 @@ from lowtide.core.costs import ROOFLINES, Cost
 from lowtide.core.graph import Graph, Operator, Phase, Storage, allocation_bytes
 from lowtide.core.structure import Bytes
 from lowtide.ir import kernels
-from lowtide.ir.calls import READ, Derived, KernelCall, Member, UpdateCall, View, layout_at, views, with_views
+from lowtide.ir.calls import (
+    READ,
+    Derived,
+    KernelCall,
+    Member,
+    UpdateCall,
+    View,
+    layout_at,
+    shared_view,
+    views,
+    with_views,
+)
 from lowtide.planning.families import scaled
 from lowtide.planning.flat import operands_of
 from lowtide.rewrite import rewrite_kernels
@@ -104,7 +115,7 @@ def _of_kernel(segment: Segment, position: int, form: Form, call: KernelCall, de
     count, has_statistics = len(form.roles), any(role & trail.STATISTICS for role in form.roles)
     call = with_views(
         replace(call, first_run_only=kernels.RUNNING_STATISTICS) if has_statistics else call,
-        lambda view: view._replace(layout=layout_at(view.slot, sizes.layouts)),
+        lambda view: shared_view(view.value, layout_at(view.slot, sizes.layouts), view.slot),
         sizes.extents,
         segment.coefficients_at(position),
     )

@@ -108,8 +108,9 @@ def make_problem(
     )
     levels = np.zeros(0, np.int64) if floor is None else np.asarray(floor, np.int64)
     change = np.diff(levels, prepend=0, append=0)
-    rises = np.union1d(lower, np.flatnonzero(change > 0))
-    falls = np.union1d(upper, np.flatnonzero(change < 0))
-    moments = np.unique(rises[np.searchsorted(rises, falls) - 1])  # the last rise before each fall
+    rises = np.sort(np.append(lower, np.flatnonzero(change > 0)))
+    falls = np.sort(np.append(upper, np.flatnonzero(change < 0)))
+    moments = rises[np.searchsorted(rises, falls) - 1]  # the last rise before each fall
+    moments = moments[np.diff(moments, prepend=moments[:1] - 1) > 0]
     first, end = np.searchsorted(moments, lower), np.searchsorted(moments, upper)
     return Problem(first, end, size, alignment, fixed, np.append(levels, 0)[moments.clip(0, len(levels))])
