@@ -30,7 +30,7 @@ def either_tracker(request, monkeypatch):
     if request.param == "python":
         if not private.CAN_SWAP_DATA:
             pytest.skip("this PyTorch needs the compiled tracker")
-        monkeypatch.setattr("lowtide.capture.tracker._has_compiled_tracker", lambda: False)
+        monkeypatch.setattr("lowtide.capture.loading._has_compiled_tracker", lambda: False)
 
 
 @pytest.fixture

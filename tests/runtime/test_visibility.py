@@ -431,6 +431,6 @@ def test_aliases_threads_and_edits_to_optimizer_state_give_eagers_results(
     expected, _ = run(make, lambda loop: loop.step)
     with pytest.MonkeyPatch.context() as patch:
         if not compiled and private.CAN_SWAP_DATA:
-            patch.setattr("lowtide.capture.tracker._has_compiled_tracker", lambda: False)
+            patch.setattr("lowtide.capture.loading._has_compiled_tracker", lambda: False)
         found, _ = run(make, lambda loop: lowtide.optimize(loop.step, *loop.state, timeout=0.01, **options))
     assert_same(found, expected)

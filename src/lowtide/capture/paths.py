@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lowtide.capture.loading import new_tracker
 from lowtide.capture.sizes import SizeTable
-from lowtide.capture.tracker import new_tracker
 from lowtide.capture.visibility import Visibility
 from lowtide.core.graph import Call, Phase
 from lowtide.ir.calls import Layout

@@ -8,14 +8,10 @@ The compiled tracker (tracker.cpp) answers by itself for kernels that it has see
 stands in for it where there is no compiler: it then sends every operator to the handler.
 """
 
-import threading
-import warnings
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +19,6 @@ import torch
 
 from lowtide import private
 from lowtide.capture import trail
-from lowtide.core.errors import CaptureError
-from lowtide.core.extras import compiler_command
-from lowtide.device.compiler import compiled
 from lowtide.ir.calls import Layout
 from lowtide.ir.tensors import layout_of, start_bytes_of, tensor_in
 
@@ -42,8 +35,6 @@ UNWRITTEN = (
 UNKNOWN = -1
 NEVER = 2**62
 TWISTER_WORDS = 624
-_LOADING = threading.Lock()
-_SOURCE = Path(__file__).with_name("tracker.cpp")
 
 _MESSAGES = torch.library.Library("lowtide", "DEF")
 _MESSAGES.define("handling(str name, str overload, bool cuda) -> int")
@@ -475,36 +466,3 @@ def can_move(tracker: Tracker, tensor: torch.Tensor) -> bool:
     """Whether it has a private storage to itself, which can be emptied and filled again."""
     status = tracker.status(tensor)
     return (status.hollow or not status.visible) and private.storage_of(tensor).nbytes() == layout_of(tensor).span_bytes
-
-
-def new_tracker() -> Tracker:
-    tracker = Tracker()
-    if _has_compiled_tracker():
-        native = torch.classes.lowtide_native.Tracker(NO_DATA, UNWRITTEN)
-        methods = {name: getattr(native, name) for name in vars(Tracker) if not name.startswith("_")}
-        status = methods["status"]
-        vars(tracker).update(methods, is_compiled=True, status=lambda tensor: Status(*status(tensor)))
-    return tracker
-
-
-def _has_compiled_tracker() -> bool:
-    with _LOADING:
-        return _load_compiled_tracker()
-
-
-@cache
-def _load_compiled_tracker() -> bool:
-    try:
-        torch.classes.load_library(str(compiled(_SOURCE, "tracker", "c10", "torch_cpu")))
-    except OSError as error:
-        cause, way_out = str(error), f" To get a C++ compiler, run `{compiler_command()}`, or set CXX."
-    else:
-        if torch.ops.lowtide_native.take_key():
-            return True
-        cause, way_out = "another library has taken PyTorch's dispatch key `Fake`", ""
-    if not private.CAN_SWAP_DATA:
-        raise CaptureError(f"{cause}, and PyTorch {torch.__version__} gives no other way to follow a step.{way_out}")
-    warnings.warn(
-        f"lowtide follows steps in Python ({cause}), which costs more time for each operator.{way_out}", stacklevel=2
-    )
-    return False

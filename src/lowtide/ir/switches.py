@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lowtide import private
-from lowtide.ir.calls import Named
+from lowtide.ir.calls import KernelCall, Named
 
 _SWITCHES: dict[str, private.Switch] = {
     **private.kernel_switches(),
@@ -35,6 +35,11 @@ def current() -> Switches:
 def setting(name: str, differences: Named = ()) -> Any:
     """As it is for a call that was issued with these differences from now."""
     return dict(differences).get(name, _SWITCHES[name][0]())
+
+
+def is_tuned(target: str, call: object) -> bool:
+    """Whether cuDNN picks this kernel by timing: anew in each process, and at each size."""
+    return "convolution" in target and isinstance(call, KernelCall) and setting("cudnn_benchmark", call.switches)
 
 
 def changes(before: Switches, after: Switches) -> Named:

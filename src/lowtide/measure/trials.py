@@ -84,8 +84,7 @@ def seen(trial: Trial) -> bool | None:
 
 
 def _lasts(trial: Trial) -> bool:
-    """cuDNN may pick its kernels by timing them, anew in each process."""
-    return not ("convolution" in trial.target and switches.setting("cudnn_benchmark", trial.call.switches))
+    return not switches.is_tuned(trial.target, trial.call)
 
 
 def _key(trial: Trial) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+from lowtide.planning.store import keep_latest
+
 _BUILDING_S, _SEARCHING_S = 1e-3, 5e-3
 """For each operator: to make a whole graph and fit a known schedule to it, and to search for one."""
 _HORIZON, _SHARE_FOR_SIZES = 100, 0.1
@@ -31,16 +33,9 @@ class Payoff:
         return self._lost_s.get(path, 0) + calls * saving_s > cost_s
 
     def note_call(self, path: Hashable, saving_s: float) -> None:
-        self._lost_s[path] = self._lost_s.pop(path, 0) + saving_s
-        _trim(self._lost_s)
+        keep_latest(self._lost_s, path, self._lost_s.pop(path, 0) + saving_s, _MAX_PATHS)
 
     def note_visit(self, path: Hashable) -> None:
         self._visits += 1
         self._lost_s.pop(path, None)
-        self._searched[path] = None
-        _trim(self._searched)
-
-
-def _trim(latest: dict) -> None:
-    if len(latest) > _MAX_PATHS:
-        del latest[next(iter(latest))]
+        keep_latest(self._searched, path, None, _MAX_PATHS)

@@ -5,11 +5,11 @@ be written is done without.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
@@ -20,7 +20,7 @@ from lowtide.device.find import require_device
 from lowtide.formats import files
 from lowtide.formats.records import from_json
 from lowtide.ir import switches
-from lowtide.ir.calls import KernelCall, cost_key
+from lowtide.ir.calls import cost_key
 from lowtide.planning.request import PlanRequest
 
 MAX_FILES, MAX_IN_MEMORY = 300, 32
@@ -34,10 +34,7 @@ class Entry:
         kernels = [cost_key(operator.target, operator.call) for operator in graph.operators]
         self._graph = graph
         self.machine = require_device(graph.device).hardware(), switches.current()
-        convolutions = (op.call for op in graph.operators if graph.device != "cpu" and "convolution" in op.target)
-        self.tunes_kernels = any(
-            switches.setting("cudnn_benchmark", cast(KernelCall, c).switches) for c in convolutions
-        )
+        self.tunes_kernels = graph.device != "cpu" and any(switches.is_tuned(o.target, o.call) for o in graph.operators)
         """cuDNN picks its kernels by timing them, anew in each process, and their workspaces differ."""
         self.key = digest(graph.digest, kernels, self.machine, _own_code(), settings)
 
@@ -82,9 +79,9 @@ class Entry:
                 path.unlink()
 
 
-def keep_latest(latest: dict[str, Kept], key: str, item: Kept) -> Kept:
+def keep_latest(latest: dict[Any, Kept], key: Hashable, item: Kept, most: int = MAX_IN_MEMORY) -> Kept:
     latest[key] = item
-    if len(latest) > MAX_IN_MEMORY:
+    if len(latest) > most:
         del latest[next(iter(latest))]
     return item
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lowtide.capture import trees
-from lowtide.capture.tracker import new_tracker
+from lowtide.capture.loading import new_tracker
 from lowtide.core.errors import LowtideError
 from lowtide.ir.tensors import layout_of
 

@@ -18,7 +18,7 @@ from lowtide.core.costs import Cost, Costs
 from lowtide.core.graph import Graph, Operator, Role, Storage, allocation_bytes
 from lowtide.core.structure import NONE, Indices
 from lowtide.ir import switches
-from lowtide.ir.calls import UPDATE, KernelCall, Member, UpdateCall, views, with_views
+from lowtide.ir.calls import UPDATE, Member, UpdateCall, views, with_views
 from lowtide.planning.families import has_temporaries
 from lowtide.planning.quick.pieces import Piece, piece_at, scaled_costs
 from lowtide.solve.groups import total_cost
@@ -63,7 +63,7 @@ class Catalogue:
                 continue
             if isinstance(form.call, UpdateCall):
                 self._sum_updates(piece, form.call)
-            elif not _is_tuned(form):
+            elif not switches.is_tuned(form.target, form.call):
                 first = self._pieces.get(self._first_shapes[place]) if place < len(self._first_shapes) else None
                 origin = first.origin if first and first.form is form else self._plain.get(form)
                 if origin and (costs := scaled_costs(origin, piece, device)):
@@ -126,16 +126,6 @@ def _members(call: UpdateCall) -> Iterator[tuple[Hashable, Member]]:
     """Each parameter of an update, with all that its cost depends on."""
     shared = call.optimizer, call.switches, *((name, view.layout) for name, view in call.tensors), switches.current()
     return (((shared, member.parameter.layout, member.options), member) for member in call.members)
-
-
-def _is_tuned(form: Form) -> bool:
-    """cuDNN may pick a kernel with quite another workspace at another size."""
-    call = form.call
-    return (
-        "convolution" in form.target
-        and isinstance(call, KernelCall)
-        and switches.setting("cudnn_benchmark", call.switches)
-    )
 
 
 class _Batch:

@@ -34,13 +34,8 @@ _STALE = 1.15
 class _Play(NamedTuple):
     """By value, but for the last three, which are by operator."""
 
-    sizes_bytes: Bytes
     last_uses: Indices
     is_resident: NDArray[np.bool_]
-    groups: Indices
-    """Of a value that was dropped, its node in the union-find."""
-    dependants: Indices
-    """The head of a list of the dropped values that need it."""
     times_s: Seconds
     marks: Indices
     stack: Indices
@@ -172,9 +167,10 @@ def _play(
     """Fills `runs`, and returns how many there are; or `NONE`."""
     starts, turns, last_uses, may_go = _uses(graph, order)
     is_resident, steps = graph.producers == NONE, np.empty(len(order), np.int32)
-    groups, dependants = np.full(len(sizes), NONE, np.int32), np.full(len(sizes), NONE, np.int32)
+    groups = np.full(len(sizes), NONE, np.int32)  # of a value that was dropped, its node in the union-find
+    dependants = np.full(len(sizes), NONE, np.int32)  # the head of a list of the dropped values that need it
     marks, stack = np.zeros(len(order), np.int32), np.empty(len(order) + 1, np.int32)
-    play = _Play(sizes, last_uses, is_resident, groups, dependants, times_s, marks, stack)
+    play = _Play(last_uses, is_resident, times_s, marks, stack)
     pins, stamps = np.zeros(len(sizes), np.int32), np.zeros(len(sizes), np.int64)
     heap, edge, near, links = [(0.0, 0, 0)], [0], [0], [(0, 0)]
     parents, totals_s, own_s = [0], [0.0], [0.0]
