@@ -218,7 +218,7 @@ def test_the_parts_of_a_small_tensor_are_one_read_until_it_is_written():
 
 
 def test_caches_stay_bounded_over_many_paths_and_lengths(monkeypatch):
-    for name in ("_PROGRAMS_BYTES", "_SIZES_BYTES", "_PATHS_BYTES"):
+    for name in ("_PROGRAMS_BYTES", "_CACHES_BYTES"):
         monkeypatch.setattr(f"lowtide.runtime.programs.{name}", 100_000)
     model, draw, blocks = Dropping(6), random.Random(0), []
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -259,3 +259,13 @@ def test_a_recurrent_layer_trains_as_eager_though_its_reserve_is_not_as_recorded
         )
 
     assert "0 searches" in str(assert_trains_as_eager(make, budget="8MiB"))
+
+
+def test_a_path_that_comes_again_keeps_its_plan_among_many_that_come_once():
+    model, plans = torch.nn.Sequential(*[torch.nn.Linear(32, 32) for _ in range(40)]), []
+    step = lowtide.optimize(lambda x, depth: model[:depth](x).sum(), model, budget="4MiB")
+    for depth in (40, 40, *range(20, 39), 40):
+        step(torch.zeros(8, 32), depth)
+        plans.append(step._planner.quick.count + step.solves)
+    assert plans[-1] == plans[-2] > plans[1]
+    assert len(step._runner._programs._path_ends) < 12

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import pickle
 import random
 import sys
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import lowtide
 from lowtide.device.arena import arena
+from lowtide.runtime import summaries
 from lowtide.runtime.summaries import summary_of
 from tests.loops import assert_same, assert_trains_as_eager, batches, classifier, mlp, snapshot
 
@@ -66,11 +68,11 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_is_measured_or_changes_any
 
 
 def test_memory_does_not_grow_over_a_thousand_lengths(monkeypatch):
-    monkeypatch.setattr("lowtide.runtime.programs._SIZES_BYTES", 300_000)
+    monkeypatch.setattr("lowtide.runtime.programs._CACHES_BYTES", 300_000)
     step, blocks = lowtide.optimize(lambda x: (x.sin() * 2).sum(), budget=10**6), []
-    for done, length in enumerate(random.Random(0).sample(range(2, 5000), 1000)):
+    for done, length in enumerate(random.Random(0).sample(range(2, 5000), 2700)):
         assert step(torch.zeros(length)).item() == 0
-        if done in (300, 999):
+        if done in (2000, 2699):  # the caches of shared layouts are full by then
             gc.collect()
             blocks.append(sys.getallocatedblocks())
     assert blocks[1] - blocks[0] < 5000  # keeping each length would take over 50 blocks
@@ -94,3 +96,30 @@ def test_a_plan_can_be_read_after_a_call_whose_tensors_shrank_by_other_shares():
     program = step._runner._latest
     summary = summary_of(program, program.sizes_bytes // range(1, len(program.sizes_bytes) + 1), None)
     assert summary.peak_bytes == 4096 * 4 + 4096 * 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_products_and_softmaxes_have_eagers_layouts_at_any_size(seed):
+    def work(left, right):
+        product = left @ right
+        return product, product.t().softmax(0), product.t().log_softmax(1), product.t().cumsum(1)
+
+    draw, step = random.Random(seed), lowtide.optimize(work)
+    for _ in range(25):
+        rows, inner, columns = (draw.choice([0, 1, 2, 3, 7]) for _ in range(3))
+        left = draw.choice([torch.randn(rows, inner), torch.randn(inner, rows).t()])
+        right = draw.choice([torch.randn(inner, columns), torch.randn(1, columns).expand(inner, -1)])
+        for ours, eager in zip(step(left, right), work(left, right), strict=True):
+            assert torch.equal(ours, eager) and (not eager.numel() or ours.stride() == eager.stride())
+
+
+def test_the_promise_at_a_new_length_is_read_without_spelling_out_the_plan(monkeypatch):
+    loop, spelt, real = loop_of([200, 150], dropout=0), [], summaries._in_full
+    monkeypatch.setattr(summaries, "_in_full", lambda *given: spelt.append(1) or real(*given))
+    step = lowtide.optimize(loop.step, *loop.state, budget=400_000, timeout=0.2)
+    for batch in loop.batches:
+        step(*batch)
+    promise_bytes = step.plan.arena_peak_bytes
+    assert not spelt
+    whole = pickle.loads(pickle.dumps(step.plan))
+    assert whole == step.plan and whole.peak_bytes < whole.arena_peak_bytes == promise_bytes and "Peak" in str(whole)

@@ -49,7 +49,7 @@ def read(follower: Following, tensors: Sequence[torch.Tensor], cause: str, room_
     part = _part_of_small(follower, tensors[0]) if len(tensors) == 1 and not room_bytes else None
     if part in segment.last_read:
         return [view_of(segment.last_read[part], layout_of(tensors[0]))]
-    used = [follower.use(tensor) for tensor in wanted.values()]
+    used = follower.use(list(wanted.values()))
     if _ends_segment(follower, [each.number for each in used]):
         end_segment(follower, cause)
         return read(follower, tensors, cause, room_bytes)

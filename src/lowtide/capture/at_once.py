@@ -107,7 +107,7 @@ def why_now(follower: Following, issue: Issue) -> Cause | None:
         return Cause(f"{func} depends on a tensor's whole storage", exposes=True)
     if not issue.written and not private.schema(func).returns and "assert_async" not in str(func):
         return Cause(f"{func} checks a tensor's values")
-    if any(map(follower.is_visible, issue.written)):
+    if issue.written and follower.visible_among(list(issue.written)):
         return Cause(f"{func} writes to memory that NumPy or another library shares")
     if _refills(follower, issue):
         return Cause("the step may wait for this copy to the GPU, and then refill its source")

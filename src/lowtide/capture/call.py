@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from lowtide import private
 from lowtide.capture import patches, trees
@@ -45,7 +45,8 @@ class FollowedCall(ABC):
         self.assumes_gpu = False
         self.replicas: patches.StandIn | None = None
         self.updates = Updates(self.follower)
-        if any(map(nn.parameter.is_lazy, self.declared.tensors)):
+        kinds = set(map(type, self.declared.tensors))
+        if any(issubclass(kind, UninitializedParameter | UninitializedBuffer) for kind in kinds):
             raise CaptureError("a lazy module has no weights yet. Call the model once before the first step.")
         if not paths.tracker.are_plain(self.declared.tensors):
             _require_known_devices(self.declared)

@@ -64,7 +64,7 @@ class Follower(private.TorchDispatchMode):
     @contextmanager
     def following(self) -> Iterator[None]:
         private.push_mode(self)
-        self.tracker.enter()
+        self.tracker.enter(self.purpose is Purpose.RECORD)
         private.show_to_profiler(False)  # it would read pending tensors' pointers. It sees the kernels when they run
         try:
             with torch.autograd.set_multithreading_enabled(False):
@@ -210,13 +210,13 @@ class Follower(private.TorchDispatchMode):
         self._note_devices([view.layout for view in scratch.operands(issued.call)], shape)
         if access.on_other_stream(self):
             return at_once.run_now(self, issue, Cause("the step changes CUDA's current stream"))
-        visible = list(filter(self.is_visible, given))
+        visible = self.visible_among(given)
         made_bytes = sum(leaf.size_bytes for leaf in shape.leaves if isinstance(leaf, New))
         if visible and not issue.written and at_once.reads_little(self, issue, visible, made_bytes):
             return at_once.run_now(self, issue, Cause(f"{func} reads a little of what another library shares"))
 
         copies = {id(tensor): access.snapshot(self, tensor) for tensor in visible}
-        uses = {id(tensor): self.use(copies.get(id(tensor), tensor)) for tensor in given}
+        uses = dict(zip(map(id, given), self.use([copies.get(id(tensor), tensor) for tensor in given]), strict=True))
         used = [uses[id(tensor)] for tensor in issued.operands]
         layouts = tuple([each.layout for each in used])
         segment = self.segment
@@ -263,16 +263,19 @@ class Follower(private.TorchDispatchMode):
             raise RuntimeError(shape)
         return shape
 
-    def is_visible(self, tensor: torch.Tensor) -> bool:
+    def visible_among(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """A replay has no Python that could look, and a recording runs nothing."""
-        return self.purpose is Purpose.RUN and self.paths.visibility.is_visible(tensor)
+        return self.paths.visibility.visible_among(tensors) if self.purpose is Purpose.RUN else []
 
-    def use(self, tensor: torch.Tensor) -> Use:
-        status = self.tracker.status(tensor)
-        if status.hollow and not status.in_use and self.purpose is not Purpose.RECORD:
-            access.require_data(self, tensor)
-        number, origin_bytes, is_base = self.tracker.use(tensor)
-        return Use(number, layout_of(tensor, origin_bytes), is_base)
+    def use(self, tensors: list[torch.Tensor]) -> list[Use]:
+        for at in () if self.purpose is Purpose.RECORD else self.tracker.unusual(tensors):
+            if not self.tracker.status(tensors[at]).in_use:
+                access.require_data(self, tensors[at])
+        facts = [iter(self.tracker.use(tensors))] * 4
+        return [
+            Use(number, layout_of(tensor, origin_bytes), bool(is_base), bool(pending))
+            for tensor, number, origin_bytes, is_base, pending in zip(tensors, *facts, strict=True)
+        ]
 
     def append(self, form: Form, sizes: Sizes, used: Sequence[Use], remember: bool = False) -> None:
         """A node that is no kernel."""
@@ -368,14 +371,14 @@ class Follower(private.TorchDispatchMode):
         return self._described_visible
 
     def _issue_described(self, tensors: list[torch.Tensor], signature: str) -> None:
-        assert self._describe is not None and all(map(is_plain, tensors))
+        assert self._describe is not None and self.tracker.are_plain(tensors)
         self._note_devices(list(map(layout_of, tensors[:1])), Shape([], 0))
         if access.on_other_stream(self):
             self.refuse("an optimizer or a collective runs on another CUDA stream than the step began on")
         access.await_state(self, tensors)
-        self._described_visible = any([*map(self.is_visible, tensors)])
-        used = [self.use(tensor) for tensor in tensors]
-        facts = [(*each[1:], self.tracker.status(tensor).pending) for each, tensor in zip(used, tensors, strict=True)]
+        self._described_visible = bool(self.visible_among(tensors))
+        used = self.use(tensors)
+        facts = [each[1:] for each in used]
         form = self.paths.form(
             (signature, switches.current(), self.segment.setting, *facts), partial(self._describe, used)
         )

@@ -63,6 +63,9 @@ struct Launches : torch::CustomClassHolder {
       for (size_t place = 0; launch.arguments[at].isList() && place < launch.arguments[at].toListRef().size(); ++place)
         note(launch.arguments[at].toListRef()[place], at, place);
     }
+    for (auto [argument, item, _] : launch.holes) {
+      if (item == NONE) launch.arguments[argument] = {};  // so that no launch counts references to it
+    }
     stack->resize(stack->size() + op.schema().returns().size());
   }
 };
@@ -78,7 +81,7 @@ struct Frame : torch::CustomClassHolder {
   struct Variable {
     at::Tensor tensor;
     int64_t origin_bytes = 0;
-    const Layout* made = nullptr;  // what the step was told of it, if a kernel here has made it
+    const Layout* made = nullptr;  // its layout as the step knows it, if a kernel here has made it
   };
 
   c10::intrusive_ptr<Launches> launches;
@@ -107,6 +110,13 @@ struct Frame : torch::CustomClassHolder {
            tensor.sizes() == layout.shape && tensor.strides() == layout.stride;
   }
 
+  // A tensor that nothing else refers to takes another layout faster than a view is made.
+  static bool can_change_to(const Variable& variable, const Layout& layout) {
+    const auto* own = variable.made;
+    return own && own->dtype == layout.dtype && own->conj == layout.conj && own->neg == layout.neg &&
+           variable.tensor.use_count() == 1 && !python_references(*variable.tensor.unsafeGetTensorImpl());
+  }
+
   static at::Tensor view(c10::Storage storage, const Layout& layout, int64_t origin_bytes) {
     int64_t offset = layout.offset + origin_bytes / static_cast<int64_t>(c10::elementSize(layout.dtype));
     auto tensor = tensor_on(std::move(storage), layout.dtype, layout.shape, layout.stride, offset);
@@ -115,10 +125,13 @@ struct Frame : torch::CustomClassHolder {
   }
 
   at::Tensor operand(int64_t at, size_t place) {
-    const auto& variable = variables[operand_list[rows[at].operands + place]];
+    auto& variable = variables[operand_list[rows[at].operands + place]];
     const auto& layout = *launches->all[launch_list[at]].operands[place];
     if (!variable.tensor.defined() || has_layout(variable, layout)) return variable.tensor;
-    return view(variable.tensor.storage(), layout, variable.origin_bytes);
+    if (!can_change_to(variable, layout)) return view(variable.tensor.storage(), layout, variable.origin_bytes);
+    variable.tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.shape, layout.stride, layout.offset);
+    variable.made = &layout;
+    return variable.tensor;
   }
 
   Tensors operands(int64_t at) {
@@ -169,12 +182,12 @@ struct Frame : torch::CustomClassHolder {
     own.op->callBoxed(stack);
     if (is_armed) arm(nullptr);
     size_t returned = 0;
-    auto keep = [&](const c10::IValue& item) {
+    auto keep = [&](c10::IValue item) {
       if (returned < own.slots.size() && own.slots[returned] != NONE)
-        put(at, own.slots[returned], item.isTensor() ? item.toTensor() : at::Tensor());
+        put(at, own.slots[returned], item.isTensor() ? std::move(item).toTensor() : at::Tensor());
       ++returned;
     };
-    for (const auto& item : stack) item.isList() ? (void)std::ranges::for_each(item.toListRef(), keep) : keep(item);
+    for (auto& item : stack) item.isList() ? (void)std::ranges::for_each(item.toListRef(), keep) : keep(std::move(item));
     stack.clear();
   }
 

@@ -27,7 +27,10 @@ _values = methodcaller("values")
 class _Contents:
     """What some tables hold, in two lists. Thousands of copies at each call would keep Python's collector busy."""
 
-    def __init__(self, tables: list[dict[Any, Any]]) -> None:
+    def __init__(self, tables: list[Any]) -> None:
+        """Whatever is no dictionary is left out, such as a scripted module's tables."""
+        if not all(issubclass(kind, dict) for kind in set(map(type, tables))):
+            tables = [table for table in tables if isinstance(table, dict)]
         self._tables, self._counts = tables, list(map(len, tables))
         filled = list(filter(None, tables))
         self._keys, self._items = list(chain.from_iterable(filled)), list(chain.from_iterable(map(_values, filled)))
@@ -59,23 +62,27 @@ class Checkpoint:
         devices = [torch.device("cpu"), *([] if segment.stream is None else [segment.stream.device])]
         self.draws = [Draw(generator, generator.get_state()) for generator in map(default_generator, devices)]
         self.applied = Applied()
-        self.applied.note_gradients(self._declared.gradients(), hold=False)
+        self._gradient_owners = segment.gradient_owners
+        self._note_gradients(hold=False)
 
     def before_python(self) -> None:
         """A replay has none, so it changes no module, and cannot be refused."""
-        modules = self._declared.modules
-        self._keep_tables([*map(vars, modules), *self._declared.tables])
+        self._kept.append(_Contents([*map(vars, self._declared.modules), *self._declared.tables]))
         self._data = [tensor.data for tensor in self._declared.tensors]
         self._learns = [tensor.requires_grad for tensor in self._declared.tensors]
-        self.applied.note_gradients(self._declared.gradients(), hold=True)
+        self._note_gradients(hold=True)
+
+    def _note_gradients(self, hold: bool) -> None:
+        gradients: dict[int, Any] = {at: self._declared.tensors[at].grad for at in self._gradient_owners}
+        self.applied.note_gradients(gradients, hold)
 
     def keep(self, owner: object) -> None:
         """Before the step changes an optimizer, a scheduler or a scaler."""
         if id(owner) not in self._owners:
             self._owners[id(owner)], own = owner, vars(owner)
-            self._keep_tables([own, *own.values()])
+            self._kept.append(_Contents([own, *own.values()]))
             if isinstance(owner, Optimizer):
-                self._keep_tables([*owner.param_groups, *state_of(owner).values()])
+                self._kept.append(_Contents([*owner.param_groups, *state_of(owner).values()]))
             elif isinstance(own.get("optimizer"), Optimizer):
                 self.keep(own["optimizer"])
 
@@ -83,9 +90,6 @@ class Checkpoint:
         """These attributes stay as they now are, and their old values are let go."""
         for kept in self._kept:
             kept.accept(vars(owner), names)
-
-    def _keep_tables(self, tables: list[Any]) -> None:
-        self._kept.append(_Contents([table for table in tables if isinstance(table, dict)]))  # not a scripted module's
 
     def _tables(self) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
         """Each with what it held."""

@@ -91,7 +91,8 @@ class Segment:
         self._exposed: dict[int, Watched] = {}
 
         gradients = declared.gradients()
-        self._gradient_owners = list(gradients)
+        self.gradient_owners = list(gradients)
+        """The places of the parameters that have gradients as it begins."""
         self.tracker.clear()
         self._facts = tuple(self.tracker.watch([*declared.tensors, *carried, *gradients.values()]))
         self._carried_count = len(carried)
@@ -203,8 +204,8 @@ class Segment:
     def _watched_from_the_start(self) -> dict[int, Watched]:
         parameters, count = self.declared.parameter_count, len(self.declared.tensors)
         roles = [Role.PARAMETER] * parameters + [Role.BUFFER] * (count - parameters)
-        roles += [Role.ACTIVATION] * self._carried_count + [Role.GRADIENT] * len(self._gradient_owners)
-        owners = [*range(count), *[None] * self._carried_count, *self._gradient_owners]
+        roles += [Role.ACTIVATION] * self._carried_count + [Role.GRADIENT] * len(self.gradient_owners)
+        owners = [*range(count), *[None] * self._carried_count, *self.gradient_owners]
         found: dict[int, Watched] = {}
         for at, (role, owner) in enumerate(zip(roles, owners, strict=True)):
             number, size_bytes, movable = self._facts[3 * at : 3 * at + 3]

@@ -89,6 +89,11 @@ _by_meta: dict[object, str | None] = {}
 the pattern comes at a second size."""
 _faults: dict[object, str] = {}
 """For each pattern of another library's that has been watched: why it cannot run later, if it cannot."""
+_ALONG_A_DIMENSION = {
+    f"aten.{name}.default"
+    for name in ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data", "cumsum")
+}
+"""Their result has their operands' shape."""
 _DRAWS = "an operator from another library draws random numbers"
 
 
@@ -116,14 +121,20 @@ def shape_of(target: str, call: KernelCall, now: switches.Switches, allowance: A
 
 
 def _like(example: Shape | None, target: str, call: KernelCall, must_equal: bool = False) -> Shape | None:
-    """A pointwise result has the dimensions' order that it had at other sizes. Its fake kernel would take 20 times as
-    long to say so, at every new length."""
-    if example is None or not kernels.is_pointwise(find_operator(target)):
+    """Where a result's shape follows by a simple rule, its dimensions have the order that they had at other sizes. A
+    fake kernel would take 20 times as long to say so, at every new length."""
+    if example is None:
         return None
-    shapes = [view.layout.shape for view in scratch.operands(call)]
-    columns = list(zip_longest(*map(reversed, shapes), fillvalue=1))[::-1]
-    shape = tuple(map(max, columns))
-    if any(size not in (1, most) for column, most in zip(columns, shape, strict=True) for size in column):
+    shapes, flops = [view.layout.shape for view in scratch.operands(call)], 0
+    if target == "aten.mm.default" and shapes[0][1] == shapes[1][0]:
+        shape: tuple[int, ...] = shapes[0][0], shapes[1][1]
+        flops = 2 * math.prod(shape) * shapes[0][1]
+    elif target in _ALONG_A_DIMENSION or kernels.is_pointwise(find_operator(target)):
+        columns = list(zip_longest(*map(reversed, shapes), fillvalue=1))[::-1]
+        shape = tuple(map(max, columns))
+        if any(size not in (1, most) for column, most in zip(columns, shape, strict=True) for size in column):
+            return None
+    else:
         return None
     if isinstance(example.results, Operand):
         return example if shapes[example.results.place] == shape else None
@@ -131,7 +142,7 @@ def _like(example: Shape | None, target: str, call: KernelCall, must_equal: bool
         return None
     layout = old.dense_as(shape)
     found = New(layout, layout.span_bytes)
-    return None if must_equal and found != example.results else Shape(found, 0)
+    return None if must_equal and found != example.results else Shape(found, flops)
 
 
 def _compare_with_meta(target: str, call: KernelCall, pattern: object, shape: Shape) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from operator import methodcaller
 from typing import Any
 
@@ -37,24 +37,29 @@ def _items(tables: Iterable[Any]) -> list[Any]:
     return list(chain.from_iterable(map(methodcaller("values"), filter(len, tables))))
 
 
+def _by_id(items: Sequence[Any]) -> dict[int, Any]:
+    return dict(zip(map(id, items), items, strict=True))
+
+
 class Declared:
     def __init__(self, state: ModulesAndOptimizers) -> None:
         self._roots = [item for item in state if isinstance(item, nn.Module)]
         self.optimizers = innermost([item for item in state if isinstance(item, Optimizer)])
-        found, level = dict[int, Any]({id(None): None}), self._roots
-        while new := {id(each): each for each in level if id(each) not in found}:  # `modules()` takes ten times as long
-            found |= new
-            level = _items(map(private.children_of, new.values()))
+        found, level = _by_id([None]), self._roots
+        while level:  # `modules()` takes ten times as long
+            count = len(found)
+            found |= _by_id(level)
+            level = _items(map(private.children_of, islice(found.values(), count, None)))
         self.modules: list[nn.Module] = list(found.values())[1:]
+        self._kinds = set(map(type, self.modules))
         own = list(map(private.parameters_of, self.modules)), list(map(private.buffers_of, self.modules))
         self.tables = own[0] + own[1]
         """The modules' live tables of their own parameters and buffers."""
         parameters, buffers = map(_items, own)
         parameters += [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
-        distinct = {id(tensor): tensor for tensor in parameters if tensor is not None}
-        self.parameter_count = len(distinct)
-        distinct.update((id(tensor), tensor) for tensor in buffers if tensor is not None)
-        self.tensors = list(distinct.values())
+        distinct = _by_id([None, *parameters])
+        self.parameter_count = len(distinct) - 1
+        self.tensors: list[torch.Tensor] = list((distinct | _by_id(buffers)).values())[1:]
         """Parameters, and then buffers."""
 
     def gradients(self) -> dict[int, torch.Tensor]:
@@ -68,10 +73,13 @@ class Declared:
         items = _items([table for table in tables if isinstance(table, dict)])
         return [item for item in items if type(item) is torch.Tensor or isinstance(item, torch.Tensor)]
 
+    def modules_of(self, wanted: type | tuple[type, ...]) -> list[Any]:
+        kinds = {kind for kind in self._kinds if issubclass(kind, wanted)}
+        return [module for module in self.modules if type(module) in kinds] if kinds else []
+
     def bound(self) -> set[int]:
         """The ids of the tensors that PyTorch's own C++ holds: a scripted module's, and those of DDP's reducer."""
-        kinds = {kind for kind in set(map(type, self.modules)) if issubclass(kind, _NATIVE_OWNERS)}
-        owners = [module for module in self.modules if type(module) in kinds] if kinds else []
+        owners = self.modules_of(_NATIVE_OWNERS)
         return {id(tensor) for owner in owners for tensor in (*owner.parameters(), *owner.buffers())}
 
     def state_count(self) -> tuple[int, ...]:

@@ -54,7 +54,7 @@ struct Witness {
 
 struct Entry {
   c10::weak_intrusive_ptr<StorageImpl> storage;  // so that its address is not reused
-  bool pending = false, visible = false, held = false, retired = false;
+  bool pending = false, visible = false, held = false, retired = false, filled = false;
   int64_t origin_bytes = 0, seen_at = NONE, written_at = 0, use_count = 0;
   int64_t size_bytes = 0;  // from outside: the most that one tensor in it has spanned
   size_t base = 0;         // a hash of the layout that it was made with, or first used with
@@ -132,10 +132,11 @@ struct Storages {
   bool trusts_all = false;
   Ints watched, newly_held;
   int64_t changed = NONE;
+  size_t swept = 0;  // of the clock's deaths
 
   void forget_storages() {
     lift_guards();
-    clock = std::make_shared<Clock>(), changed = NONE;
+    clock = std::make_shared<Clock>(), changed = NONE, swept = 0;
     entries.clear(), numbers.clear(), watched.clear(), newly_held.clear();
   }
 
@@ -233,6 +234,12 @@ struct Storages {
 
   int64_t find(const at::Tensor& tensor) { return is_plain(tensor) ? number_of(storage_of(tensor)) : NONE; }
 
+  bool is_unusual(const at::Tensor& tensor) {
+    int64_t number = find(tensor);
+    if (number == NONE ? is_visible(tensor) : entries[number].visible) return true;
+    return forbids_access(storage_of(tensor)) && (number == NONE || !(entries[number].pending || entries[number].held));
+  }
+
   int64_t find_or_add(const at::Tensor& tensor) {
     int64_t number = number_of(storage_of(tensor));
     return number == NONE ? add(tensor) : number;
@@ -290,7 +297,17 @@ struct Storages {
     return found;
   }
 
+  // What is left of a dead pending storage is freed while the processor still has it cached, and serves the next one.
+  void sweep() {
+    std::lock_guard guard(clock->lock);
+    for (; swept < clock->deaths.size(); swept += 2) {
+      auto& entry = entries[clock->deaths[swept]];
+      if (entry.pending && !entry.filled && entry.storage.expired()) entry.storage.reset();
+    }
+  }
+
   at::Tensor make(const NewTensor& what) {
+    sweep();
     c10::DataPtr nothing(nullptr, new Life{clock, static_cast<int64_t>(entries.size())}, &Life::end, what.device);
     auto storage = c10::make_intrusive<StorageImpl>(StorageImpl::use_byte_size_t(), what.size_bytes, std::move(nothing),
                                                     nullptr, false);

@@ -19,6 +19,7 @@
 
 #include "frame.h"
 #include "trail.h"
+#include "views.h"
 
 namespace at::autocast {
 ScalarType get_autocast_dtype(DeviceType);  // its header declares every operator, which doubles the time to compile
@@ -30,8 +31,6 @@ using c10::IValue;
 using Modes = c10::impl::TorchDispatchModeTLS;
 using Stack = torch::jit::Stack;
 
-constexpr auto KEY = DispatchKey::Fake;  // PyTorch reserves it for tensors with no data
-constexpr c10::DispatchKeySet BELOW(c10::DispatchKeySet::FULL_AFTER, KEY);
 enum Handling : int64_t { KERNEL, NATIVE, COMPOSITE, PYTHON, AUTOCAST_KERNEL, LITERAL, DESCRIBED, LOOK };  // as in tracker.py
 
 using Source = std::variant<std::monostate, size_t, NewTensor>;  // undefined, one of the operands, or new
@@ -79,15 +78,15 @@ struct Tracker : torch::CustomClassHolder, Trail {
   ~Tracker() override { lift_guards(); }
 
   // The handler is the mode on top of the stack. It is taken off, since PyTorch picks other formulas under any mode.
-  void enter() {
+  void enter(bool hears_of_views) {
     handler = Modes::pop_stack();
-    following = this;
+    following = this, views_are_followed = hears_of_views;
     c10::impl::tls_set_dispatch_key_included(KEY, true);
   }
 
   void leave() {
     c10::impl::tls_set_dispatch_key_included(KEY, false);
-    following = nullptr;
+    following = nullptr, views_are_followed = false;
     handler.reset();
   }
 
@@ -314,6 +313,7 @@ bool take_key() {
   if (dispatcher.hasBackendFallbackForDispatchKey(KEY) || !dispatcher.getAllOpNamesForDispatchKey(KEY).empty()) return false;
   auto* library = new torch::Library(torch::Library::IMPL, "_", KEY, "lowtide/capture/tracker.cpp", __LINE__);
   library->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+  pass_views<&fallback>(*new torch::Library(torch::Library::IMPL, "aten", KEY, "lowtide/capture/views.h", 0));
   return true;
 }
 
@@ -368,7 +368,23 @@ TORCH_LIBRARY(lowtide_native, library) {
       .def("forget_version", [](Self self, int64_t number) { self->entries.at(number).witness.reset(); })
       .def("autocast_bits", [](Self self) { return self->autocast; })
       .def("watch", [](Self self, const Tensors& tensors) { return self->watch(tensors); })
-      .def("use", [](Self self, const at::Tensor& tensor) { return self->use(tensor); })
+      .def("use",
+           [](Self self, const Tensors& tensors) {
+             Ints facts;
+             for (const auto& tensor : tensors) {
+               auto [number, origin_bytes, is_base] = self->use(tensor);
+               facts.insert(facts.end(), {number, origin_bytes, is_base, self->entries[number].pending});
+             }
+             return facts;
+           })
+      .def("unusual",
+           [](Self self, const Tensors& tensors) {
+             Ints places;
+             for (size_t at = 0; at < tensors.size(); ++at) {
+               if (self->is_unusual(tensors[at])) places.push_back(at);
+             }
+             return places;
+           })
       .def("find", [](Self self, const at::Tensor& tensor) { return self->find(tensor); })
       .def("find_all",
            [](Self self, const Tensors& tensors) {
@@ -449,7 +465,8 @@ TORCH_LIBRARY(lowtide_native, library) {
       .def("forget_paths", [](Self self) { self->places = {}, self->latest_places = {}; })
       .def("fill",
            [](Self self, const at::Tensor& tensor, const at::Tensor& source) {
-             if (int64_t number = self->find(tensor); number != NONE) self->numbers[&storage_of(tensor)] = number;
+             if (int64_t number = self->find(tensor); number != NONE)
+               self->numbers[&storage_of(tensor)] = number, self->entries[number].filled = true;
              move_bytes(tensor, source);
              self->judge(tensor, false);
            })

@@ -158,7 +158,7 @@ class Tracker:
         self.forget_verdicts(False)
         self.clear()
 
-    def enter(self) -> None:
+    def enter(self, hears_of_views: bool) -> None:
         """Follow this thread. The handler is the dispatch mode on top of its stack."""
 
     def leave(self) -> None:
@@ -290,11 +290,17 @@ class Tracker:
             self._watched.append(number)
         return facts
 
-    def use(self, tensor: torch.Tensor) -> tuple[int, int, bool]:
-        """Its storage's number, the byte that views count from, and whether it has the storage's first layout.
+    def unusual(self, tensors: list[torch.Tensor]) -> list[int]:
+        """The places of those that are visible, or have no data though no node uses them."""
+        statuses = enumerate(map(self.status, tensors))
+        return [at for at, each in statuses if each.visible or (each.hollow and not each.in_use)]
 
-        A storage from outside is then held until `clear`.
-        """
+    def use(self, tensors: list[torch.Tensor]) -> list[int]:
+        """Four numbers a tensor: its storage's, the byte that views count from, whether it has the storage's first
+        layout, and whether it is pending. A storage from outside is then held until `clear`."""
+        return [fact for tensor in tensors for fact in self._use(tensor)]
+
+    def _use(self, tensor: torch.Tensor) -> tuple[int, int, bool, bool]:
         entry, layout = self._entries[number := self._find_or_add(tensor)], layout_of(tensor)
         if not entry.pending and not entry.held:
             entry.held, entry.origin_bytes, entry.base = True, start_bytes_of(tensor), layout
@@ -303,7 +309,7 @@ class Tracker:
             self._held[0].append(number)
             self._held[1].append(entry.alias)
         entry.size_bytes = max(entry.size_bytes, layout.span_bytes)
-        return number, entry.origin_bytes, layout == entry.base
+        return number, entry.origin_bytes, layout == entry.base, entry.pending
 
     def sizes_bytes(self) -> torch.Tensor:
         """By number. For a storage from outside, the most that one tensor in it has spanned."""

@@ -121,7 +121,11 @@ class Visibility:
         self.forget_segment()
         self._tracker.forget_verdicts(False)
 
-    def is_visible(self, tensor: torch.Tensor) -> bool:
+    def visible_among(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        doubted = tensors if self._bystanders else map(tensors.__getitem__, self._tracker.unusual(tensors))
+        return list(filter(self._is_visible, doubted))
+
+    def _is_visible(self, tensor: torch.Tensor) -> bool:
         """For an operand. If it is from outside, later calls will count its references."""
         address, base = private.storage_address(tensor), private.base_of(tensor)
         if tensors := self._bystanders.pop(address, None):

@@ -45,11 +45,10 @@ class Summary:
     fused_operators: int
     exact: bool
     cut_short: bool
-    _table: object = field(repr=False, compare=False)
-    """Its text, or what gives that."""
+    _table: str = field(repr=False, compare=False)
 
     def __str__(self) -> str:
-        return str(self._table)
+        return self._table
 
 
 def as_json(summary: Summary) -> dict[str, Any]:
@@ -184,6 +183,8 @@ def headline(plan: Plan, budget_bytes: int | None, abstract: bool = False) -> li
 
 
 def log_plan(level: int, kind: str, name: str, why: str, plan: Plan, budget_bytes: int | None) -> None:
+    if not logging.getLogger("lowtide").isEnabledFor(level):
+        return
     figures = "; ".join(line[0].lower() + line[1:] for line in headline(plan, budget_bytes))
     logging.getLogger("lowtide").log(level, "%s plan for %s (%s): %s", kind, name or "the step", why, figures)
 

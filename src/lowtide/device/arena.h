@@ -26,17 +26,20 @@ struct Range {
 
 constexpr int64_t SCALAR_BYTES = 64;  // as in arena.py
 
-int64_t unit_bytes = 1;  // what the device's allocator rounds a size up to
-int64_t rounded(int64_t size) { return (size + unit_bytes - 1) / unit_bytes * unit_bytes; }
+int64_t unit_bytes = 1;  // what the device's allocator rounds a size up to: a power of two
+int64_t rounded(int64_t size) { return (size + unit_bytes - 1) & -unit_bytes; }
 
 // Never destroyed: tensors may be freed while the process exits.
 std::mutex& lock = *new std::mutex;
-using Spans = std::vector<std::pair<uintptr_t, uintptr_t>>;
-Spans& held = *new Spans;  // each start and end, in order. A tree would allocate for each
+struct Span {
+  uintptr_t start, end;  // unlike a pair, these are moved as plain bytes
+};
+using Spans = std::vector<Span>;
+Spans& held = *new Spans;  // in order. A tree would allocate for each
 std::atomic<int64_t> missed_bytes{0};
 
 thread_local const Request* script;
-thread_local std::vector<bool> served;
+thread_local std::vector<char> served;
 struct Trace {
   std::vector<Event> events;
   Trace* outer;  // it gains these events when this one stops
@@ -44,11 +47,17 @@ struct Trace {
 thread_local Trace* trace;
 
 // The caller has the lock, as for the next.
-Spans::iterator first_from(uintptr_t address) { return std::ranges::lower_bound(held, address, {}, &Spans::value_type::first); }
+Spans::iterator first_from(uintptr_t address) {
+  auto first = held.begin();
+  for (size_t count = held.size(); count > 1; count -= count / 2) {  // with no branch to mispredict
+    first += (first[count / 2 - 1].start < address) * (count / 2);
+  }
+  return first + (first != held.end() && first->start < address);
+}
 
 bool let_go(uintptr_t address) {
   auto found = first_from(address);
-  return found != held.end() && found->first == address && (held.erase(found), true);
+  return found != held.end() && found->start == address && (held.erase(found), true);
 }
 
 void* take(const Range& arena, int64_t offset, size_t size) {
@@ -56,21 +65,23 @@ void* take(const Range& arena, int64_t offset, size_t size) {
   if (offset + size > arena.capacity) return nullptr;
   uintptr_t start = arena.base + offset;
   auto next = first_from(start + size);
-  if (next != held.begin() && std::prev(next)->second > start) return nullptr;
-  held.emplace(next, start, start + size);
+  if (next != held.begin() && std::prev(next)->end > start) return nullptr;
+  held.insert(next, {start, start + size});
   return reinterpret_cast<void*>(start);
 }
 
 // Null if the script has no place for this size.
 void* planned(const Range& arena, int64_t size) {
+  const Request* requests = script;  // each look at a thread's variable is a call
+  auto& is_served = served;
   for (bool exact : {true, false}) {
-    for (size_t at = 0; script[at].size >= 0; ++at) {
-      if (at == served.size()) served.push_back(false);
-      bool suits = exact ? size == rounded(script[at].size) : size <= script[at].most && size > rounded(SCALAR_BYTES);
-      if (served[at] || !suits) continue;
-      served[at] = true;
-      if (script[at].offset < 0) return nullptr;
-      void* data = take(arena, script[at].offset, size);
+    for (size_t at = 0; requests[at].size >= 0; ++at) {
+      if (at == is_served.size()) is_served.push_back(false);
+      bool suits = exact ? size == rounded(requests[at].size) : size <= requests[at].most && size > rounded(SCALAR_BYTES);
+      if (is_served[at] || !suits) continue;
+      is_served[at] = true;
+      if (requests[at].offset < 0) return nullptr;
+      void* data = take(arena, requests[at].offset, size);
       if (!data) missed_bytes += size;
       return data;
     }
@@ -86,7 +97,7 @@ void note(void* data, size_t size) {
 // The caller has the lock.
 bool holds_any(const Range& arena) {
   auto inside = first_from(arena.base);
-  return inside != held.end() && inside->first < arena.base + arena.capacity;
+  return inside != held.end() && inside->start < arena.base + arena.capacity;
 }
 
 }  // namespace
@@ -95,7 +106,7 @@ extern "C" {
 
 void lowtide_arm(const Request* requests) {
   script = requests;
-  served.clear();
+  if (requests) served.clear();
 }
 
 int64_t lowtide_missed_bytes() { return missed_bytes; }

@@ -33,7 +33,7 @@ class Replicas:
     """Stands in for the wrappers among the state during one call. With `ranks` above one, `plain` modules count too."""
 
     def __init__(self, call: FollowedCall, plain: Sequence[nn.Module] = (), ranks: int = 1) -> None:
-        wrappers: list[Any] = [each for each in call.declared.modules if isinstance(each, DistributedDataParallel)]
+        wrappers = call.declared.modules_of(DistributedDataParallel)
         self._call, self._follower, self._wrappers = call, (follower := call.follower), wrappers
         self._collectives = Collectives(follower, wrappers[0].process_group.size() if wrappers else ranks)
         self._plain = plain if ranks > 1 and not wrappers else ()

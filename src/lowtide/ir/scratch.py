@@ -5,6 +5,7 @@ import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -149,13 +150,20 @@ def _untouched(size_bytes: int) -> torch.UntypedStorage:
     return private.storage_of(torch.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8))
 
 
+@cache
+def _pattern() -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(4093, generator=generator, dtype=torch.float32, device="cpu") * 0.8 + 0.1
+
+
 def _filled(size_bytes: int, layout: Layout, integer: int) -> torch.UntypedStorage:
     """Varied numbers between 0 and 1, which are valid as probabilities, logarithms and divisors."""
     flat = torch.empty(-(-size_bytes // layout.item_bytes), dtype=getattr(torch, layout.dtype), device=layout.device)
     if not layout.is_floating:
         return private.storage_of(flat.fill_(layout.dtype == "bool" or integer))
-    pattern = torch.rand(4093, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-    pattern = (pattern * 0.8 + 0.1).to(flat)  # a copy from the host would broadcast it there first
+    pattern = _pattern().to(flat)  # a copy from the host would broadcast it there first
+    if len(flat) <= len(pattern):
+        return private.storage_of(flat.copy_(pattern[: len(flat)]))
     whole = len(flat) - len(flat) % len(pattern)
     flat[:whole].view(-1, len(pattern)).copy_(pattern)
     flat[whole:].copy_(pattern[: len(flat) - whole])

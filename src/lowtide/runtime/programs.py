@@ -9,13 +9,18 @@ import numpy as np
 from lowtide.capture.paths import Paths
 from lowtide.capture.trail import PLACE, Trail
 from lowtide.core.graph import Phase
+from lowtide.device.arena import trim_heap
+from lowtide.planning.store import keep_latest
 from lowtide.runtime.launches import Launches
 from lowtide.runtime.program import Program
 
 MAX_PROGRAMS = 32
-_PROGRAMS_BYTES, _SIZES_BYTES, _PATHS_BYTES = 14 * 2**20, 14 * 2**20, 12 * 2**20
-"""What each cache may take. For a model so large that this would not serve a few calls, it is what these need."""
-_FEW_CALLS = 4
+_CACHES_BYTES, _PROGRAMS_BYTES = 34 * 2**20, 14 * 2**20
+"""What all caches may take, and the programs among them. For a model so large that this would not serve a few calls,
+it is what these need."""
+_FEW_CALLS = 3
+_MAX_UNPROVEN, _MAX_SEEN = 8, 4096
+"""So many quick programs stay whose paths have come only once. Under routing or layer drop none comes again."""
 
 
 class Programs:
@@ -27,9 +32,10 @@ class Programs:
         self._streak: tuple[Hashable, int] = None, 0
         """The latest end of a path, and how often in a row it has come."""
         self._successors: dict[tuple[Hashable, int], Hashable] = {}
-        self._marks = 0, 0
-        self._most_growth = 0, 0
-        """What one call has added to the sizes, and to the paths."""
+        self._recurs: dict[int, bool] = {}
+        """By the hash of the end of a path."""
+        self._tables_bytes = self._most_growth_bytes = 0
+        """Of the sizes and the paths: what they took before the latest call, and the most that one call has added."""
         self.launches = Launches(self.paths)
 
     def find(
@@ -80,9 +86,14 @@ class Programs:
         else:
             self._successors[self._streak] = path_end
         self._streak = path_end, count + 1 if path_end == previous else 1
+        keep_latest(self._recurs, hash(path_end), hash(path_end) in self._recurs, _MAX_SEEN)
+        quick = (each for each in self._path_ends if each.origin.quick)
+        unproven = [each for each in quick if not self._recurs.get(hash(self._path_ends[each]))]
+        if len(unproven) > _MAX_UNPROVEN:
+            del self._path_ends[unproven[0]]
         sizes_bytes = [each.size_bytes for each in self._path_ends]
         if len(sizes_bytes) > MAX_PROGRAMS or sum(sizes_bytes) > max(
-            _PROGRAMS_BYTES, 2 * _FEW_CALLS * max(sizes_bytes)
+            _PROGRAMS_BYTES, 3 * _FEW_CALLS * max(sizes_bytes)
         ):
             del self._path_ends[next(iter(self._path_ends))]
         if len(self._successors) > 4 * MAX_PROGRAMS:
@@ -103,15 +114,16 @@ class Programs:
     def trim(self) -> None:
         """Between calls. The planner keeps the plans of its searches."""
         sizes_bytes, paths_bytes = self.paths.sizes.size_bytes, self.paths.size_bytes
-        most_sizes_bytes = max(self._most_growth[0], sizes_bytes - self._marks[0])
-        most_paths_bytes = max(self._most_growth[1], paths_bytes - self._marks[1])
-        if paths_bytes > max(_PATHS_BYTES, _FEW_CALLS * most_paths_bytes):
-            self.forget()
-        elif sizes_bytes > max(_SIZES_BYTES, _FEW_CALLS * most_sizes_bytes):
-            self.paths.forget_sizes()
-            self.launches = Launches(self.paths)
-        self._marks = self.paths.sizes.size_bytes, self.paths.size_bytes
-        self._most_growth = most_sizes_bytes, most_paths_bytes
+        self._most_growth_bytes = max(self._most_growth_bytes, sizes_bytes + paths_bytes - self._tables_bytes)
+        room_bytes = _CACHES_BYTES - min(_PROGRAMS_BYTES, sum(each.size_bytes for each in self._path_ends))
+        if sizes_bytes + paths_bytes > max(room_bytes, _FEW_CALLS * self._most_growth_bytes):
+            self.forget() if paths_bytes > sizes_bytes else self._forget_sizes()
+            trim_heap()
+        self._tables_bytes = self.paths.sizes.size_bytes + self.paths.size_bytes
+
+    def _forget_sizes(self) -> None:
+        self.paths.forget_sizes()
+        self.launches = Launches(self.paths)
 
     def forget(self) -> None:
         self.paths.forget()

@@ -35,21 +35,22 @@ class Arguments:
         declared, segment = execution.declared, execution.segment
         items = list(trees.walk((args, kwargs)))
         given = [item for _, item, _ in items if isinstance(item, torch.Tensor)]
-        gradients = list(declared.gradients().values())
         self.leaves = [
             *declared.tensors[: declared.parameter_count],
             *(t for t in given if t.requires_grad and t.is_leaf),
         ]
-        gradients += [tensor.grad for tensor in self.leaves[declared.parameter_count :] if tensor.grad is not None]
+        others = range(declared.parameter_count, len(self.leaves))
+        self.gradient_owners = segment.gradient_owners + [at for at in others if self.leaves[at].grad is not None]
+        gradients = [self.leaves[at].grad for at in self.gradient_owners]
         self.tensors: list[Any] = [*declared.tensors, *gradients, *given]
         tracker = segment.tracker
         usual = self.tensors if tracker.are_plain(self.tensors) else list(filter(is_plain, self.tensors))
-        others = (
+        unusual = (
             [(at, t.shape, t.dtype, t.device) for at, t in enumerate(self.tensors) if not is_plain(t)]
             if usual is not self.tensors
             else ()
         )
-        layouts = private.TensorBase.numpy(tracker.layouts_key(usual)).tobytes(), *others, *map(type, self.tensors)
+        layouts = private.TensorBase.numpy(tracker.layouts_key(usual)).tobytes(), *unusual, *map(type, self.tensors)
         plain = [
             (path, type(item) if parts is not None else trees.fingerprint(item))
             for path, item, parts in items
@@ -98,8 +99,7 @@ class _Source:
     index: int
     layout: Layout
     shift_bytes: int
-    is_alike: bool
-    """Both begin at one element, and have one type."""
+    is_same: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,8 +122,7 @@ class Replay:
             if found := arguments.first_in(segment.tracker.in_owner(base)):
                 index, first = found
                 layout, shift_bytes = layout_of(base)._replace(offset=0), start_bytes_of(base) - first.start_bytes
-                is_alike = layout_of(base)[2:] == first[2:] and not (layout.conj or layout.neg)
-                self._sources[number] = _Source(index, layout, shift_bytes, is_alike)
+                self._sources[number] = _Source(index, layout, shift_bytes, layout_of(base) == first)
             elif number in program.table.taken:  # not optimizer state
                 self._constants[number] = base
         self._written = [self._sources[n].index for n in segment.flow.written() if n in self._sources]
@@ -137,6 +136,9 @@ class Replay:
         self._result = trees.mapped(result, self._template, torch.Tensor)
         self._gradients = [None if leaf.grad is None else self._template(leaf.grad) for leaf in arguments.leaves]
         self._segment = None
+        left = (*self._gradients, *(item for _, item, _ in trees.walk(self._result)))
+        self._returned = {each.index for each in left if isinstance(each, _Given)}
+        self._new_gradients = [(at, each) for at, each in enumerate(self._gradients) if isinstance(each, View)]
         self._payloads = {
             at: _kept(payload, program.form_at(at))
             for at, payload in segment.payloads.items()
@@ -177,15 +179,10 @@ class Replay:
             segment.payloads[at] = _afresh(*payload) if isinstance(payload, tuple) else payload
         self._draw(execution)
         torch.autograd.graph.increment_version([tensors[at] for at in self._written])
-        kept = {
-            each.index
-            for each in (*self._gradients, *(item for _, item, _ in trees.walk(self._result)))
-            if isinstance(each, _Given)
-        }
-        for leaf, gradient in zip(arguments.leaves, self._gradients, strict=True):
-            if not isinstance(gradient, _Given):
-                leaf.grad = None
-        given = {at: tensors[at] for at in kept}
+        for at in arguments.gradient_owners:
+            if not isinstance(self._gradients[at], _Given):
+                arguments.leaves[at].grad = None
+        given = {at: tensors[at] for at in self._returned}
         tensors.clear()  # so that a dropped gradient is really freed
         outputs = execution.replay(self.program, self._sizes_bytes, self._graphed)
         for ddp, syncs in self._forward_syncs:
@@ -199,9 +196,8 @@ class Replay:
                 private.storage_of(base), item.layout, 0 if item.value in outputs else start_bytes_of(base)
             )
 
-        for leaf, gradient in zip(arguments.leaves, self._gradients, strict=True):
-            if isinstance(gradient, View):
-                leaf.grad = filled(gradient)
+        for at, gradient in self._new_gradients:
+            arguments.leaves[at].grad = filled(gradient)
         return trees.mapped(self._result, filled, (View, _Given))
 
     def _draw(self, execution: Execution) -> None:
@@ -242,8 +238,8 @@ def require_apart(segment: Segment) -> None:
 
 
 def _view(tensor: torch.Tensor, source: _Source) -> torch.Tensor:
-    if source.is_alike:
-        return tensor.as_strided(*source.layout[:2])
+    if source.is_same:
+        return tensor.data
     return tensor_in(private.storage_of(tensor), source.layout, start_bytes_of(tensor) + source.shift_bytes)
 
 

@@ -1,35 +1,46 @@
 """A program's plan as a person reads it, at the sizes of one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from lowtide.core.describe import Summary, describe
+from lowtide.core.describe import Summary, as_json, describe
 from lowtide.core.graph import Graph, allocation_bytes
 from lowtide.core.simulate import eager_plan, with_instructions
 from lowtide.planning.request import Outcome
 from lowtide.runtime.program import UNLIMITED, Program
 
 
-class _Later:
-    """Text that is worked out only if it is shown. A copy of it is plain text."""
+class _Deferred(Summary):
+    """It has some figures at once, and works out the rest when one of them is read. A copy of it is whole."""
 
-    def __init__(self, summary: Callable[[], Summary]) -> None:
-        self._summary = cache(summary)
+    def __init__(self, in_full: Callable[[], Summary], figures: Mapping[str, object]) -> None:
+        vars(self).update(figures, _in_full=cache(in_full))
 
-    def __str__(self) -> str:
-        return str(self._summary())
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._in_full(), name)
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return str, (str(self),)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Summary) and as_json(self) == as_json(other)
+
+    __hash__ = Summary.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy, (self._in_full(),)
 
 
 def summary_of(program: Program, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:
-    """Its promise is the whole plan's. A quick plan's figures cost little, so they may be logged at every call."""
-    in_full, quick = partial(_in_full, program, sizes_bytes, budget_bytes), program.origin.quick
-    return (np.array_equal(sizes_bytes, program.sizes_bytes) and quick and quick.summary(_Later(in_full))) or in_full()
+    """Its promise is the whole plan's, and costs nothing, so that it may be logged at every call."""
+    figures: dict[str, object] = {}
+    if program.origin.figures.arena_peak_bytes is not None:
+        figures["arena_peak_bytes"] = program.promise_bytes
+    if program.origin.quick and np.array_equal(sizes_bytes, program.sizes_bytes):
+        figures |= program.origin.quick.headlines()
+    return _Deferred(partial(_in_full, program, sizes_bytes, budget_bytes), figures)
 
 
 def _in_full(program: Program, sizes_bytes: np.ndarray, budget_bytes: int | None) -> Summary:

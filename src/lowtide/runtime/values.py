@@ -51,7 +51,7 @@ class Evaluator:
     def at_hand(self, segment: Segment, used: Sequence[Use]) -> Sequence[torch.Tensor] | None:
         """The values, if no kernel has to run for them."""
         found = []
-        for number, layout, _ in used:
+        for number, layout, *_ in used:
             kept, written_at = self._kept.get(number), segment.tracker.written_at(number)
             if kept and kept.written_at == written_at:
                 found.append(view_of(kept.tensor, layout))

@@ -8,7 +8,6 @@ import numpy as np
 
 from lowtide.capture.paths import Place
 from lowtide.core.costs import Costs
-from lowtide.core.describe import Summary
 from lowtide.core.graph import ALIGNMENTS_BYTES, Cut, Graph, Narrowing, Operator, Phase, Role, Storage, Tiling
 from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.core.structure import NONE, ONCE, ArrayPlan, Indices
@@ -43,22 +42,13 @@ class QuickPlan:
         times_s = float(first_s.sum()), float(first_s.sum()) + max(0.0, added_s)
         return Plan("", (), self.eager_peak_bytes, plan.peak_bytes, *times_s, 0, plan.arena_peak_bytes)
 
-    def summary(self, text: object) -> Summary | None:
-        """None if its times depend on how long the device waits for the host."""
-        graph, plan, tiling = self.graph, self.figures, self._tiles()[1] or Tiling()
-        if any(cost.launch_s for cost in graph.costs):
-            return None
-        return Summary(
-            *(plan.eager_peak_bytes, plan.peak_bytes, plan.promise_bytes, 0, plan.eager_time_s, plan.time_s),
-            costs=Costs("", tuple(graph.costs)).basis,
-            recomputed_operators=len(self.plan.schedule.indices) - len(graph.kinds),
-            spilled_bytes=0,
-            tiled_operators=sum(len(cut.operators) for cut in tiling.cuts),
-            fused_operators=0,
-            exact=tiling.exact,
-            cut_short=False,
-            _table=text,
-        )
+    def headlines(self) -> dict[str, object]:
+        """The fields of its `Summary` that need no graph. On a GPU its times depend on the waits for the host."""
+        plan, recomputed = self.figures, len(self.plan.schedule.indices) - len(self.graph.kinds)
+        sizes = {"eager_peak_bytes": plan.eager_peak_bytes, "peak_bytes": plan.peak_bytes, "spilled_bytes": 0}
+        waits = any(cost.launch_s for cost in self.graph.costs)
+        times = {} if waits else {"eager_time_s": plan.eager_time_s, "time_s": plan.time_s}
+        return {**sizes, **times, "arena_peak_bytes": plan.promise_bytes, "recomputed_operators": recomputed}
 
     def spelt_out(self, name: str, places: Sequence[Place]) -> Outcome:
         """As a graph with no calls, for people to read. `places` are by position."""
