@@ -1,8 +1,10 @@
-"""Fine-tunes a small pretrained model with LoRA and dynamic padding, inside a memory budget.
+"""Fine-tunes and evaluates a small pretrained model with LoRA and dynamic padding, in the memory that it can have.
 
 pip install peft accelerate
 python examples/fine_tune_lora.py                 # downloads distilgpt2, and learns from Python's own manual
 python examples/fine_tune_lora.py --budget none   # the same run without lowtide, with the same losses
+
+On a CPU, try both after `ulimit -d 2000000`: only the first has room.
 """
 
 import argparse
@@ -19,7 +21,7 @@ import lowtide
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("--budget", default="800MiB", help="or none, to train without lowtide")
+    parser.add_argument("--budget", default="auto", help="such as 800MiB; or none, to train without lowtide")
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")
@@ -36,14 +38,20 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         settings = transformers.TrainingArguments(
-            folder, per_device_train_batch_size=4, max_steps=options.steps, learning_rate=1e-3, logging_steps=2
+            folder,
+            per_device_train_batch_size=8,
+            max_steps=options.steps,
+            learning_rate=1e-3,
+            logging_steps=2,
+            eval_strategy="steps",
+            eval_steps=4,
         )
         padding = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
-        trainer = transformers.Trainer(model, settings, padding, data)
+        trainer = transformers.Trainer(model, settings, padding, data[16:], data[:16])
         step = None if options.budget == "none" else lowtide.attach(trainer, budget=options.budget, timeout=10)
         trainer.train()
     if step:
-        print(step.plan)
+        print(step, step.plan, sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 """Runs of each framework, with and without lowtide. As a program under torchrun, it compares them under DDP."""
 
 import logging
+import os
+import socket
+import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import lightning
 import torch
@@ -94,6 +98,20 @@ def fitted(attach, module, trainer, **options):
     loaders = [torch.utils.data.DataLoader(texts(count), 4, collate_fn=padded) for count in (24, 8)]
     trainer.fit(module, *loaders, **options)
     return module, [trainer.global_step, {key: float(value) for key, value in trainer.callback_metrics.items()}]
+
+
+def assert_same_on_two_ranks(module, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launch, "-m", module, *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.stdout.count("the same on this rank") == 2, done.stderr[-4000:]
 
 
 def under_ddp():

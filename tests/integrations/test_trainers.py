@@ -1,12 +1,9 @@
 """Each framework against its own eager run."""
 
 import logging
-import os
 import pickle
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import accelerate
 import datasets
@@ -171,17 +168,7 @@ def test_accelerates_own_loop_needs_only_optimize():
 
 
 def test_both_frameworks_under_torchrun_with_ddp():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launch, "-m", runs.__name__],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.stdout.count("the same on this rank") == 2, done.stderr[-4000:]
+    runs.assert_same_on_two_ranks(runs.__name__)
 
 
 def test_attach_imports_no_framework():

@@ -10,12 +10,13 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from trl.kernels import ChunkedLogProbFunction
 
 import lowtide
 from lowtide.core.graph import Tiling
 from lowtide.formats import files
 from lowtide.ir import loss_gradient
-from lowtide.ir.calls import KernelCall, Part, Trial, View
+from lowtide.ir.calls import KernelCall, Layout, Part, Trial, View
 from lowtide.ir.tensors import layout_of
 from lowtide.measure import trials, verdicts
 from lowtide.planning import tiling
@@ -401,3 +402,62 @@ def test_a_tiled_graph_comes_back_from_a_file_with_eagers_own_peak(tmp_path):
     read = files.read_graph(tmp_path / "tiled.json")
     assert (read.digest, read.tiling) == (finest.graph.digest, finest.graph.tiling)
     assert isinstance(read.tiling, Tiling) and read.tiling.eager_peak_bytes > 3 * 4 * 4 * 64 * CLASSES
+
+
+@pytest.mark.parametrize(("words", "bias"), [(500, False), (1100, True)])
+def test_trls_chunked_loss_is_cut_by_rows_at_every_length(words, bias):
+    def make():
+        body, output = nn.Linear(16, 16), nn.Linear(16, words, bias).requires_grad_(False)
+
+        def loss_of(x, y):
+            found = ChunkedLogProbFunction.apply(
+                body(x), output.weight, output.bias, y, 1.0, 512, None, 1.0, ("entropy",)
+            )
+            return -found[0].mean()
+
+        data = [(torch.randn(rows, 16), torch.randint(words, (rows,))) for rows in (2048, 1999, 2048)]
+        return Loop(
+            training(optimizer := torch.optim.SGD(body.parameters(), 0.1), loss_of), (body, output, optimizer), data
+        )
+
+    buffer_bytes = 2048 * 512 * 4
+    assert assert_trains_as_eager(make, budget=buffer_bytes).plan.tiled_operators
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_broadcast_product_that_is_summed_over_a_middle_dimension_is_never_whole(dim):
+    def make():
+        first, second = nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def loss_of(x):
+            return (first(x)[:, :, None] * second(x)[:, None]).sum(dim).square().mean()
+
+        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], 0.01)
+        return Loop(training(optimizer, loss_of), (first, second, optimizer), [(torch.randn(2, 192, 32),)] * 2)
+
+    product_bytes = 2 * 192 * 192 * 32 * 4
+    assert assert_trains_as_eager(make, budget=product_bytes // 2).plan.exact
+
+
+def test_a_trial_sees_a_sum_whose_tiles_add_up_in_another_order(monkeypatch):
+    whole, result = (
+        Layout((64, 40, 16), (640, 16, 1), 0, "float32", "cpu"),
+        Layout((64, 16), (16, 1), 0, "float32", "cpu"),
+    )
+
+    def trial():
+        parts = []
+        for at in range(4):
+            own, sources = (
+                [Tile((0,), at, 4, False, is_own)(each) for each in (whole, result)] for is_own in (True, False)
+            )
+            parts.append(Part(KernelCall((View(0, own[0]), (1,)), (), (View(1, own[1]),)), tuple(sources)))
+        forget_verdicts(monkeypatch)
+        call = KernelCall((View(0, whole), (1,)), (), (View(1, result),))
+        return trials.same_bits(Trial("aten.sum.dim_IntList", call, tuple(parts)), 2**20)
+
+    assert trial() is True
+    monkeypatch.setattr(
+        trials._Run, "_launch", lambda _, call, given: [(x.flip(1) if len(x) < 64 else x).sum(1) for x in given]
+    )
+    assert trial() is False

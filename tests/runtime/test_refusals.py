@@ -128,3 +128,14 @@ def test_bad_options_are_refused_at_once(options, named):
 def test_state_must_be_modules_and_optimizers():
     with pytest.raises(TypeError, match="not str"):
         lowtide.optimize(print, mlp(), "6GiB")
+
+
+def test_a_refusal_says_what_the_largest_tensor_is_and_which_line_makes_it():
+    def step(x):
+        return torch.rand_like(x).cumsum(0).outer(x).cumsum(1).sum()
+
+    with pytest.raises(lowtide.BudgetError) as caught:
+        lowtide.optimize(step, budget="1MiB", timeout=0.1)(torch.ones(1024))
+    text = str(caught.value)
+    assert "a float32 activation of shape [1024, 1024]" in text and f"{__file__}:" in text and ".outer(x)" in text
+    assert "exact=False" not in text and "spills" not in text and "timeout" not in text

@@ -165,6 +165,8 @@ def run_now(follower: Following, issue: Issue, cause: Cause) -> Any:
     hidden_bytes, is_own = workspaces.hidden_bytes(func, issue.args, issue.kwargs), not libraries.is_foreign(func)
     room = Room(follower, func, () if libraries.communicates(func) else given, hidden_bytes, is_own)
     values = room.read(given, cause.text)
+    if libraries.joins_ranks(func):
+        follower.executor.before_collective()
     if other_stream and (stream := follower.segment.stream):
         torch.cuda.current_stream(stream.device).wait_stream(stream)
     result = room.measuring(partial(_run, follower, issue, values))

@@ -94,6 +94,9 @@ class FollowedCall(ABC):
         applied = self.checkpoint.applied
         applied.keep(*[tensor for tensor in tensors if private.storage_address(tensor) not in applied.made])
 
+    def before_collective(self) -> None:
+        return None
+
     def measured(self, run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
         return run(), 0
 

@@ -48,6 +48,9 @@ class Executor(Protocol):
     def before_writing(self, tensors: Sequence[torch.Tensor]) -> None:
         """These real tensors are about to be written outside any plan."""
 
+    def before_collective(self) -> None:
+        """The step's own code is about to wait for other ranks."""
+
     def measured(self, run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
         """Its result, and the most memory that it held beside that."""
 

@@ -99,6 +99,10 @@ class Checkpoint:
     def can_be_restored(self) -> bool:
         return not (self.applied.updates_begun or self.applied.has_lost_bytes)
 
+    @property
+    def may_have_updated(self) -> bool:
+        return bool(self.applied.updates_begun or self._earlier_line)
+
     def has_rebound_tensors(self) -> bool:
         """Whether the step has put other tensors into a module or an optimizer, apart from the state of an update."""
         changed = (
@@ -157,4 +161,4 @@ def explain(error: BaseException, facts: list[str], python_ran: bool) -> None:
         error.add_note(f"{whole}. But {'; '.join(facts)}." if facts else whole + unchanged)
     elif facts or python_ran:
         state = f"By then, {'; '.join(facts)}" if facts else "Modules, optimizers and schedulers are as before the call"
-        error.args = (f"{str(error).rstrip('.')}. {state}.{f' {_OTHER_PYTHON}' * python_ran}", *error.args[1:])
+        error.add(f"{state}.{f' {_OTHER_PYTHON}' * python_ran}")

@@ -73,6 +73,12 @@ class Declared:
         items = _items([table for table in tables if isinstance(table, dict)])
         return [item for item in items if type(item) is torch.Tensor or isinstance(item, torch.Tensor)]
 
+    def size_bytes(self, device: torch.device) -> int:
+        """Of the weights, buffers, gradients and optimizer state that exist there."""
+        tensors = [*self.tensors, *self.gradients().values(), *self.optimizer_tensors()]
+        dense = (each for each in tensors if each.device == device and each.layout is torch.strided)
+        return sum(each.nbytes for each in dense if not each.is_nested and not nn.parameter.is_lazy(each))
+
     def modules_of(self, wanted: type | tuple[type, ...]) -> list[Any]:
         kinds = {kind for kind in self._kinds if issubclass(kind, wanted)}
         return [module for module in self.modules if type(module) in kinds] if kinds else []

@@ -39,6 +39,8 @@ class Applied:
         self.may_be_refused = False
         self.has_lost_bytes = False
         """Something from before the checkpoint was written with no copy."""
+        self.has_committed = False
+        """In this segment, so no other plan can run it from its beginning."""
         self.keeps_commits = False
         """Whether the writes that commit in this segment have their copies too."""
         self.made: set[int] = set()
@@ -59,7 +61,7 @@ class Applied:
                 self.has_lost_bytes = True
 
     def commit(self, update_count: int) -> None:
-        self.update_count = update_count
+        self.update_count, self.has_committed = update_count, True
         self.has_lost_bytes |= not self.keeps_commits
 
     def end_segment(self, tracker: Tracker) -> None:
@@ -67,6 +69,7 @@ class Applied:
         new = self._copies[self._settled :]
         self._copies[self._settled :] = [(tracker.in_owner(span), copy) for span, copy in new]
         self._settled, self.writes, self.keeps_commits = len(self._copies), set(), False
+        self.has_committed = False
 
     def put_back(self) -> None:
         for at, (span, copy) in reversed(list(enumerate(self._copies))):

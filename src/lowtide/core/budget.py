@@ -29,7 +29,12 @@ class Budget:
         return self.size_bytes if self.share is None else int(self.share * eager_peak_bytes)
 
 
-def parse_budget(given: object) -> Budget:
+def rounded_down(size_bytes: int) -> int:
+    """To five binary digits, so by 6% at most. Memory that differs a little between two runs gives the same budget."""
+    return size_bytes >> (shift := max(0, size_bytes.bit_length() - 5)) << shift
+
+
+def parse_budget(given: object, others: str = "") -> Budget:
     if given is None:
         return Budget()
     if isinstance(given, str) and given.strip().lower() == "min":
@@ -37,7 +42,9 @@ def parse_budget(given: object) -> Budget:
     amount, unit = _amount(given)
     if unit == "%" and amount > 0:
         return Budget(share=amount / 100)
-    return Budget(size_bytes=parse_bytes(given, "budget", f"{_FORMS}, a share of eager's peak such as '50%', or 'min'"))
+    return Budget(
+        size_bytes=parse_bytes(given, "budget", f"{_FORMS}, a share of eager's peak such as '50%', {others}or 'min'")
+    )
 
 
 def parse_bytes(given: object, what: str, forms: str = _FORMS) -> int:

@@ -134,7 +134,11 @@ def _tiles(graph: Graph, tiling: Tiling) -> list[tuple[str, str, str]]:
     rows = [
         (name, f"{count} tiles", f"a chain of {total} operators starts here") for (name, count), total in cuts.items()
     ]
-    rows += [(place(each.operators), "", f"a buffer cut to {each.width} columns") for each in tiling.narrowings]
+    rows += [
+        (place(each.operators), "", f"a buffer cut to {each.width} columns")
+        for each in tiling.narrowings
+        if not each.renewed
+    ]
     updates = dict.fromkeys((place([each.operator]), each.rows) for each in tiling.updates)
     return rows + [(name, "", f"updated {count:,} rows at a time") for name, count in updates]
 

@@ -8,6 +8,13 @@ class LowtideError(Exception):
     """Anything that the command line reports as one message, with no traceback."""
 
     exit_code = 2
+    is_on_all_ranks = True
+    """False if some ranks of the step have not heard of it."""
+    may_have_updated = False
+    """A part of the call that it has ended was not taken back, and may have changed weights."""
+
+    def add(self, sentence: str) -> None:
+        self.args = (f"{str(self).rstrip('.')}. {sentence}", *self.args[1:])
 
 
 class InputError(LowtideError, ValueError):

@@ -117,6 +117,8 @@ class Narrowing:
 
     operators: tuple[str, ...]
     width: int
+    renewed: bool = False
+    """It keeps its rows. Instead each operator that overwrites it gets a new one, which a cut can then reach."""
 
 
 @dataclass(frozen=True, slots=True)

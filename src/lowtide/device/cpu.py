@@ -13,10 +13,12 @@ import torch
 from lowtide import private
 from lowtide.device import arena
 from lowtide.device.interface import Device, Meter, SpillStore
-from lowtide.device.resident import PeakMeter, container_limits_bytes
+from lowtide.device.resident import PeakMeter, below_ulimits_bytes, host_bytes, ranks_on_host, resident_bytes
 from lowtide.device.spill import FileStore
 
 _LEAST_WAIT_S = 2e-4
+_MARGIN_BYTES, _MARGIN_SHARE = 192 * 2**20, 0.1
+"""For Python's objects, the libraries' buffers, loaders and checkpoints."""
 
 
 class Cpu(Device):
@@ -56,7 +58,17 @@ class Cpu(Device):
         return f"{name} ({kernels}), {torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}"
 
     def memory_bytes(self) -> int:
-        return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *container_limits_bytes()])
+        return host_bytes()[0]
+
+    def room_bytes(self, held_bytes: int) -> int:
+        """Weights that are mapped from a file count as available already."""
+        self.trim()
+        own_bytes = min(held_bytes, resident_bytes("RssAnon"))
+        free_bytes = min(host_bytes()[1] / ranks_on_host() + own_bytes - held_bytes, below_ulimits_bytes())
+        return held_bytes + int(free_bytes - min(abs(free_bytes) / 2, _MARGIN_BYTES + _MARGIN_SHARE * free_bytes))
+
+    def usage_bytes(self) -> tuple[int, int]:
+        return resident_bytes(), resident_bytes("VmHWM")
 
     def overhead_bytes(self) -> int:
         return 0

@@ -10,6 +10,10 @@ namespace {
 
 c10::Allocator* system_allocator;
 Range arena;
+std::atomic<uintptr_t> writable{0};  // of its bytes. Only those count against `ulimit -d`
+constexpr uintptr_t HUGE_PAGE = 1 << 21;
+
+uintptr_t in_huge_pages(uintptr_t size) { return (size + HUGE_PAGE - 1) & -HUGE_PAGE; }
 std::atomic<uintptr_t> lowest{UINTPTR_MAX}, highest{0};  // around every arena so far; read without the lock
 
 void deallocate(void* data) {
@@ -22,11 +26,22 @@ void deallocate(void* data) {
   system_allocator->raw_deallocate(data);
 }
 
+// False if the system refuses.
+bool make_writable(void* data, size_t size) {
+  uintptr_t end = reinterpret_cast<uintptr_t>(data) + size - arena.base;
+  if (end <= writable) return true;
+  std::lock_guard guard(lock);
+  if (!mprotect(reinterpret_cast<void*>(arena.base), in_huge_pages(end), PROT_READ | PROT_WRITE)) {
+    return writable = std::max(writable.load(), in_huge_pages(end)), true;
+  }
+  return let_go(reinterpret_cast<uintptr_t>(data)), false;
+}
+
 struct PlanAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     if (!size || !(script || trace)) return system_allocator->allocate(size);
     void* data = script ? planned(arena, size) : nullptr;
-    if (!data) data = system_allocator->raw_allocate(size);
+    if (!data || !make_writable(data, size)) data = system_allocator->raw_allocate(size);
     note(data, size);
     return {data, data, &deallocate, c10::Device(c10::DeviceType::CPU)};
   }
@@ -66,8 +81,8 @@ uintptr_t lowtide_reserve(uintptr_t size) {
   std::lock_guard guard(lock);
   auto& [base, capacity] = arena;
   if (size <= capacity) return base;
-  size = (size | ((1 << 21) - 1)) + 1;
-  void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  size = in_huge_pages(size + 1);
+  void* mapped = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapped == MAP_FAILED) return 0;
 #ifdef MADV_HUGEPAGE
   if (size >= (1 << 26)) madvise(mapped, size, MADV_HUGEPAGE);
@@ -77,13 +92,20 @@ uintptr_t lowtide_reserve(uintptr_t size) {
   } else if (capacity) {
     munmap(reinterpret_cast<void*>(base), capacity);
   }
-  base = reinterpret_cast<uintptr_t>(mapped), capacity = size;
+  base = reinterpret_cast<uintptr_t>(mapped), capacity = size, writable = 0;
   lowest = std::min(lowest.load(), base), highest = std::max(highest.load(), base + size);
   return base;
 }
 
 void lowtide_release(uintptr_t from, uintptr_t to) {
   std::lock_guard guard(lock);
-  if (from < arena.capacity) release(arena.base + from, arena.base + std::min(to, arena.capacity));
+  if (from >= writable) return;
+  release(arena.base + from, arena.base + std::min(to, arena.capacity));
+  auto after = first_from(arena.base + arena.capacity);
+  if (after != held.begin() && std::prev(after)->start >= arena.base) from = std::max(from, std::prev(after)->end - arena.base);
+  if (from = in_huge_pages(from); to >= writable && from < writable) {
+    mprotect(reinterpret_cast<void*>(arena.base + from), writable - from, PROT_NONE);
+    writable = from;
+  }
 }
 }

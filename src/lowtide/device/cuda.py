@@ -23,6 +23,8 @@ _BLAS_WORKSPACE_BYTES, _BLAS_LT_WORKSPACE_BYTES = 32 * 2**20, 2**20
 """The largest defaults, for a PyTorch that cannot be asked."""
 _PAGES_BYTES = 2 * (20 + 2) * 2**20
 """The allocator maps 20 MiB at a time, and 2 MiB for small tensors. The state and the plan each end in both kinds."""
+_MARGIN_BYTES, _MARGIN_SHARE = 512 * 2**20, 0.02
+"""For kernels that load on first use, NCCL's buffers, and batches that wait."""
 _SPIN_CYCLES = 2_000_000
 """About a millisecond, in which the host queues the work that is to be timed."""
 
@@ -80,6 +82,17 @@ class Cuda(Device):
 
     def memory_bytes(self) -> int:
         return torch.cuda.get_device_properties(self.place).total_memory
+
+    def room_bytes(self, held_bytes: int) -> int:
+        self.trim()
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self.place)
+        cap_bytes = torch.cuda.get_per_process_memory_fraction(self.place) * total_bytes
+        free_bytes -= min(free_bytes // 2, _MARGIN_BYTES + int(_MARGIN_SHARE * total_bytes))
+        below_cap_bytes = (1 - _MARGIN_SHARE) * cap_bytes - torch.cuda.memory_reserved(self.place)
+        return held_bytes + int(min(free_bytes, below_cap_bytes))
+
+    def usage_bytes(self) -> tuple[int, int]:
+        return torch.cuda.memory_reserved(self.place), torch.cuda.max_memory_reserved(self.place)
 
     def overhead_bytes(self) -> int:
         return self._library_bytes() + _PAGES_BYTES

@@ -8,6 +8,14 @@ import torch
 
 from lowtide.device.arena import Arena
 
+_NO_MEMORY = "can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch has no class for it on the CPU."""
+    is_said = isinstance(error, RuntimeError | OSError) and any(words in str(error) for words in _NO_MEMORY)
+    return is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
 
 class SpillStore(Protocol):
     """Where spilled bytes go. A transfer may still be running when `write` or `read` returns.
@@ -84,6 +92,14 @@ class Device(ABC):
 
     @abstractmethod
     def memory_bytes(self) -> int: ...
+
+    @abstractmethod
+    def room_bytes(self, held_bytes: int) -> int:
+        """The most that this process's tensors may take, less a margin. Those that exist take `held_bytes`."""
+
+    @abstractmethod
+    def usage_bytes(self) -> tuple[int, int]:
+        """What the whole process holds now, and the most that it has held. No counter is reset."""
 
     @abstractmethod
     def overhead_bytes(self) -> int:

@@ -4,7 +4,6 @@ PyTorch's own pinned allocator rounds each block up to a power of two, and keeps
 """
 
 import mmap
-import os
 import weakref
 from collections.abc import Hashable
 from contextlib import suppress
@@ -12,21 +11,16 @@ from contextlib import suppress
 import torch
 
 from lowtide import private
+from lowtide.device.resident import ranks_on_host
 
 _PORTABLE_AND_MAPPED = 0x01 | 0x02
 """`cudaHostRegisterPortable | cudaHostRegisterMapped`."""
-_HOST_SHARE, _MOST_RANKS_A_HOST = 0.25, 8
+_HOST_SHARE = 0.25
 
 
 def pinnable_bytes(host_bytes: int) -> float:
     """This process's part of what may be pinned for a while, on a host with this much memory."""
-    ranks = (
-        torch.distributed.get_world_size()
-        if torch.distributed.is_available() and torch.distributed.is_initialized()
-        else 1
-    )
-    on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE") or min(ranks, _MOST_RANKS_A_HOST))
-    return _HOST_SHARE * host_bytes / max(1, on_this_host)
+    return _HOST_SHARE * host_bytes / ranks_on_host()
 
 
 class PinnedBuffer:

@@ -1,15 +1,18 @@
 """This process's memory as the kernel sees it. Linux only."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import suppress
+import math
+import os
+import resource
 from pathlib import Path
+
+import psutil
+from torch import distributed
 
 from lowtide.device.arena import trim_heap
 
-_PROCESS, _CONTROL_GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
-_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-"""By controller: version 2 names none."""
+_PROCESS = Path("/proc/self")
+_MOST_RANKS_A_HOST = 8
 
 
 def is_supported() -> bool:
@@ -20,15 +23,29 @@ def resident_bytes(field: str = "VmRSS") -> int:
     return 1024 * int((_PROCESS / "status").read_text().split(f"{field}:")[1].split()[0])
 
 
-def container_limits_bytes() -> Iterator[int]:
-    """Those of this process's control group, and of each group above it."""
-    with suppress(OSError):
-        for _, controller, group in (line.split(":", 2) for line in (_PROCESS / "cgroup").read_text().splitlines()):
-            for folder in (Path(group), *Path(group).parents) if controller in _LIMIT_FILES else ():
-                with suppress(OSError, ValueError):  # a container shows only its own group, and "max" is no limit
-                    yield int(
-                        (_CONTROL_GROUPS / controller / folder.relative_to("/") / _LIMIT_FILES[controller]).read_text()
-                    )
+def host_bytes() -> tuple[int, int]:
+    """All the memory that the machine or the container has, and what of that is available."""
+    import proclimits
+
+    machine, container = psutil.virtual_memory(), proclimits.get_memory_budget()
+    if container is None:
+        return machine.total, machine.available
+    return min(machine.total, container.limit), min(machine.available, container.available)
+
+
+def below_ulimits_bytes() -> float:
+    """How much more `ulimit -d` and `-v` allow. An arena's addresses stay taken while others are used in their place,
+    so it gets half of those."""
+    limits = (resource.RLIMIT_DATA, "VmData", 1), (resource.RLIMIT_AS, "VmSize", 2)
+    found = ((resource.getrlimit(kind)[0], field, parts) for kind, field, parts in limits)
+    rooms = ((most - resident_bytes(field)) / parts for most, field, parts in found if most != resource.RLIM_INFINITY)
+    return min(rooms, default=math.inf)
+
+
+def ranks_on_host() -> int:
+    """Launchers other than torchrun may not say."""
+    ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    return max(1, int(os.environ.get("LOCAL_WORLD_SIZE") or min(ranks, _MOST_RANKS_A_HOST)))
 
 
 class PeakMeter:

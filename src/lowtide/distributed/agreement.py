@@ -36,10 +36,13 @@ class Agreement:
     def results_of_other_ranks(self, topic: str, key: str) -> list[Any]:
         return []
 
+    def least(self, size_bytes: int) -> int:
+        return size_bytes
+
     def agree(self, collectives: str) -> None:
         pass
 
-    def sharing_refusals(self, on_all_ranks: Callable[[], None]) -> AbstractContextManager[None]:
+    def sharing_refusals(self, on_all_ranks: Callable[[], None], all_come: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
 
@@ -91,6 +94,10 @@ class StoreAgreement(Agreement):
         answers = [self._get(f"answer/{note['key']}") for _, note in notes if note.get("planning") == topic]
         return [answer["result"] for answer in answers if "result" in answer]
 
+    def least(self, size_bytes: int) -> int:
+        """A round before the first call."""
+        return min(note.get("room_bytes", size_bytes) for _, note in self._synchronize({"room_bytes": size_bytes}))
+
     def agree(self, collectives: str) -> None:
         """Return once every rank has a plan, and all of those plans communicate alike."""
         notes = self._synchronize({"collectives": collectives})
@@ -106,8 +113,11 @@ class StoreAgreement(Agreement):
             )
 
     @contextmanager
-    def sharing_refusals(self, on_all_ranks: Callable[[], None]) -> Iterator[None]:
-        """A refusal in here is raised on every rank. `on_all_ranks` runs if they all took part."""
+    def sharing_refusals(self, on_all_ranks: Callable[[], None], all_come: bool) -> Iterator[None]:
+        """A refusal in here is raised on every rank. `on_all_ranks` runs if they all took part.
+
+        `all_come` says that every rank makes these calls, as under a trainer, so they are worth a longer wait.
+        """
         self._all_refused = None
         try:
             yield
@@ -117,12 +127,13 @@ class StoreAgreement(Agreement):
                 self._last_refusal = f" after this refusal: {text}"
                 note = {"refusal": text, "minimum_bytes": getattr(error, "minimum_bytes", None)}
                 with suppress(distributed.DistError):
-                    self._all_refused = bool(self._exchange(note, PATIENCE_S))
+                    self._all_refused = bool(self._exchange(note, PATIENCE_S * (10 if all_come else 1)))
                 if not self._all_refused:  # nobody can tell which of the others' calls will meet this note
                     self._out_of_step = True
                     self.leave()
             if self._all_refused:
                 on_all_ranks()
+            error.is_on_all_ranks = bool(self._all_refused)
             raise
 
     def leave(self) -> None:

@@ -15,9 +15,9 @@ _FRAMEWORKS = {
 
 def attach(
     trainer: Any,
-    budget: float | str | None = None,
+    budget: float | str | None = "auto",
     *,
-    spill: bool = False,
+    spill: bool | None = None,
     timeout: float = 30,
     exact: bool = True,
     static: bool = False,
@@ -27,7 +27,8 @@ def attach(
     `trainer` is transformers' `Trainer` or a subclass, such as TRL's, or Lightning's `Trainer`. The keywords are those
     of `lowtide.optimize`. `static` has no effect, since a trainer's own Python must run at every step.
 
-    The budget covers forward, backward, clipping and the optimizer. Attaching again replaces the options.
+    The budget covers forward, backward, clipping, the optimizer and evaluation. By default it is the memory that the
+    process can have. A refusal in mid-run writes the trainer's own checkpoint. Attaching again replaces the options.
     """
     attachment = Attachment(parse_options(budget, spill, timeout, exact, static))
     packages = [kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer"]

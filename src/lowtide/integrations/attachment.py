@@ -1,17 +1,21 @@
-"""What the frameworks have in common: one planner for a trainer's life, and methods that are wrapped in place."""
+"""What the frameworks have in common: one planner for a trainer's life, and another for its evaluation."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from lowtide.capture.state import ModulesAndOptimizers
+from lowtide.capture.state import Declared, ModulesAndOptimizers
 from lowtide.core.describe import Summary
 from lowtide.core.errors import CaptureError
+from lowtide.integrations.evaluation import Evaluation
+from lowtide.integrations.forecast import LengthForecast, Lengths
+from lowtide.integrations.generation import Generation, release_memory
 from lowtide.planning.options import Options
 from lowtide.planning.planner import Planner
+from lowtide.runtime.execution import CallTerms
 from lowtide.runtime.runner import Runner
 
 _LOG = logging.getLogger("lowtide")
@@ -23,10 +27,11 @@ class Attachment:
     def __init__(self, options: Options) -> None:
         self._planner = Planner(replace(options, static=False, trains=True))
         self._runner: Runner | None = None
+        self._evaluation, self._generation = Evaluation(self._planner), Generation()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as a spawned rank gets, starts with no plans."""
-        return Attachment, (self._planner.options,)
+        return Attachment, (self._planner.given,)
 
     @property
     def plan(self) -> Summary | None:
@@ -40,37 +45,59 @@ class Attachment:
 
     def __str__(self) -> str:
         """The run so far, and where its time has gone."""
-        return str(self._planner)
+        return "\n".join(filter(None, (str(self._runner or self._planner), str(self._evaluation))))
 
 
 def runner_for(attachment: Attachment, state: ModulesAndOptimizers) -> Runner:
     """A trainer makes its optimizer and wraps its model only when training starts, and may do so again."""
     runner = attachment._runner
-    if runner is None or list(map(id, runner.state)) != list(dict.fromkeys(map(id, state))):
-        modules = [part for item in state if isinstance(item, nn.Module) for part in item.modules()]
-        refuse_any({"a model from torch.compile": any(map(_is_compiled, modules))})
-        runner = attachment._runner = Runner(state, attachment._planner)
-        if any(map(_checkpoints, modules)):
-            _LOG.warning(
-                "lowtide: the model has its own activation checkpointing turned on. That works, but turning it off is "
-                "faster, since lowtide then recomputes only what the budget needs. In a Trainer's arguments, set "
-                "activation_checkpointing=False, or gradient_checkpointing=False in older versions."
-            )
-    return runner
+    return runner if runner and runner.is_for(state) else _new_runner(attachment, state)
 
 
-def unplanned(attachment: Attachment, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Evaluation, and whatever follows training, get the memory that the plans have held."""
+def train_batch(attachment: Attachment, call: Callable[[CallTerms], Any], terms: CallTerms, lengths: Lengths) -> Any:
+    """`call` runs it, with the present runner. The first batch shows how long the others may be."""
+    if attachment._runner and attachment._runner.latest:
+        return call(terms)
+    forecast = LengthForecast(attachment._planner, lengths)
+    result = call(replace(terms, observer=forecast.observe))
+    forecast.report()
+    return result
+
+
+def _new_runner(attachment: Attachment, state: ModulesAndOptimizers) -> Runner:
+    modules = [part for item in state if isinstance(item, nn.Module) for part in item.modules()]
+    refuse_any({"a model from torch.compile": any(map(_is_compiled, modules))})
+    attachment._runner = Runner(state, attachment._planner)
+    if any(map(_checkpoints, modules)):
+        _LOG.warning(
+            "lowtide: the model has its own activation checkpointing turned on. That works, but turning it off is "
+            "faster, since lowtide then recomputes only what the budget needs. In a Trainer's arguments, set "
+            "activation_checkpointing=False, or gradient_checkpointing=False in older versions."
+        )
+    return attachment._runner
+
+
+def evaluate_batch(
+    attachment: Attachment, state: ModulesAndOptimizers, function: Callable[..., Any], *args: Any
+) -> Any:
+    return attachment._evaluation.call(state, function, args)
+
+
+def loop(attachment: Attachment, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Around all of training, or of one evaluation. What comes next gets the memory that the plans have held."""
+
+    def limits() -> tuple[int | None, Declared]:
+        runner = attachment._runner or attachment._evaluation.runner
+        return attachment._planner.budget_bytes or attachment._evaluation.budget_bytes, Declared(
+            runner.state if runner else ()
+        )
+
     try:
-        _release_memory(attachment)
-        return real(*args, **kwargs)
+        release_memory()
+        with attachment._generation.unplanned(limits):
+            return real(*args, **kwargs)
     finally:
-        _release_memory(attachment)
-
-
-def _release_memory(attachment: Attachment) -> None:
-    if attachment._runner:
-        attachment._runner.release_memory()
+        release_memory()
 
 
 def refuse_any(features: dict[str, object]) -> None:
@@ -87,24 +114,3 @@ def _is_compiled(module: nn.Module) -> bool:
 def _checkpoints(module: nn.Module) -> bool:
     flags = ("gradient_checkpointing", "activation_checkpointing")
     return type(module).__name__ == "CheckpointWrapper" or any(vars(module).get(flag) is True for flag in flags)
-
-
-class _Wrapper:
-    """Unlike a closure, it can be pickled with its owner."""
-
-    def __init__(self, owner: object, name: str, stand_in: Callable[..., Any], given: Sequence[Any]) -> None:
-        own = vars(owner).get(name)
-        self._own: Callable[..., Any] | None = own._own if isinstance(own, _Wrapper) else own
-        self._owner, self.__name__, self._stand_in, self._given = owner, name, stand_in, given
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self._own or getattr(type(self._owner), self.__name__).__get__(self._owner)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._stand_in(*self._given, self.__wrapped__, *args, **kwargs)
-
-
-def wrap(owner: object, name: str, stand_in: Callable[..., Any], *given: Any) -> None:
-    """From now on the method calls `stand_in(*given, the real method, ...)`. It replaces an earlier wrapper."""
-    setattr(owner, name, _Wrapper(owner, name, stand_in, given))

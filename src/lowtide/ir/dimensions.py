@@ -54,8 +54,9 @@ _ALONG_ONE = {
     **dict.fromkeys(("slice_backward", "cat"), Kind.MOVE),
 }
 """They work along their argument `dim`, on tensors of one rank."""
+SUMS = "aten.sum.dim_IntList", "aten.mean.dim"
 _REDUCTIONS = {
-    **dict.fromkeys(("aten.sum.dim_IntList", "aten.sum.default", "aten.mean.dim"), Kind.REDUCTION),
+    **dict.fromkeys((*SUMS, "aten.sum.default"), Kind.REDUCTION),
     "aten.logsumexp.default": Kind.REDUCTION,
     **dict.fromkeys(("aten.amax.default", "aten.amin.default", "aten.argmax.default", "aten.max.dim"), Kind.MOVE),
     **dict.fromkeys(("aten.min.dim", "aten.any.dim", "aten.all.dim"), Kind.MOVE),
@@ -74,7 +75,12 @@ def dimensions_of(target: str, call: KernelCall) -> Dimensions | None:
     kernel, layouts = find_operator(target), [view.layout for view in views(call)]
     name, ranks = target.split(".")[1], [len(layout.shape) for layout in layouts]
     named = kernels.bound(kernel, call.args, dict(call.kwargs))
-    if set(kernels.written_names(kernel)) - {"self"} or len({each.device for each in layouts if each.shape}) != 1:
+    if len({each.device for each in layouts if each.shape}) != 1:
+        return None
+    if target in ("aten.mm.out", "aten.addmm_.default"):
+        *factors, total = _PRODUCTS["mm"]
+        return Dimensions((*factors, total) if name == "mm" else (total, *factors), Kind.LIBRARY)
+    if set(kernels.written_names(kernel)) - {"self"}:
         return None
     if kernels.is_pointwise(kernel):
         labels = tuple(tuple(range(max(ranks) - rank, max(ranks))) for rank in ranks)

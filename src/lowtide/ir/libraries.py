@@ -70,6 +70,11 @@ def communicates(operator: OpOverload) -> bool:
     return is_foreign(operator) and bool(_COMMUNICATES.search(str(operator)))
 
 
+def joins_ranks(operator: OpOverload) -> bool:
+    """Whether it is a collective in which every rank of its group takes part."""
+    return operator.namespace == "c10d" and not re.search("send|recv", str(operator))
+
+
 def kind_of(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kind:
     """The arguments only choose the kernel. It is not run."""
     if not is_foreign(operator):

@@ -15,7 +15,7 @@ from lowtide.core.errors import InputError
 from lowtide.core.graph import ASSUMED_GPU, Graph, allocation_bytes
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
-from lowtide.device.interface import Device
+from lowtide.device.interface import Device, is_out_of_memory
 from lowtide.ir import loss_gradient, scratch, switches  # noqa: F401  (the first registers a kernel)
 from lowtide.ir.calls import TRITON, UPDATE, KernelCall, PythonCall, UpdateCall, cost_key
 from lowtide.ir.tensors import is_registered
@@ -208,6 +208,6 @@ def _measure(
         with switches.switched(switches.current(), call.switches):
             return measure_kernel(graph, operator, device, timing, live.weights)
     except (RuntimeError, IndexError, ValueError) as error:  # it may want special data, such as a definite matrix
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             live.starved.append(operator.target)
         return None

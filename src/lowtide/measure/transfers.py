@@ -8,7 +8,9 @@ from functools import partial
 
 import torch
 
+from lowtide import private
 from lowtide.core.costs import Transfers
+from lowtide.device.arena import Script
 from lowtide.device.interface import Device
 
 SAMPLE_BYTES = 8 * 2**20
@@ -32,10 +34,15 @@ def measure_transfers(device: Device, repeats: int = 5) -> Transfers:
         latency_s = median_s(partial(transfer, store.write, small))
     refault_bytes_per_s = Transfers().refault_bytes_per_s
     if (native := device.arena()) and native.has_pages:
-        address = native.reserve(SAMPLE_BYTES)
+        native.reserve(SAMPLE_BYTES)
+        script = Script([(SAMPLE_BYTES, 0)])
 
         def refault(_: int) -> None:
-            ctypes.memset(address, 0, SAMPLE_BYTES)
+            native.arm(script.address)
+            pages = torch.UntypedStorage(SAMPLE_BYTES, device=device.place)
+            native.arm(None)
+            ctypes.memset(private.data_address(pages), 0, SAMPLE_BYTES)
+            del pages
             native.release()
 
         refault_bytes_per_s = SAMPLE_BYTES / median_s(refault)

@@ -10,7 +10,7 @@ import mmap
 import random
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -21,9 +21,11 @@ from lowtide import private
 from lowtide.core.account import Activity, charged
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
+from lowtide.device.interface import is_out_of_memory
 from lowtide.device.pinned import PinnedBuffer, pinnable_bytes
 from lowtide.ir import kernels, loss_gradient, scratch, switches
 from lowtide.ir.calls import KernelCall, Layout, Part, Trial, cost_key, views
+from lowtide.ir.dimensions import SUMS
 from lowtide.ir.tensors import arguments, find_operator, tensor_in, tensors_in
 from lowtide.measure import verdicts
 from lowtide.measure.profile import undisturbed
@@ -41,8 +43,16 @@ def same_bits(trial: Trial, room_bytes: float) -> bool | None:
     """None if the trial would need more memory than this, or than there is."""
     if (found := seen(trial)) is not None:
         return found
-    sampled = trial.target in _PRODUCTS and len(trial.parts) > 1
-    if trial.target != loss_gradient.TARGET and not _has_room(trial, sampled, room_bytes):
+    kind = (
+        _Run
+        if len(trial.parts) < 2
+        else _Product
+        if trial.target in _PRODUCTS
+        else _Sum
+        if trial.target in SUMS
+        else _Run
+    )
+    if trial.target != loss_gradient.TARGET and not _has_room(trial, kind, room_bytes):
         return None
     with working("checking that tiles keep the bits"), charged(Activity.MEASURING), undisturbed(None), torch.no_grad():
         device = require_device(str(scratch.device_of(trial.call)))
@@ -52,20 +62,32 @@ def same_bits(trial: Trial, room_bytes: float) -> bool | None:
             if trial.target == loss_gradient.TARGET:
                 found = loss_gradient.agrees(trial.call.args[0].layout, [p.sources[0] for p in _chosen(trial.parts)])
             else:
-                with suppress(MemoryError, torch.OutOfMemoryError):  # the host may refuse to pin
-                    found = (_Product if sampled else _Run)(trial, room_bytes).agrees()
+                found = _unless_out_of_memory(kind(trial, room_bytes))
         device.trim()
     if found is not None:
         verdicts.keep(_key(trial), found, _lasts(trial))
     return found
 
 
-def _has_room(trial: Trial, sampled: bool, room_bytes: float) -> bool:
+def _unless_out_of_memory(run: "_Run") -> bool | None:
+    """The host may refuse to pin, and `ulimit` counts pages that are never touched."""
+    try:
+        return run.agrees()
+    except Exception as error:
+        if is_out_of_memory(error):
+            return None
+        raise
+
+
+def _has_room(trial: Trial, kind: type, room_bytes: float) -> bool:
     layouts = [view.layout for view in views(trial.call)]
     on_cpu = scratch.device_of(trial.call).type == "cpu"
     needed_bytes = sum(_touched_bytes(layout) if on_cpu else layout.span_bytes for layout in layouts)
-    if not sampled:
+    if kind is _Run:
         return needed_bytes * _WORKSPACE_SHARE <= max(room_bytes, _SAMPLE_BYTES)
+    if kind is _Sum and on_cpu:
+        part = trial.parts[0].sources[0]
+        return _touched_bytes(part) + part.item_bytes * math.prod(part.shape) <= max(room_bytes, _SAMPLE_BYTES)
     if on_cpu:
         scattered_bytes = _FEWEST_ROWS * len(_chosen(trial.parts)) * _scattered_bytes(layouts[-3])
         return min(scattered_bytes, layouts[-3].span_bytes) <= max(room_bytes, _SAMPLE_BYTES)
@@ -89,7 +111,10 @@ def _lasts(trial: Trial) -> bool:
 
 def _key(trial: Trial) -> str:
     calls = (trial.call, *(part.call for part in _chosen(trial.parts)))
-    kinds = [(cost_key(trial.target, call), [view.layout.start_bytes % 256 for view in views(call)]) for call in calls]
+    kinds = [
+        (cost_key(trial.target, call), [(view.layout.start_bytes % 256, view.layout.stride) for view in views(call)])
+        for call in calls
+    ]
     device = scratch.device_of(trial.call)
     return repr((kinds, _hardware(str(device), torch.get_num_threads()), switches.current()))
 
@@ -107,8 +132,11 @@ def _chosen(parts: Sequence[Part]) -> list[Part]:
 
 
 def _touched_bytes(layout: Layout) -> int:
-    rows = math.prod(size for size, step in zip(layout.shape, layout.stride, strict=True) if step != 1)
-    return min(layout.span_bytes, math.prod(layout.shape) * layout.item_bytes + rows * mmap.PAGESIZE)
+    run = 1
+    for step, size in sorted(zip(layout.stride, layout.shape, strict=True)):
+        run *= size if step == run else 1
+    count = math.prod(layout.shape)
+    return min(layout.span_bytes, count * layout.item_bytes + count // max(1, run) * mmap.PAGESIZE)
 
 
 class _Run:
@@ -178,6 +206,24 @@ class _Run:
         return True
 
 
+class _Sum(_Run):
+    """One part at a time is random. The rest of the operand is pages that were never touched."""
+
+    def agrees(self) -> bool:
+        self._card_bytes = self._written_bytes
+        for part in _chosen(self._trial.parts):
+            self._pages.clear()
+            self._pinned.clear()
+            whole, own = self._zeros(self._layouts[0]), self._zeros(scratch.operands(part.call)[0].layout)
+            _distinct(own).normal_(generator=torch.Generator(own.device).manual_seed(0))
+            _distinct(self._slice(whole, 0, part)).copy_(_distinct(own))
+            (expected,), (found,) = self._launch(self._trial.call, [whole]), self._launch(part.call, [own])
+            if not torch.equal(found, self._slice(expected, 1, part)):
+                return False
+            del whole, own
+        return True
+
+
 class _Product(_Run):
     """The terms of each sum cancel in pairs. What is left is rounding alone, which any other order changes, even after
     it is rounded to 16 bits."""
@@ -208,8 +254,10 @@ class _Product(_Run):
         ) -> list[torch.Tensor]:
             """With the whole operand's columns `whole`, as its columns `own`."""
             *others, a, b = [self._zeros(view.layout) for view in scratch.operands(call)]
-            for bias in others if call.args[0].layout.span_bytes <= row_bytes else ():
-                _distinct(bias).fill_(_SMALL_BIAS)
+            for bias in others:
+                is_row = call.args[0].layout.span_bytes <= row_bytes or bias.dim() != a.dim() or 1 in bias.shape[:-1]
+                for rows_of_bias in [bias] if is_row else [bias[place] for place, _ in places]:
+                    _distinct(rows_of_bias).fill_(_SMALL_BIAS)
             for matrix in {place[:-1] for place, _ in places}:
                 values = right[:, torch.searchsorted(every_column, whole)]
                 b[matrix][inner[:, None].to(b.device), own.to(b.device)] = values.to(b)
@@ -287,14 +335,17 @@ def _runs(size: int, draw: random.Random) -> torch.Tensor:
 
 
 def _first_column(part: Layout, whole: Layout) -> int:
-    return part.offset // whole.stride[-1] % whole.shape[-1] if part.shape[-1] < whole.shape[-1] else 0
+    return (part.offset - whole.offset) // whole.stride[-1] % whole.shape[-1] if part.shape[-1] < whole.shape[-1] else 0
 
 
 def _rows(
     part: Layout, whole: Layout, count: int, draw: random.Random
 ) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
     """Some rows of a part of a product's result, its first and last among them: each in the whole, and in the part."""
-    corner = [(part.offset // step) % size for size, step in zip(whole.shape[:-1], whole.stride, strict=False)]
+    corner = [
+        ((part.offset - whole.offset) // step) % size
+        for size, step in zip(whole.shape[:-1], whole.stride, strict=False)
+    ]
     *batch, rows = part.shape[:-1]
     matrices = [(0,), (batch[0] - 1,)] if batch else [()]
     places = [(*matrices[0], 0), (*matrices[-1], rows - 1)]

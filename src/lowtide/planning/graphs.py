@@ -21,7 +21,13 @@ def graph_of(
     return rewrite(graph, links.commits, links.large_writes), links
 
 
-def with_future_state(graph: Graph, optimizers: Sequence[Optimizer]) -> Graph:
+def whole_graph(segment: Segment, name: str, trains: bool) -> tuple[Graph, Links]:
+    """`trains` says that each optimizer is sure to step."""
+    graph, links = graph_of(segment, segment.nodes(), segment.tracker.alive(), name)
+    return _with_future_state(graph, segment.declared.optimizers) if trains else graph, links
+
+
+def _with_future_state(graph: Graph, optimizers: Sequence[Optimizer]) -> Graph:
     """A graph with no update leaves room for the state that a later call will make, so that a refusal comes first."""
     if any(operator.target == UPDATE for operator in graph.operators) or not (
         size_bytes := future_state_bytes(optimizers)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
+from typing import Any
 
+from lowtide.capture.segment import Segment
 from lowtide.core.account import Account
 from lowtide.core.budget import Budget
 from lowtide.core.check import check
@@ -24,7 +26,7 @@ from lowtide.planning.peaks import Peaks
 from lowtide.planning.plan import SHORT_S, Hints, grouped, plan, solved
 from lowtide.planning.profiler import LiveCall, Profiler, with_own_requests
 from lowtide.planning.quick.tier import QuickTier
-from lowtide.planning.refusal import refusal
+from lowtide.planning.refusal import refusal, spills_would_fit
 from lowtide.planning.request import PYTHON_S, ArenaKind, Outcome, PlanRequest, Target
 from lowtide.planning.schedules import Schedules
 from lowtide.planning.store import Entry, digest, keep_latest
@@ -55,15 +57,30 @@ class CallPart(Enum):
 
 class Planner:
     def __init__(self, options: Options) -> None:
-        self.options, self.budget, self.profiler = options, options.budget, Profiler(options)
-        self._asked = PlanRequest(
-            self.budget, Limits.after(options.timeout_s), Levers(spill=options.spill), options.exact
-        )
+        self.given = self.options = options
+        """As the user gave them, and as they are now."""
+        self.profiler, self._limits = Profiler(options), Limits.after(options.timeout_s)
         self._schedules, self._peaks, self.account = Schedules(), Peaks(self.budget), Account()
         self._families: dict[str, Family] = {}
         self._tilings: dict[str, list[Tiling | None]] = {}
         """By the family of a whole graph, the latest first."""
         self.quick = QuickTier(options, self._peaks, self.profiler)
+
+    def change(self, **changes: Any) -> None:
+        """The budget, or whether it spills. What was measured is kept."""
+        self.options = replace(self.options, **changes)
+        self._peaks.budget = self.budget
+        self.profiler.set_options(self.options)
+        self.quick.set_options(self.options)
+
+    @property
+    def budget(self) -> Budget:
+        return self.options.budget
+
+    @property
+    def limit_bytes(self) -> int:
+        """The budget, or else the highest peak of any plan."""
+        return self._peaks.limit_bytes()
 
     @property
     def solves(self) -> int:
@@ -75,11 +92,16 @@ class Planner:
 
     @property
     def _request(self) -> PlanRequest:
-        return replace(self._asked, earlier_peak_bytes=self._peaks.eager_bytes)
+        options = self.options
+        request = PlanRequest(self.budget, self._limits, Levers(spill=options.spill), options.exact)
+        return replace(request, fusion=options.fuses, earlier_peak_bytes=self._peaks.eager_bytes)
 
     def __str__(self) -> str:
         searches = self._schedules.count + self._schedules.refused_count
         return self.account.text(self.budget_bytes, searches, self.quick.count)
+
+    def expect(self, segment: Segment) -> None:
+        """Before a segment that no known plan serves is planned."""
 
     def plan(self, graph: Graph, part: CallPart, call: LiveCall, difference: str = "") -> Outcome:
         graph = with_overhead(graph)
@@ -110,8 +132,10 @@ class Planner:
             budget, limits = self.budget if budget_bytes else Budget(lowest=True), self._request.limits.at_most(SHORT_S)
             request = replace(self._request, budget=budget, limits=limits, tiles=False)
             outcome = solved(graph, self._costs(call, graph), self._target(graph), request)
-            if not outcome.fits:
-                raise refusal(graph, outcome, request, _INEXACT)
+            if not outcome.fits and self._turns_to_spills(outcome):
+                request = replace(request, levers=self._request.levers)
+                outcome = solved(graph, self._costs(call, graph), self._target(graph), request)
+            outcome = outcome if outcome.fits else self._over_budget(graph, outcome, request, call)
         check(graph, outcome.plan, outcome.costs)
         return outcome
 
@@ -169,9 +193,18 @@ class Planner:
         if not outcome.was_stopped:  # after a refusal, for whoever asks for the budget that it names
             asked = request if outcome.fits else replace(request, budget=Budget(outcome.minimum_bytes))
             entry.save_tile_bytes(asked, outcome.tile_bytes)
-        if not outcome.fits:
-            raise refusal(whole, outcome, request, _INEXACT)
-        return outcome
+        if not outcome.fits and self._turns_to_spills(outcome):
+            return self._anew(whole, self._entry(whole), part, call)
+        return outcome if outcome.fits else self._over_budget(whole, outcome, request, call)
+
+    def _turns_to_spills(self, refused: Outcome) -> bool:
+        if turns := self.options.may_spill and not self.options.spill and spills_would_fit(refused, 1):
+            logging.getLogger("lowtide").info("Nothing else fits in the budget, so plans may spill from now on")
+            self.change(spill=True)
+        return turns
+
+    def _over_budget(self, whole: Graph, lowest: Outcome, request: PlanRequest, call: LiveCall) -> Outcome:
+        raise refusal(whole, lowest, request, _INEXACT, call.line_of)
 
     def _recall(self, part: CallPart, call: LiveCall, graph: Graph) -> Outcome:
         """From the graph's family if that serves, and otherwise measured and searched for."""

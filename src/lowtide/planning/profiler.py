@@ -39,6 +39,8 @@ class LiveCall:
     state_spilled: Callable[[], AbstractContextManager[object]]
     agreement: Agreement
     """Among the ranks that must end with the same plan."""
+    line_of: Callable[[Operator], tuple[str, int] | None]
+    """The file and line that have issued it."""
 
 
 class LayoutSurprise(CaptureError):
@@ -47,22 +49,24 @@ class LayoutSurprise(CaptureError):
 
 class Profiler:
     def __init__(self, options: Options) -> None:
-        self._budget_bytes, self._spill = options.budget.size_bytes, options.spill
+        self.set_options(options)
         self.known: dict[str, Costs] = {}
         """By the key of their entry."""
         self.has_fitted = False
         """Whether any plan was within the budget."""
         self._measurements: dict[object, dict[str, Measurement]] = {}
         self._surprises: set[str] = set()
-        self._host_bytes = require_device("cpu").memory_bytes()
+
+    def set_options(self, options: Options) -> None:
+        self._budget_bytes, self._spill = options.budget.size_bytes, options.spill
 
     @property
     def max_operator_bytes(self) -> float:
         """A huge operator is not run for a measurement. Before any plan has fitted, one over the budget still is, so
         that a refusal can name a budget that will do."""
-        if self._budget_bytes and self.has_fitted:
-            return self._budget_bytes
-        return max(2 * (self._budget_bytes or math.inf), self._host_bytes / 8)
+        if not self._budget_bytes or self.has_fitted:
+            return self._budget_bytes or math.inf
+        return max(2 * self._budget_bytes, require_device("cpu").memory_bytes() / 8)
 
     def costs(self, graph: Graph, entry: Entry, call: LiveCall) -> Costs:
         stored = self.known.get(entry.key) or entry.costs()

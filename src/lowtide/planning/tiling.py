@@ -23,6 +23,7 @@ from lowtide.rewrite.tiles.exactness import Tester
 from lowtide.solve.budgets import LOWEST_TIME_RATIO
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
+from lowtide.solve.quick.reach import Reach
 from lowtide.solve.remat import Levers, Search
 
 _STEP = 4
@@ -151,9 +152,11 @@ def _with_half_steps(found: list[Level], room_bytes: int, exact: bool) -> list[L
     return both
 
 
-def inexact_would_help(graph: Graph, exact: Graph) -> bool:
+def inexact_would_fit(graph: Graph, exact: Graph, budget_bytes: int, spill: bool) -> bool:
+    """Whether tiles that round differently are smaller than those of `exact`, and a quick look finds them a plan."""
     *_, finest = levels(graph, exact=False)
-    return finest.crowded_bytes < Level(exact).crowded_bytes / 2
+    is_smaller = finest.crowded_bytes < Level(exact).crowded_bytes / 2
+    return is_smaller and Reach(finest.graph, finest.costs).fits(_target_bytes(graph, budget_bytes), spill)
 
 
 def with_small_operators(graph: Graph, budget_bytes: int | None, exact: bool) -> Graph:

@@ -17,7 +17,7 @@ from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.ir import switches
 from lowtide.planning.flat import flattened
-from lowtide.planning.graphs import graph_of, with_future_state
+from lowtide.planning.graphs import whole_graph
 from lowtide.planning.planner import CallPart, Planner
 from lowtide.planning.profiler import LiveCall
 from lowtide.planning.quick.result import QuickPlan
@@ -71,8 +71,7 @@ def _spelt_out(quick: QuickPlan, name: str, places: list[Place], numbers: np.nda
 def searched_program(
     segment: Segment, name: str, part: CallPart, planner: Planner, ranks: Agreement, launches: Launches, difference: str
 ) -> Program:
-    graph, links = graph_of(segment, segment.nodes(), segment.tracker.alive(), name)
-    graph = with_future_state(graph, segment.declared.optimizers) if planner.options.trains else graph
+    graph, links = whole_graph(segment, name, planner.options.trains)
     with switches.switched(segment.switches):
         call = live_call(segment, graph, links, ranks if segment.communicates else _ALONE)
         outcome = planner.plan(graph, part, call, difference)
@@ -110,4 +109,5 @@ def live_call(segment: Segment, graph: Graph, links: Links, ranks: Agreement = _
     outside = segment.collect_outside()
     weights = {at: outside[links.numbers[at]] for at in links.bases if graph.storages[at].role is Role.PARAMETER}
     sizes_bytes = {at: graph.storages[at].size_bytes for at in links.homes if graph.storages[at].spillable}
-    return LiveCall(weights, partial(spilled, segment, links, sizes_bytes, require_device(graph.device)), ranks)
+    state_spilled = partial(spilled, segment, links, sizes_bytes, require_device(graph.device))
+    return LiveCall(weights, state_spilled, ranks, lambda each: segment.nodes([links.position(each)])[0].place.line)

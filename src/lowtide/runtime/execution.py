@@ -4,6 +4,7 @@ import math
 import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,15 +16,17 @@ from lowtide.capture.call import FollowedCall
 from lowtide.capture.frames import user_line
 from lowtide.capture.interfaces import Use
 from lowtide.capture.rollback import explain
-from lowtide.capture.segment import Purpose
+from lowtide.capture.segment import Purpose, Segment
 from lowtide.capture.state import ModulesAndOptimizers
 from lowtide.core.account import Activity, charged
 from lowtide.core.budget import Budget
 from lowtide.core.errors import BudgetError, CaptureError, LowtideError
 from lowtide.device.find import require_device
+from lowtide.device.interface import is_out_of_memory
 from lowtide.distributed.agreement import Agreement
 from lowtide.distributed.replicas import Replicas
 from lowtide.measure import allocations
+from lowtide.planning.automatic import lower_budget
 from lowtide.planning.planner import CallPart, Planner
 from lowtide.planning.profiler import LayoutSurprise
 from lowtide.runtime import history
@@ -34,6 +37,20 @@ from lowtide.runtime.programs import Programs
 from lowtide.runtime.speculation import Speculation
 from lowtide.runtime.values import Evaluator
 
+_MOST_SHORTAGES = 8
+"""How often one call may run out of memory."""
+
+
+@dataclass(frozen=True)
+class CallTerms:
+    name: str = ""
+    continues: bool = False
+    """It is a later part of the step that the call before it began."""
+    in_lockstep: bool = False
+    """The ranks wait for each other after it in any case, so each must hear of a refusal within it."""
+    observer: Callable[[Segment, Program], None] | None = None
+    """It sees each segment that has a program, before that runs."""
+
 
 class Execution(FollowedCall):
     def __init__(
@@ -41,17 +58,16 @@ class Execution(FollowedCall):
         state: ModulesAndOptimizers,
         programs: Programs,
         planner: Planner,
-        name: str,
         purpose: Purpose,
         agreement: Agreement,
-        continues: bool,
+        terms: CallTerms,
         arguments: object,
     ) -> None:
-        self._continues = continues
-        self._programs, self._planner, self._name, self._agreement = programs, planner, name, agreement
+        self._terms, self._name, self._continues = terms, terms.name, terms.continues
+        self._programs, self._planner, self._agreement = programs, planner, agreement
         self.ran: list[tuple[Program, np.ndarray]] = []
         """For each segment so far, its program and its sizes."""
-        self._partial_line = ""
+        self._partial_line, self._shortages = "", 0
         # A replay has no Python that could look at a tensor, so only a spill must know who else can.
         judged = arguments if purpose is Purpose.RUN or planner.options.spill else None
         super().__init__(state, programs.paths, purpose, planner.profiler.max_operator_bytes, math.inf, judged)
@@ -80,6 +96,8 @@ class Execution(FollowedCall):
                 program = self._program(self._part(CallPart.WHOLE), result)
                 if before_run and program:
                     before_run(program, result)
+                if self._terms.in_lockstep and not (program and program.collectives):
+                    self._agreement.agree("")
                 self._finish(program)
         return result
 
@@ -104,10 +122,10 @@ class Execution(FollowedCall):
             yield
         except BaseException as error:
             if isinstance(error, BudgetError) and self._partial_line:
-                rest = (
-                    f"That is for the step as far as {self._partial_line}, which needs values; the rest may need more."
-                )
-                error.args = (f"{error.args[0].rstrip('.')}. {rest}", *error.args[1:])
+                where = self._partial_line
+                error.add(f"That is for the step as far as {where}, which needs values; the rest may need more.")
+            if isinstance(error, LowtideError):
+                error.may_have_updated = self.checkpoint.may_have_updated
             if not self.completed:
                 explain(error, self.undo(), python_ran=self.replicas is not None)
             if isinstance(error, LayoutSurprise):
@@ -124,7 +142,27 @@ class Execution(FollowedCall):
     def _advance(self, reading: bool) -> Sequence[torch.Tensor] | None:
         with self._failing():
             self.require_unchanged()
-            return self._speculation.advance(self.checkpoint.applied, reading)
+            with self._lowering_budget(lambda: self._speculation.program):
+                return self._speculation.advance(self.checkpoint.applied, reading)
+            return None
+
+    @contextmanager
+    def _lowering_budget(self, running: Callable[[], Program | None]) -> Iterator[None]:
+        """Under "auto", if a plan runs out of memory and can still be dropped, this lowers the budget and goes on."""
+        try:
+            yield
+        except Exception as error:
+            is_undecided = self.follower.purpose is Purpose.RUN and not self.checkpoint.applied.has_committed
+            if not (self._planner.options.auto and is_undecided and is_out_of_memory(error) and (failed := running())):
+                raise
+            if failed.promise_bytes > self._planner.limit_bytes or self._shortages == _MOST_SHORTAGES:
+                raise
+            self._shortages += 1
+            self.stop()
+            self._evaluator.forget()
+            peak_bytes = failed.promise_bytes
+            lower_budget(self._planner, self.declared, failed.device, peak_bytes, peak_bytes - failed.trial_bytes)
+            self._programs.drop_above(self._planner.limit_bytes)
 
     def values_for(self, used: Sequence[Use]) -> Sequence[torch.Tensor]:
         if not self._speculation.is_new and (values := self._advance(reading=True)) is not None:
@@ -134,7 +172,10 @@ class Execution(FollowedCall):
         with self._failing():
             self.require_unchanged()
             values = self._evaluator.at_hand(self.segment, used)
-            return values if values is not None else self._evaluator.values_for(self.segment, self.checkpoint.applied)
+            while values is None:
+                with self._lowering_budget(lambda: self._evaluator.program):
+                    values = self._evaluator.values_for(self.segment, self.checkpoint.applied)
+            return values
 
     def _meet_new_work(self) -> None:
         """No plan is known for this call, so it may be refused. Measuring needs the room of dropped gradients."""
@@ -147,6 +188,12 @@ class Execution(FollowedCall):
         if tensors and not self._programs.passes_through(self.segment.trail):
             self._meet_new_work()
         super().before_writing(tensors)
+
+    def before_collective(self) -> None:
+        """A trainer's ranks all make the same ones, and one that has refused would never come to this."""
+        if self._planner.options.trains:
+            with self._failing():
+                self._agreement.agree("")
 
     def measured(self, run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
         return allocations.with_workspace_bytes(run, require_device(str(device)))
@@ -211,21 +258,29 @@ class Execution(FollowedCall):
         segment = self.segment
         if not segment.position and (self.ran or part is CallPart.LATER):
             return None
-        sizes_bytes = self._sizes_bytes = segment.sizes_bytes()
+        self._sizes_bytes = segment.sizes_bytes()
         if self._planner.budget != Budget() and not self._programs.knows(self._path_end()):
             history.release(result, segment.tracker)
-        path_end = self._last_path_end = self._path_end()
-        program = self._speculation.known_program(path_end, sizes_bytes)
+        self._last_path_end = self._path_end()
+        program = self._known_or_new_program(part, self._agreement)
+        if self._terms.observer:
+            with charged(Activity.PLANNING):
+                self._terms.observer(segment, program)
+        if program.collectives:
+            self._agreement.agree(program.collectives)
+        return program
+
+    def _known_or_new_program(self, part: CallPart, ranks: Agreement) -> Program:
+        path_end = self._last_path_end
+        program = self._speculation.known_program(path_end, self._sizes_bytes)
         self._evaluator.forget()
         if not program or self._has_earned_search(program, path_end):
             self.stop()
             self._meet_new_work()
             with charged(Activity.PLANNING):
-                program = self._new_program(part, path_end, program)
+                program = self._new_program(part, path_end, program, ranks)
             if self._continues and self._planner.budget_bytes:  # the next step would have to fault these pages in again
                 program.carried_bytes = max(program.carried_bytes, self._planner.budget_bytes - program.promise_bytes)
-        if program.collectives:
-            self._agreement.agree(program.collectives)
         return program
 
     def _has_earned_search(self, program: Program, path_end: Hashable) -> bool:
@@ -234,18 +289,19 @@ class Execution(FollowedCall):
         self._planner.quick.payoff.note_call(hash(path_end), program.saving_s)
         return self._planner.quick.payoff.pays(hash(path_end), len(program.trail), program.saving_s)
 
-    def _new_program(self, part: CallPart, path_end: Hashable, known: Program | None) -> Program:
+    def _new_program(self, part: CallPart, path_end: Hashable, known: Program | None, ranks: Agreement) -> Program:
         """`known` is a quick one that has earned a search."""
         segment, planner, launches = self.segment, self._planner, self._programs.launches
+        planner.expect(segment)
         difference = "a search now pays for itself" if known else self._programs.difference(segment.trail)
         if not known and (quick := planner.quick.plan(segment, hash(path_end), self._name, difference)):
             return quick_program(segment, launches, self._name, quick, planner.quick.saving_s(quick))
         planner.quick.payoff.note_visit(hash(path_end))
         if not known:
-            return searched_program(segment, self._name, part, planner, self._agreement, launches, difference)
+            return searched_program(segment, self._name, part, planner, ranks, launches, difference)
         known.saving_s = 0.0
         with suppress(BudgetError):  # a search that is cut short may miss what the quick plan has found
-            found = searched_program(segment, self._name, part, planner, self._agreement, launches, difference)
+            found = searched_program(segment, self._name, part, planner, ranks, launches, difference)
             self._programs.drop(known)
             return found
         return known
@@ -264,6 +320,13 @@ class Execution(FollowedCall):
             self.segment, applied, self._programs.launches, partial(self._speculation.run_to_end, program, applied)
         )
 
+    def _run_to_end(self, program: Program) -> tuple[Program, dict[int, torch.Tensor]]:
+        """The other ranks have gone on by now, so a plan for a lower budget is this rank's own."""
+        while True:
+            with self._lowering_budget(lambda: self._speculation.program):
+                return program, self._speculation.run_to_end(program, self.checkpoint.applied)
+            program = self._known_or_new_program(self._part(CallPart.WHOLE), Agreement())
+
     def _finish(self, program: Program | None) -> None:
         """No signal is heeded in here, so no weight is left half updated."""
         if program is None:
@@ -271,7 +334,7 @@ class Execution(FollowedCall):
         tracker, applied = self.segment.tracker, self.checkpoint.applied
         self.require_unchanged()
         applied.release_dropped()
-        outputs = self._speculation.run_to_end(program, applied)
+        program, outputs = self._run_to_end(program)
         self.require_unchanged()
         for number, tensor in outputs.items():
             for whole in tracker.whole(number) if tensor is not None else ():

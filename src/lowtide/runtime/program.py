@@ -65,6 +65,8 @@ class Program:
         self.arena_bytes, self.carried_bytes = table.arena_bytes, table.carried_bytes
         structure, resident_bytes = graph.structure, graph.resident_bytes
         self.trial_bytes = self.promise_bytes - resident_bytes
+        self.eager_work_bytes = origin.figures.eager_peak_bytes - resident_bytes
+        """What eager needs beside the state."""
         self.output_bytes = int(graph.sizes_bytes[structure.storages[structure.is_output]].sum()) - resident_bytes
         self.spill_bytes = _spill_bytes(graph, plan)
         self.committed = _committed(graph)

@@ -102,6 +102,9 @@ class Programs:
     def drop(self, program: Program) -> None:
         self._path_ends.pop(program, None)
 
+    def drop_above(self, budget_bytes: int) -> None:
+        self._path_ends = {each: end for each, end in self._path_ends.items() if each.promise_bytes <= budget_bytes}
+
     def likeliest(self, trail: Trail, sizes_bytes: np.ndarray, admits: Callable[[Program], bool]) -> Program | None:
         """What came after the same streak before, as every fourth call of an accumulation does; or else the latest."""
         path_ends = [end for program, end in reversed(self._path_ends.items()) if program.trail.begins_with(trail)]

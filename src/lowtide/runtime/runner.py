@@ -4,6 +4,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -11,18 +12,20 @@ import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
-from lowtide.capture import patches
+from lowtide.capture import patches, trees
 from lowtide.capture.segment import Purpose
-from lowtide.capture.state import ModulesAndOptimizers
+from lowtide.capture.state import Declared, ModulesAndOptimizers
 from lowtide.core import interrupts
 from lowtide.core.account import Activity, charged
+from lowtide.core.budget import Budget, format_bytes
 from lowtide.core.describe import Summary, listing
 from lowtide.core.errors import CaptureError
 from lowtide.core.support import require_linux
 from lowtide.distributed import reducer
 from lowtide.distributed.agreement import Agreement, agreement_in
+from lowtide.planning.automatic import choose_budget
 from lowtide.planning.planner import Planner
-from lowtide.runtime.execution import Execution
+from lowtide.runtime.execution import CallTerms, Execution
 from lowtide.runtime.program import Program
 from lowtide.runtime.programs import MAX_PROGRAMS, Programs
 from lowtide.runtime.replay import Arguments, Replay, modes, require_apart
@@ -30,6 +33,7 @@ from lowtide.runtime.summaries import summary_of
 
 _SETTLING_CALLS, _JUDGED_CALLS, _MOST_OWN_SHARE, _NOTICEABLE_S = 10, 50, 0.2, 2.0
 """After the first calls, so many more show whether measuring and planning take too much of the run."""
+_PLAIN = CallTerms()
 _SHARDED = {
     "DataParallel": "DataParallel",
     "FullyShardedDataParallel": "FSDP (FullyShardedDataParallel)",
@@ -45,7 +49,8 @@ class Runner:
         self.state, self._planner = list({id(item): item for item in state}.values()), planner
         self._programs: Programs | None = None
         self._replays: dict[Hashable, Replay] = {}
-        self._latest: Program | None = None
+        self.latest: Program | None = None
+        """Of the latest call, the one with the highest peak."""
         self._summary: Callable[[], Summary] | None = None
         self._lock = threading.RLock()
         self._warned, self._settled_s = False, (0.0, 0.0)
@@ -60,45 +65,51 @@ class Runner:
     def plan(self) -> Summary | None:
         return self._summary() if self._summary else None
 
+    def is_for(self, state: ModulesAndOptimizers) -> bool:
+        return list(map(id, self.state)) == list(dict.fromkeys(map(id, state)))
+
     def listing(self) -> str:
-        outcome = self._latest and self._latest.origin.outcome()
+        outcome = self.latest and self.latest.origin.outcome()
         return listing(outcome.graph, outcome.plan) if outcome else ""
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], continues: bool = False) -> Any:
-        """With `continues`, this is a later part of the step that the call before it began."""
+    def __str__(self) -> str:
+        """The run so far, and where its time has gone."""
+        if not self.latest:
+            return str(self._planner)
+        device = self.latest.device
+        held = "reserved on the GPU" if device.asynchronous else "resident, with Python and the libraries"
+        return f"{self._planner}\nMeasured peak of the whole process: {format_bytes(device.usage_bytes()[1])} {held}"
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], terms: CallTerms = _PLAIN) -> Any:
         if patches.current():  # inside another planned step, whose plan covers this one's work
             return interrupts.allowed(function, *args, **kwargs)
-        return interrupts.held(self._call, function, args, kwargs, continues)
+        terms = replace(terms, name=terms.name or getattr(function, "__name__", ""))
+        return interrupts.held(self._call, function, args, kwargs, terms)
 
-    def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], continues: bool) -> Any:
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], terms: CallTerms) -> Any:
+        planner = self._planner
         agreement = agreement_in(self._replicas[0].process_group) if self._replicas else Agreement()
         # After a refusal only some ranks may have dropped theirs, and plain DDP needs them all to be equally new.
         with (
             self._lock,
-            charged(Activity.FOLLOWING, self._planner.account),
-            agreement.sharing_refusals(self._drop_reducers),
+            charged(Activity.FOLLOWING, planner.account),
+            agreement.sharing_refusals(self._drop_reducers, planner.options.trains),
         ):
-            self._programs = self._programs or Programs()
+            if self._programs is None:
+                programs = Programs()
+                if planner.options.auto and (planner.options.trains or planner.budget == Budget()):
+                    choose_budget(planner, Declared(self.state), trees.nearest_tensors((args, kwargs)), agreement)
+                self._programs = programs
             self._programs.trim()
-            purpose = Purpose.REPLAY if self._planner.options.static else Purpose.RUN
-            name, self._planner.account.calls = (
-                getattr(function, "__name__", ""),
-                self._planner.account.calls + (not continues),
-            )
-            execution = Execution(
-                self.state, self._programs, self._planner, name, purpose, agreement, continues, (args, kwargs)
-            )
+            purpose = Purpose.REPLAY if planner.options.static else Purpose.RUN
+            planner.account.calls += not terms.continues
+            execution = Execution(self.state, self._programs, planner, purpose, agreement, terms, (args, kwargs))
             try:
                 if purpose is Purpose.REPLAY:
                     return self._replayed(execution, function, args, kwargs)
                 return execution.call(function, args, kwargs)
             finally:
-                self._note_plans(execution.ran, continues)
-
-    def release_memory(self) -> None:
-        """Before work that is not planned. The next call takes the arena's pages back."""
-        if self._latest and self._latest.arena:
-            self._latest.arena.release()
+                self._note_plans(execution.ran, terms.continues)
 
     def _replayed(self, execution: Execution, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         outer_modes = modes()
@@ -128,10 +139,10 @@ class Runner:
         account = self._planner.account
         if ran:
             program, sizes_bytes = max(ran, key=lambda each: each[0].promise_bytes)
-            if not self._latest and program.arena:
+            if not self.latest and program.arena:
                 weakref.finalize(self, program.arena.release)
-            if not (continues and self._latest and self._latest.promise_bytes >= program.promise_bytes):
-                self._latest = program
+            if not (continues and self.latest and self.latest.promise_bytes >= program.promise_bytes):
+                self.latest = program
                 self._summary = cache(partial(summary_of, program, sizes_bytes, self._planner.budget_bytes))
             account.highest_promise_bytes = max(account.highest_promise_bytes, program.promise_bytes)
         if account.calls <= _SETTLING_CALLS:

@@ -31,6 +31,8 @@ class Speculation:
         self._programs, self._segment, self._make_room = programs, segment, make_room
         self._run: Run | None = None
         self._guesses, self._known_sizes = 0, len(programs.paths.sizes.by_id)
+        self.program: Program | None = None
+        """The latest that has begun."""
         self.is_new = False
         """Whether it is known that no program takes this path."""
         self._wake_at(LAUNCH_EVERY)
@@ -84,7 +86,7 @@ class Speculation:
             self._wake_at(self._segment.position + LAUNCH_EVERY)
 
     def _start(self, program: Program, applied: Applied) -> Run:
-        programs = self._programs
+        programs, self.program = self._programs, program
         return Run(program, self._segment, applied, programs.launches, spill_memory=programs.spill_memory)
 
     def _may_go_on(self, run: Run, sizes_bytes: np.ndarray) -> bool:

@@ -20,7 +20,7 @@ def optimize(
     fn: Callable[..., Any],
     *state: nn.Module | Optimizer,
     budget: float | str | None = None,
-    spill: bool = False,
+    spill: bool | None = None,
     timeout: float = 30,
     exact: bool = True,
     static: bool = False,
@@ -31,8 +31,9 @@ def optimize(
         fn: the step. A module alone is planned for inference, with gradients off.
         state: every module and optimizer that `fn` touches, in any order.
         budget: bytes (`6e9`, `"6GiB"`), a share of eager's peak (`"50%"`), `"min"` for the lowest peak within twice
-            eager's time, or None for the lowest peak that costs no extra work.
-        spill: also allow moving tensors to disk, or from a GPU to the host, within a step.
+            eager's time, `"auto"` for what the device has, or None for the lowest peak that costs no extra work.
+        spill: also allow moving tensors to disk, or from a GPU to the host, within a step. If it is left out, only
+            `"auto"` does so, where nothing else fits.
         timeout: seconds for the solvers.
         exact: False allows what rounds differently from eager: sums over tiles, and fused kernels from Inductor.
         static: you vouch that `fn` does the same work whenever its tensors' layouts and its plain arguments are the
@@ -67,7 +68,7 @@ class PlannedStep:
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy starts with no plans, since each is bound to this step's own tensors."""
-        return self._function, self._runner.state, self._planner.options
+        return self._function, self._runner.state, self._planner.given
 
     def __setstate__(self, settings: tuple[Any, ...]) -> None:
         function, state, options = settings
@@ -89,7 +90,7 @@ class PlannedStep:
 
     def __str__(self) -> str:
         """The run so far, and where its time has gone."""
-        return str(self._planner)
+        return str(self._runner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._runner.call(self._function, args, kwargs)

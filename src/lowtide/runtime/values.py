@@ -44,6 +44,8 @@ class Evaluator:
         self._kept: dict[int, _Kept] = {}
         self._long_reads = self._largest_bytes = 0
         self._state_bytes: int | None = None
+        self.program: Program | None = None
+        """That of the latest read."""
 
     def forget(self) -> None:
         self._kept = {}
@@ -65,6 +67,7 @@ class Evaluator:
         """For the read that is the segment's latest node."""
         with charged(Activity.PLANNING), switches.switched(segment.switches):
             program, wanted = self._program(segment)
+        self.program = program
         # It allocates from the system, so the pages of an earlier call's plan must not stay beside it.
         if program.trial_bytes > _SMALL_BYTES and (arena := program.device.arena()):
             arena.release()

@@ -11,7 +11,7 @@ from torch import nn
 
 from lowtide.core.errors import InputError, unknown
 from lowtide.core.extras import require
-from lowtide.zoo.spec import ModelSpec
+from lowtide.zoo.spec import Case, ModelSpec
 
 USUAL_SEQ_LEN = 512
 _AUTO_CLASSES = {
@@ -38,6 +38,18 @@ def make(spec: ModelSpec, batch_size: int, seq_len: int | None, dtype: torch.dty
 
 def longest_sequence(spec: ModelSpec) -> int | None:
     return _positions(_config(spec))
+
+
+def sequence_length(spec: ModelSpec, case: Case) -> int | None:
+    """What a batch of this case has. None for a model that takes no sequences."""
+    if not spec.transformers:
+        return case.seq_len or spec.seq_len
+    has_text = hasattr((config := _config(spec)).get_text_config(decoder=True), "vocab_size")
+    return case.seq_len or spec.seq_len or (_usual_length(config) if has_text else None)
+
+
+def _usual_length(config: Any) -> int:
+    return min(USUAL_SEQ_LEN, _positions(config) or USUAL_SEQ_LEN)
 
 
 def _positions(config: Any) -> int | None:
@@ -127,7 +139,7 @@ def _inputs(spec: ModelSpec, model: Any, batch_size: int, seq_len: int | None) -
         return inputs
     text = config.get_text_config(decoder=True)
     longest = _positions(config)
-    seq_len = seq_len or min(USUAL_SEQ_LEN, longest or USUAL_SEQ_LEN)
+    seq_len = seq_len or _usual_length(config)
     if longest and longest < seq_len:
         raise InputError(f"{spec.name} has {longest} positions, too few for a sequence length of {seq_len}")
     has_loss = spec.head not in ("auto", "none") or type(model).__name__.endswith(_LANGUAGE_HEADS)

@@ -18,9 +18,8 @@ from lowtide.analysis.compare.records import OK, Job
 from lowtide.core.errors import InputError, LowtideError
 from lowtide.core.extras import compiler_command
 from lowtide.device.find import require_device
+from lowtide.device.interface import is_out_of_memory
 from lowtide.zoo.build import Workload, build
-
-_NO_MEMORY = ("can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc")
 
 
 def measure(job: Job, work: Workload, meter: Meter) -> dict[str, Any]:
@@ -86,7 +85,7 @@ def measure(job: Job, work: Workload, meter: Meter) -> dict[str, Any]:
 def failure(error: Exception) -> dict[str, str]:
     text = " ".join(str(error).split("\n\n")[0].split())
     cause = text if isinstance(error, LowtideError) else f"{type(error).__name__}: {text[:400]}".removesuffix(": ")
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in text for words in _NO_MEMORY):
+    if is_out_of_memory(error):
         return {"status": "out of memory", "cause": cause}
     if isinstance(error, NoLanguageHead):
         return {"status": "skipped", "cause": cause}

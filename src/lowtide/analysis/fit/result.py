@@ -10,6 +10,7 @@ from lowtide.core.columns import aligned
 from lowtide.core.costs import BUSY
 from lowtide.planning.request import PlanRequest
 from lowtide.report.timeline import KINDS, eager_timeline, plan_timeline
+from lowtide.zoo.huggingface import sequence_length
 from lowtide.zoo.spec import Case, ModelSpec
 
 _LEVERS = ("eager", "reorder", "tile", "recompute", "spill")
@@ -54,6 +55,8 @@ class Fit:
     tile: Answer | None = None
     """It comes after `reorder`, and before `recompute`."""
     exact: bool = True
+    seq_len: int | None = None
+    """That of each sample, if the model has one and the batch is what was grown."""
 
     def __repr__(self) -> str:
         answers = {name: answer for name in _LEVERS if (answer := getattr(self, name))}
@@ -80,7 +83,8 @@ class Fit:
             )
         if late := [name for name, answer in answers.items() if answer.timed_out]:
             notes.append(f"Time ran out for {' and '.join(late)}: a longer --timeout may find a {more}.")
-        what = f"{self.model}, {self.case['mode']}, within {format_bytes(self.budget_bytes)}"
+        length = f", sequences of {self.seq_len:,}" if self.seq_len else ""
+        what = f"{self.model}, {self.case['mode']}{length}, within {format_bytes(self.budget_bytes)}"
         title = f"{what}; simulated, costs {' or '.join(bases)}"
         return "\n".join([title, *aligned(rows), *notes])
 
@@ -94,8 +98,9 @@ def summarise(spec: ModelSpec, case: Case, grown: str, request: PlanRequest, att
             for name, each in answers.items()
         }
     exact = all(tiling.exact for each in attempts.values() if (tiling := each.batch.graph.tiling))
+    seq_len = None if grown == "seq_len" else sequence_length(spec, case)
     settings = {name: value for name, value in asdict(case).items() if name != grown}
-    return Fit(spec.name, settings, budget_bytes, request.slowdown, **answers, exact=exact)
+    return Fit(spec.name, settings, budget_bytes, request.slowdown, **answers, exact=exact, seq_len=seq_len)
 
 
 def _answer(attempt: Attempt, budget_bytes: int) -> Answer:

@@ -32,6 +32,8 @@ class Terms:
     is_worth_keeping: Callable[[QuickPlan], bool]
     other_bytes: int
     exact: bool
+    reorders: bool
+    """The lowest order comes before the listed one, though both fit."""
 
 
 class QuickPlanner:
@@ -98,6 +100,10 @@ class QuickPlanner:
 
 def _solved(draft: Draft, ends: Indices, eager_bytes: int, terms: Terms, unit_bytes: int | None) -> QuickPlan | None:
     demands, limit_bytes = draft.demands, terms.limit_bytes(eager_bytes)
+    if terms.reorders and limit_bytes and eager_bytes <= limit_bytes:
+        lowest = lowest_order(demands, unit_bytes)
+        if (lowest.arena_peak_bytes or lowest.peak_bytes) <= limit_bytes:
+            return _checked(draft, lowest, ends, eager_bytes, unit_bytes, limit_bytes)
     plan = quick_plan(demands, limit_bytes, unit_bytes, terms.recompute) if limit_bytes else None
     if plan is None and not terms.recompute:
         plan, limit_bytes = lowest_order(demands, unit_bytes), None

@@ -28,11 +28,15 @@ _SMALL_BYTES = 2**20
 
 class QuickTier:
     def __init__(self, options: Options, peaks: Peaks, profiler: Profiler) -> None:
-        self._options, self._peaks, self._profiler, self._planner = options, peaks, profiler, QuickPlanner()
-        self._asks_for_search = not (options.budget.size_bytes or options.budget.share) or not options.exact
+        self._peaks, self._profiler, self._planner = peaks, profiler, QuickPlanner()
+        self.set_options(options)
         self.payoff, self.count = Payoff(options.timeout_s), 0
         self.came_first = False
         """Whether the step's first plan was a quick one."""
+
+    def set_options(self, options: Options) -> None:
+        names_no_limit = not (options.budget.size_bytes or options.budget.share or options.is_modest)
+        self._options, self._asks_for_search = options, names_no_limit or (options.fuses and not options.exact)
 
     def saving_s(self, found: QuickPlan) -> float:
         """What a search is predicted to take off each call."""
@@ -43,7 +47,8 @@ class QuickTier:
         """None where the whole graph is to be planned instead. `difference` says how the call is new."""
         options, peaks, device = self._options, self._peaks, require_device(device_of(segment))
         self._planner.compile(segment)
-        if options.static or self.payoff.is_free(segment.position, self._asks_for_search):
+        is_wanted = self._asks_for_search or not options.is_modest
+        if options.static or (is_wanted and self.payoff.is_free(segment.position, self._asks_for_search)):
             return None
         if (arena := device.prepare_allocator(False)) and not arena.has_pages:
             return None
@@ -56,6 +61,7 @@ class QuickTier:
             is_worth_keeping=lambda found: not self.payoff.pays(path, len(found.graph.kinds), self.saving_s(found)),
             other_bytes=device.overhead_bytes() + future_bytes,
             exact=options.exact,
+            reorders=options.is_modest,
         )
         with switches.switched(segment.switches):
             found = self._planner.plan(segment, terms)

@@ -11,7 +11,7 @@ from lowtide.core.costs import ROOFLINES, Cost, Costs, estimate
 from lowtide.core.graph import Cut, Graph, Narrowing, Operator, Tiling
 from lowtide.core.simulate import eager_peak_bytes
 from lowtide.rewrite.overwrites import allow_overwrites
-from lowtide.rewrite.tiles import buffers, columns, losses
+from lowtide.rewrite.tiles import buffers, columns, losses, renewals
 from lowtide.rewrite.tiles.emit import cut_up
 from lowtide.rewrite.tiles.exactness import Tester, keeps_bits
 from lowtide.rewrite.tiles.members import members_of
@@ -31,7 +31,10 @@ def find_tiling(graph: Graph, tile_bytes: int, tester: Tester | None, least_byte
     """
     narrowings = tuple(buffers.find_narrowings(graph, 2 * tile_bytes, tester))
     taken = {name for each in narrowings for name in each.operators}
-    split = losses.split_losses(graph, lambda loss: graph.sizes_bytes[loss.reads[0]] > tile_bytes)
+    renewed = tuple(renewals.find_renewals(graph, 2 * tile_bytes, taken))
+    split = losses.split_losses(
+        renewals.renew(graph, renewed), lambda loss: graph.sizes_bytes[loss.reads[0]] > tile_bytes
+    )
 
     def is_large(product: Operator) -> bool:
         return max(split.sizes_bytes[value] for value in product.reads) >= _TILES_FOR_COLUMNS * tile_bytes
@@ -44,14 +47,16 @@ def find_tiling(graph: Graph, tile_bytes: int, tester: Tester | None, least_byte
     if not cuts and not narrowings:
         return None
     exact = tester is not None
+    names = {name for cut in cuts for name in cut.operators}
+    narrowings += tuple(each for each in renewed if not names.isdisjoint(each.operators))
     return Tiling(cuts, narrowings, exact, updates=tuple(find_row_updates(graph, tile_bytes, exact)))
 
 
 def operators_of(graph: Graph, tiling: Tiling) -> list[tuple[Cut | Narrowing, list[Operator]]]:
     """Each of its parts, with the whole operators that it replaces."""
-    by_name = {operator.name: operator for operator in _prepared(graph, tiling).operators}
+    whole, prepared = ({each.name: each for each in own.operators} for own in (graph, _prepared(graph, tiling)))
     parts: list[Cut | Narrowing] = [*tiling.cuts, *tiling.narrowings]
-    return [(part, [by_name[name] for name in part.operators]) for part in parts]
+    return [(part, [(prepared if isinstance(part, Cut) else whole)[name] for name in part.operators]) for part in parts]
 
 
 def links_of(part: Cut | Narrowing, operators: Sequence[Operator], tester: Tester | None) -> Links | None:
@@ -60,9 +65,9 @@ def links_of(part: Cut | Narrowing, operators: Sequence[Operator], tester: Teste
     Sizes that give equal links give tiled graphs of one structure.
     """
     if isinstance(part, Narrowing):
-        return () if buffers.holds(part, operators, tester) else None
+        return () if (renewals.holds(operators) if part.renewed else buffers.holds(part, operators, tester)) else None
     members = members_of(part, operators)
-    if members is None or any(member.operator.writes and not member.in_tiles[0] for member in members):
+    if members is None or not all(member.can_write for member in members):
         return None
     if tester and not all(keeps_bits(member, part, tester) for member in members):
         return None
@@ -72,6 +77,9 @@ def links_of(part: Cut | Narrowing, operators: Sequence[Operator], tester: Teste
 def holds(graph: Graph, tiling: Tiling, tester: Tester | None) -> bool:
     """For a graph with the structure of the one that it was found for."""
     try:
+        by_name = {operator.name: operator for operator in graph.operators}
+        if not all(renewals.holds([by_name[name] for name in each.operators]) for each in _renewed(tiling)):
+            return False
         parts = operators_of(graph, tiling)
     except KeyError:  # a file's tiling may name anything
         return False
@@ -83,7 +91,8 @@ def tiled(graph: Graph, tiling: Tiling) -> Graph:
     peak_bytes, graph = eager_peak_bytes(graph, costs), _prepared(graph, tiling)
     by_name = {operator.name: operator for operator in graph.operators}
     cuts = [(cut, members_of(cut, [by_name[name] for name in cut.operators]) or []) for cut in tiling.cuts]
-    graph = split_updates(allow_overwrites(cut_up(buffers.narrow(graph, tiling.narrowings), cuts)), tiling.updates)
+    graph = buffers.narrow(graph, [each for each in tiling.narrowings if not each.renewed])
+    graph = split_updates(allow_overwrites(cut_up(graph, cuts)), tiling.updates)
     added_time = max(0.0, tile_costs(graph).total_s / costs.total_s - 1)
     return replace(graph, tiling=replace(tiling, eager_peak_bytes=peak_bytes, added_time=added_time))
 
@@ -96,7 +105,13 @@ def tile_costs(graph: Graph) -> Costs:
     return replace(costs, operators=tuple(operators))
 
 
+def _renewed(tiling: Tiling) -> list[Narrowing]:
+    return [each for each in tiling.narrowings if each.renewed]
+
+
 def _prepared(graph: Graph, tiling: Tiling) -> Graph:
     names = {name for cut in tiling.cuts for name in cut.operators}
-    split = losses.split_losses(graph, lambda loss: f"{loss.name}{losses.ROWS}" in names)
+    split = losses.split_losses(
+        renewals.renew(graph, _renewed(tiling)), lambda loss: f"{loss.name}{losses.ROWS}" in names
+    )
     return columns.redo_by_columns(split, lambda product: f"{product.name}{columns.AGAIN}" in names)

@@ -28,15 +28,25 @@ class _Narrowed:
         return layout._replace(shape=shape, stride=tuple(1 if step == 1 else self.width for step in layout.stride))
 
 
-def find_narrowings(graph: Graph, least_bytes: int, tester: Tester | None) -> Iterator[Narrowing]:
-    """Each saves half of a buffer that has `least_bytes` or more."""
+def scratch_matrices(graph: Graph, least_bytes: int) -> Iterator[list[Operator]]:
+    """For each that has this many bytes or more: its maker, and then all that use it."""
     users, lasting = defaultdict(list), {graph.values[value] for value in graph.outputs}
     for operator in graph.operators:
         for storage in {graph.values[value] for value in operator.reads + operator.makes}:
             users[storage].append(operator)
-    for storage, (maker, *others) in users.items():
-        if maker.target != _MAKER or storage in lasting or graph.storages[storage].size_bytes < least_bytes:
-            continue
+    for storage, operators in users.items():
+        if (
+            operators[0].target == _MAKER
+            and storage not in lasting
+            and graph.storages[storage].size_bytes >= least_bytes
+        ):
+            yield operators
+
+
+def find_narrowings(graph: Graph, least_bytes: int, tester: Tester | None) -> Iterator[Narrowing]:
+    """Each saves half of a buffer that has `least_bytes` or more."""
+    for maker, *others in scratch_matrices(graph, least_bytes):
+        storage = graph.values[maker.makes[0]]
         used = [view.layout for each in others for view in views(each.call) if graph.values[view.value] == storage]
         columns = [size for each in used for size, step in zip(each.shape, each.stride, strict=True) if step == 1]
         old = next(views(maker.call)).layout.shape[-1]
@@ -51,7 +61,7 @@ def find_narrowings(graph: Graph, least_bytes: int, tester: Tester | None) -> It
 def holds(narrowing: Narrowing, operators: Sequence[Operator], tester: Tester | None) -> bool:
     """`operators` are the narrowing's, or its first few."""
     made = next(views(operators[0].call)).layout
-    for operator, call, own in list(_uses(operators))[1:]:
+    for operator, call, own in list(uses(operators))[1:]:
         layouts = [view.layout for view in views(call) if view.value in own]
         if not isinstance(call, KernelCall) or not all(_is_left_part(each, made, narrowing.width) for each in layouts):
             return False
@@ -68,7 +78,7 @@ def _is_left_part(layout: Layout, made: Layout, width: int) -> bool:
     return layout.shape[layout.stride.index(1)] < width
 
 
-def _uses(operators: Sequence[Operator]) -> Iterator[tuple[Operator, object, set[int]]]:
+def uses(operators: Sequence[Operator]) -> Iterator[tuple[Operator, object, set[int]]]:
     """Each with its call, and with the buffer's values so far."""
     own = set(operators[0].makes)
     for operator in operators:
@@ -84,7 +94,7 @@ def narrow(graph: Graph, narrowings: Sequence[Narrowing]) -> Graph:
     for narrowing in narrowings:
         editor, by_name = Editor(graph), {operator.name: operator for operator in graph.operators}
         operators, values = [by_name[name] for name in narrowing.operators], set[int]()
-        for operator, call, values in _uses(operators):
+        for operator, call, values in uses(operators):
             assert isinstance(call, KernelCall)
             narrowed = with_own_shape(operator.target, _narrowed(call, values, narrowing))
             editor.replace(operator.name, replace(operator, call=narrowed, overwrites=None))

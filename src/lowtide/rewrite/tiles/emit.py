@@ -68,6 +68,9 @@ class _Cutter:
                 target, call = factory_call(empty, None, member.call)
                 filling[value] = empty.value
                 yield 0, kernel_like(operator, f"whole{at}", target, with_own_shape(target, call))
+        if operator.writes and not member.in_tiles[member.written_at]:
+            yield from self._into_rows(member)
+            return
         for index in range(self._cut.count):
             used, writes = self._views(member, index), []
             for value, at in member.products():
@@ -86,6 +89,18 @@ class _Cutter:
                     call = KernelCall((into, used[at]._replace(value=self._tiles[value, index])), results=(None,))
                     write = into.value, filling[value]
                     yield index, kernel_like(operator, f"copy{at}.{index}", "aten.copy_.default", call, write)
+
+    def _into_rows(self, member: Member) -> Iterator[_Placed]:
+        """Each tile writes its own rows of a tensor that stays whole."""
+        ((old, final),) = member.operator.writes
+        for index in range(self._cut.count):
+            used, new = (
+                self._views(member, index),
+                final if index == self._cut.count - 1 else self._editor.next_value(old),
+            )
+            used[member.written_at] = used[member.written_at]._replace(value=old)
+            yield index, self._tile(member, index, member.operator.target, member.call_on(used), (old, new))
+            old = new
 
     def sums(self, member: Member) -> Iterator[_Placed]:
         """Each total is kept in float32 at least.

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
 from lowtide.core.graph import Cut
-from lowtide.ir.calls import KernelCall, Layout, Named, Number, Part, Trial, View
-from lowtide.ir.dimensions import Kind
+from lowtide.ir.calls import KernelCall, Layout, Named, Number, Part, Trial, View, views
+from lowtide.ir.dimensions import SUMS, Kind
 from lowtide.rewrite.tiles.axes import ROWS, Tile, period_bytes
 from lowtide.rewrite.tiles.members import Member
 
@@ -23,6 +24,8 @@ _SAME_IN_EVERY_LANE = {
 """The CPU finishes most pointwise loops with scalar code, which may round differently. For these it does not."""
 _SAME_IN_MOST_BUILDS = {"tanh", "tanh_backward", "sigmoid_backward", "clamp", "maximum", "minimum"}
 """Both kinds of code have the same formula, but the compiler may have fused its steps in only one."""
+_IN_PLACE_PRODUCTS = {"aten.mm.out": ("aten.mm.default", -1), "aten.addmm_.default": ("aten.addmm.default", 0)}
+"""Each as the product that makes its result, and the place of the view that it writes."""
 _PROBE_ROWS, _PROBE_WIDTH = 4096, 7
 """A row is shorter than any loop of vectors."""
 
@@ -40,12 +43,36 @@ def keeps_bits(member: Member, cut: Cut, tester: Tester) -> bool:
             return _name(member) in _SAME_IN_MOST_BUILDS and tester(_in_scalar_code(member))
         case Kind.SOFTMAX:
             return _works_along_rows(member) and (on_cpu or _keeps_alignment(member, cut))
-        case Kind.REDUCTION if on_cpu:
+        case Kind.REDUCTION if on_cpu and _works_along_rows(member):
             shortest = member.tile_views(cut, cut.count - 1)[-1].layout
-            return _works_along_rows(member) and math.prod(shortest.shape) > 1  # else threads share the one row
+            return math.prod(shortest.shape) > 1  # else threads share the one row
+        case Kind.REDUCTION if on_cpu and not (member.operator.target in SUMS and _sums_across_rows(member)):
+            return False
         case Kind.REDUCTION if member.views[-1].layout.item_bytes < 4:  # so few and short results would prove nothing
             return False
-    return tester(Trial(member.operator.target, member.call, tuple(_parts(member, cut))))
+    return tester(_as_product(Trial(member.operator.target, member.call, tuple(_parts(member, cut)))))
+
+
+def _as_product(trial: Trial) -> Trial:
+    """A trial writes a product into a tensor of the result's layout in any case, so these reach the same kernel."""
+    if trial.target not in _IN_PLACE_PRODUCTS:
+        return trial
+    target, at = _IN_PLACE_PRODUCTS[trial.target]
+
+    def with_result(call: KernelCall) -> KernelCall:
+        kwargs = tuple(pair for pair in call.kwargs if pair[0] != "out")
+        return replace(call, kwargs=kwargs, results=(list(views(call))[at],))
+
+    parts = (Part(with_result(each.call), each.sources + each.sources[:1] * (at == 0)) for each in trial.parts)
+    return Trial(target, with_result(trial.call), tuple(parts))
+
+
+def _sums_across_rows(member: Member) -> bool:
+    """Whether the innermost dimension stays, so that there are many results to compare."""
+    layout, dim = member.views[0].layout, member.call.args[1]
+    dims = {each % len(layout.shape) for each in dim} if isinstance(dim, tuple) and dim else None
+    innermost = min(range(len(layout.shape)), key=lambda at: _by_stride((layout.stride[at], layout.shape[at])))
+    return dims is not None and innermost not in dims and all(layout.stride)
 
 
 def _parts(member: Member, cut: Cut) -> Iterator[Part]:

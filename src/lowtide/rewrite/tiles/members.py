@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from lowtide.core.graph import Cut, Operator
-from lowtide.ir.calls import Derived, Extent, KernelCall, View, derived, shape_of, stride_of, views, with_views
+from lowtide.ir.calls import Derived, Extent, KernelCall, Layout, View, derived, shape_of, stride_of, views, with_views
 from lowtide.ir.dimensions import SHAPE_ARGUMENTS, Dimensions, Kind, dimensions_of
 from lowtide.rewrite.tiles.axes import Axis, Tile, can_cut, can_merge, is_dense, length_of, period_bytes
 
@@ -27,9 +27,23 @@ class Member:
     def operand_count(self) -> int:
         return len(self.views) - sum(map(bool, self.call.results))
 
+    @property
+    def written_at(self) -> int:
+        """The place of the view that it writes in place, if it does."""
+        return self.operand_count - 1 if self.operator.target == "aten.mm.out" else 0
+
+    @property
+    def can_write(self) -> bool:
+        """An operator that works in place does so on tiles. A product may also add to the rows of a whole total."""
+        if not self.operator.writes or self.in_tiles[self.written_at]:
+            return True
+        return self.operator.target == "aten.addmm_.default" and self.views[0].value not in (
+            v.value for v in self.views[1:]
+        )
+
     def products(self) -> Iterator[tuple[int, int]]:
         """Each value that it makes or writes, and the place of the view that covers it."""
-        yield from ((new, 0) for _, new in self.operator.writes)
+        yield from ((new, self.written_at) for _, new in self.operator.writes)
         yield from ((self.views[at].value, at) for at in range(self.operand_count, len(self.views)))
 
     def tile_views(self, cut: Cut, index: int) -> list[View]:
@@ -79,9 +93,16 @@ def member_of(operator: Operator, labels: Sequence[int]) -> Member | None:
     summed, length = dimensions.summed.issuperset(labels), max(map(length_of, [v.layout for v in used], axes))
     member = Member(operator, call, dimensions.kind, used, tuple(axes), length, summed)
     for _, at in member.products():
-        if not is_dense(used[at].layout) or bool(axes[at]) == summed or (summed and not used[at].layout.is_floating):
+        takes_any_rows = bool(operator.writes) or operator.target == "aten.empty_strided.default"
+        if not (is_dense(used[at].layout) or (takes_any_rows and _has_rows_apart(used[at].layout))):
+            return None
+        if bool(axes[at]) == summed or (summed and not used[at].layout.is_floating):
             return None
     return member if operator.results and length > 1 else None
+
+
+def _has_rows_apart(layout: Layout) -> bool:
+    return len(layout.shape) == 2 and layout.stride[1] == 1 and layout.stride[0] >= layout.shape[1]
 
 
 def linked(members: Sequence[Member], even: bool) -> list[Member]:
@@ -119,5 +140,6 @@ def needed_whole(members: Sequence[Member], readers: dict[int, list[Operator]], 
         value
         for member in members
         for value in member.operator.results
+        if not member.operator.writes or member.in_tiles[member.written_at]
         if value in outputs or value in sliced or any(each.name not in names for each in readers.get(value, ()))
     }

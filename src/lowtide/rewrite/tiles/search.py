@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
 from lowtide.core.graph import Cut, Graph, Operator
 from lowtide.ir.calls import Layout, View, views
+from lowtide.ir.dimensions import Kind
 from lowtide.rewrite.tiles.axes import ROWS, Axis, can_cut, length_of, period_bytes
 from lowtide.rewrite.tiles.columns import AGAIN
 from lowtide.rewrite.tiles.exactness import Tester, keeps_bits
@@ -53,14 +55,31 @@ class Finder:
             if seed.value in seen or graph.operators[graph.producers[seed.value]].name in self._taken:
                 continue
             by_columns = str(graph.operators[graph.producers[seed.value]].name).endswith(AGAIN)
-            ways = [_by_columns(seed.layout)] if by_columns else _ways(seed.layout)
-            hopeful = [(self._settled(seed, way, _passes, 1), way) for way in ways]
-            ranked = sorted(((found, way) for found, way in hopeful if found), key=lambda pair: -pair[0].saved_bytes)
+            ways = [_by_columns(seed.layout)] if by_columns else [*_ways(seed.layout), *self._beside_sums(seed)]
+            hopeful = [(self._settled(seed, way, _passes, 1), way) for way in dict.fromkeys(ways)]
+            ranked = sorted(((found, way) for found, way in hopeful if found), key=partial(self._rank, seed))
             best = self._tried(seed, *ranked[0]) if ranked else None
             seen.update(value for found, _ in ranked[:1] for each in found.members for value in each.operator.makes)
             if best:
                 self._taken.update(best.cut.operators)
                 yield best.cut
+
+    def _rank(self, seed: View, hopeful: tuple[_Found, _Way]) -> tuple[int, int]:
+        """Of cuts that spare as much, one whose axis is long enough for tiles of the wanted size comes first."""
+        return -hopeful[0].saved_bytes, -min(hopeful[0].cut.count, self._wanted_count(seed))
+
+    def _wanted_count(self, seed: View) -> int:
+        return 2 ** math.ceil(math.log2(self._graph.sizes_bytes[seed.value] / self._tile_bytes))
+
+    def _beside_sums(self, seed: View) -> Iterator[_Way]:
+        """Where it is summed over a middle dimension, along each outer one that stays."""
+        for operator in self._readers.get(seed.value, ()):
+            if (dimensions := cuttable(operator)) and dimensions.kind is Kind.REDUCTION:
+                layout, kept = next(views(operator.call)).layout, dimensions.labels[-1]
+                *outer, last = _outermost_first(layout) or (0,)
+                for dim in outer if last in kept else ():
+                    if dim in kept:
+                        yield from (_Way(period_bytes(layout, (dim,)), each) for each in (layout.shape[dim], None))
 
     def _tried(self, seed: View, hopeful: _Found, way: _Way) -> _Found | None:
         """A library often keeps the bits for larger tiles only, and those still beat a whole tensor."""
@@ -101,7 +120,7 @@ class Finder:
 
     def _cut(self, seed: View, members: list[tuple[Member, Axis]], way: _Way, fewer: int) -> Cut | None:
         """Powers of two, so that a range of sizes shares one structure."""
-        wanted = 2 ** math.ceil(math.log2(self._graph.sizes_bytes[seed.value] / self._tile_bytes))
+        wanted = self._wanted_count(seed)
         lengths, even = [member.length for member, _ in members], way.length is None
         counts = range(2, MAX_TILES + 1) if even else [2**power for power in range(1, MAX_TILES.bit_length())]
         possible = [count for count in counts if can_cut(math.gcd(*lengths), count, even)]
@@ -138,8 +157,8 @@ def _passes(_: object) -> bool:
 
 
 def _can_write(member: Member, whole: set[int]) -> bool:
-    """An operator that works in place does so on tiles, whose earlier content nothing needs whole."""
-    return all(member.in_tiles[0] and old not in whole for old, _ in member.operator.writes)
+    """Nothing may need whole what it overwrites."""
+    return member.can_write and not any(old in whole for old, _ in member.operator.writes)
 
 
 def _ways(layout: Layout) -> list[_Way]:

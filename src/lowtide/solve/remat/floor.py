@@ -4,13 +4,17 @@ from dataclasses import dataclass
 
 from lowtide.core.budget import format_bytes
 from lowtide.core.costs import Costs
-from lowtide.core.graph import Graph
+from lowtide.core.graph import Graph, Operator
 
 
 @dataclass(frozen=True)
 class Floor:
     size_bytes: int
     reason: str
+    operator: Operator | None = None
+    """The one that sets it, if one does."""
+    state_bytes: int = 0
+    """What cannot leave meanwhile."""
 
 
 def peak_floor(graph: Graph, costs: Costs, spill: bool) -> Floor:
@@ -27,7 +31,12 @@ def peak_floor(graph: Graph, costs: Costs, spill: bool) -> Floor:
         for operator, cost in zip(graph.operators, costs.operators, strict=True)
     ]
     if pinned_bytes + max(needs, default=0) <= whole_bytes:
-        return Floor(whole_bytes, f"the state, inputs and results alone take {format_bytes(whole_bytes)} between steps")
+        return Floor(
+            whole_bytes,
+            f"the state, inputs and results alone take {format_bytes(whole_bytes)} between steps",
+            None,
+            whole_bytes,
+        )
     operator = graph.operators[needs.index(max(needs))]
     where = f" in {operator.module}" if operator.module else ""
     beside = f", beside {format_bytes(pinned_bytes)} of state and inputs" if pinned_bytes else ""
@@ -35,6 +44,7 @@ def peak_floor(graph: Graph, costs: Costs, spill: bool) -> Floor:
         reason = (
             f"the state and inputs take {format_bytes(pinned_bytes)}, and an operator {format_bytes(max(needs))} more"
         )
-        return Floor(pinned_bytes + max(needs), reason)
-    reason = f"operator {operator.name!r}{where} alone needs {format_bytes(max(needs))}{beside}"
-    return Floor(pinned_bytes + max(needs), reason)
+        return Floor(pinned_bytes + max(needs), reason, None, pinned_bytes)
+    name = operator.target.split(".")[1] if operator.call and "." in operator.target else operator.name
+    reason = f"operator {name!r}{where} alone needs {format_bytes(max(needs))}{beside}"
+    return Floor(pinned_bytes + max(needs), reason, operator, pinned_bytes)
