@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowtide.capture import at_once
 from lowtide.capture.segment import Purpose
-from lowtide.device import cuda_graph, pinned, resident
+from lowtide.device import cuda_graph, pinned
 from lowtide.device.find import require_device
 from lowtide.ir import kernels, scratch
 from lowtide.ir.calls import KernelCall, Layout, Part, Trial, View
@@ -91,15 +92,8 @@ def test_scratch_data_is_broadcast_on_the_device_and_not_on_the_host():
     assert set(sources) == {"meta"}
 
 
-@pytest.mark.parametrize(
-    ("line", "file"), [("0::/job/step", "job/memory.max"), ("4:memory:/elsewhere", "memory/memory.limit_in_bytes")]
-)
-def test_ranks_share_what_a_container_lets_them_pin(line, file, tmp_path, monkeypatch):
-    (tmp_path / "cgroup").write_text(f"8:pids:/\n{line}\n")
-    (tmp_path / "job/step").mkdir(parents=True), (tmp_path / "memory").mkdir()
-    (tmp_path / "job/step/memory.max").write_text("max\n"), (tmp_path / file).write_text(f"{2**28}\n")
-    for name in ("_PROCESS", "_CONTROL_GROUPS"):
-        monkeypatch.setattr(resident, name, tmp_path)
+def test_ranks_share_what_a_container_lets_them_pin(monkeypatch):
+    monkeypatch.setattr("proclimits.get_memory_budget", lambda: SimpleNamespace(limit=2**28, available=2**27))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert pinned.pinnable_bytes(require_device("cpu").memory_bytes()) == 2**28 / 4 / 4
 

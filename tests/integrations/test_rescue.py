@@ -1,5 +1,7 @@
 """After a refusal in mid-run, the run goes on from a checkpoint to the weights of an unbroken one."""
 
+from functools import partial
+
 import pytest
 
 import lowtide
@@ -13,6 +15,29 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("changes", [{}, {"save_steps": 3}, {"save_only_model": True, "save_steps": 3}])
 def test_a_trainer_resumes_from_the_middle_of_an_accumulation(tmp_path, changes):
     rescues.assert_trainer_resumes(str(tmp_path), 14, 3, **changes)
+
+
+def test_a_trainer_resumes_at_the_start_of_an_epoch_after_an_evaluation(tmp_path, monkeypatch):
+    real, seen = rescues.trainer_of, []
+
+    def trainer_of(*given, **changes):
+        trainer = real(*given, eval_strategy="no", **changes)
+        trainer.train_dataset, trainer.eval_dataset, trainer.args.eval_strategy = (
+            rescues.rows(8),
+            rescues.rows(2),
+            "epoch",
+        )
+        trainer.model.register_forward_pre_hook(partial(lengthen, trainer), with_kwargs=True)
+        return trainer
+
+    def lengthen(trainer, model, args, kwargs):
+        is_long = model.training and trainer.state.global_step == 2 and trainer.accelerator.sync_gradients
+        seen.append(is_long)
+        return args, {key: each.repeat(1, 64 if is_long else 1) for key, each in kwargs.items()}
+
+    monkeypatch.setattr(rescues, "trainer_of", trainer_of)
+    rescues.assert_trainer_resumes(str(tmp_path), 99, 2, save_steps=2, max_steps=3)
+    assert sum(seen) == 3
 
 
 @pytest.mark.parametrize(("long_at", "updates", "workers"), [((0, 3), 1, 0), ((1, 1), 2, 0), ((1, 2), 3, 1)])

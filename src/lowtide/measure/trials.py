@@ -91,7 +91,7 @@ def _has_room(trial: Trial, kind: type, room_bytes: float) -> bool:
     if on_cpu:
         scattered_bytes = _FEWEST_ROWS * len(_chosen(trial.parts)) * _scattered_bytes(layouts[-3])
         return min(scattered_bytes, layouts[-3].span_bytes) <= max(room_bytes, _SAMPLE_BYTES)
-    return needed_bytes <= max(room_bytes, pinnable_bytes(require_device("cpu").memory_bytes()))
+    return needed_bytes <= room_bytes or needed_bytes <= pinnable_bytes(require_device("cpu").memory_bytes())
 
 
 def _scattered_bytes(left: Layout) -> int:

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import replace
 
 from lowtide.capture.segment import Segment
-from lowtide.core.budget import Budget, format_bytes, rounded_down
+from lowtide.core.budget import Budget, format_bytes
 from lowtide.core.graph import Graph
 from lowtide.planning.options import Options
 from lowtide.planning.planner import Planner
@@ -30,15 +30,15 @@ class EvaluationPlanner(Planner):
         """Without what has come on top."""
         return self.budget_bytes and self.budget_bytes - self._extra_bytes
 
-    def keep_within(self, budget_bytes: int) -> None:
-        self.change(budget=Budget(budget_bytes + self._extra_bytes))
+    def keep_within(self, budget_bytes: int, extra_bytes: int = 0) -> None:
+        self._extra_bytes = extra_bytes
+        self.change(budget=Budget(budget_bytes + extra_bytes))
 
     def expect(self, segment: Segment) -> None:
         results = [number for number in segment.tracker.alive() if segment.flow.is_made(number)]
         size_bytes, own_bytes = int(segment.sizes_bytes()[results].sum()), self.own_budget_bytes
         if own_bytes and size_bytes > max(self._extra_bytes, _NEGLIGIBLE_SHARE * own_bytes):
-            self._extra_bytes = rounded_down(int(size_bytes * 1.07))
-            self.keep_within(own_bytes)
+            self.keep_within(own_bytes, size_bytes)
 
     def _over_budget(self, whole: Graph, lowest: Outcome, request: PlanRequest, call: LiveCall) -> Outcome:
         peak_bytes, own_bytes = lowest.plan.promise_bytes, (lowest.budget_bytes or 0) - self._extra_bytes
@@ -51,6 +51,5 @@ class EvaluationPlanner(Planner):
                 stacklevel=1,
             )
         state_bytes = lowest.graph.resident_bytes
-        self._extra_bytes = state_bytes + int(_HEADROOM * (peak_bytes - state_bytes)) - own_bytes
-        self.keep_within(own_bytes)
+        self.keep_within(own_bytes, state_bytes + int(_HEADROOM * (peak_bytes - state_bytes)) - own_bytes)
         return replace(lowest, budget_bytes=self.budget_bytes)

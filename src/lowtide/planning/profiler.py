@@ -66,7 +66,8 @@ class Profiler:
         that a refusal can name a budget that will do."""
         if not self._budget_bytes or self.has_fitted:
             return self._budget_bytes or math.inf
-        return max(2 * self._budget_bytes, require_device("cpu").memory_bytes() / 8)
+        device = require_device("cuda" if torch.cuda.is_initialized() else "cpu")
+        return max(2 * self._budget_bytes, device.memory_bytes() / 8)
 
     def costs(self, graph: Graph, entry: Entry, call: LiveCall) -> Costs:
         stored = self.known.get(entry.key) or entry.costs()
