@@ -25,7 +25,7 @@ class Counting(nn.Module):
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, input_ids, attention_mask, labels):
-        self.seen += 1
+        self.seen += self.training
         loss = self.inner(input_ids, attention_mask, labels=labels, use_cache=False).loss
         return {"loss": loss * (self.seen + random.random())}
 
@@ -87,7 +87,7 @@ class Module(runs.Automatic):
         self.log("held_out", self.model(**batch)["loss"], batch_size=2)
 
 
-def assert_lightning_resumes(folder, long_at, updates, workers=0, **options):
+def assert_lightning_resumes(folder, long_at, updates, workers=0, own_generator=False, **options):
     def fitted(budget, **fitting):
         transformers.set_seed(0)
         module, trainer = (
@@ -97,7 +97,12 @@ def assert_lightning_resumes(folder, long_at, updates, workers=0, **options):
         if budget:
             lowtide.attach(trainer, **BUDGET | {"budget": budget})
         data = torch.utils.data.DataLoader(
-            rows(8 * trainer.num_devices), 2, True, collate_fn=padded, num_workers=workers
+            rows(8 * trainer.num_devices),
+            2,
+            True,
+            collate_fn=padded,
+            num_workers=workers,
+            generator=torch.Generator().manual_seed(1) if own_generator else None,
         )
         trainer.fit(module, data, torch.utils.data.DataLoader(rows(4), 2, collate_fn=padded), **fitting)
         return module

@@ -38,6 +38,15 @@ def test_the_length_that_is_named_fits_and_twice_that_does_not(tmp_path):
         said(tmp_path, [2 * longest])
 
 
+def test_a_first_batch_with_no_padding_still_foresees_the_mask(tmp_path):
+    changes = {"max_steps": 2, "gradient_accumulation_steps": 1, "train_sampling_strategy": "sequential"}
+    trainer = runs.hugging_face(str(tmp_path), llama(intermediate_size=32, vocab_size=16), **changes)
+    trainer.train_dataset = [{"input_ids": [5] * length} for length in (24, 24, 24, 24, 1400, 9, 9, 9)]
+    lowtide.attach(trainer, budget="16MiB", timeout=0.1)
+    with pytest.warns(UserWarning, match="the dataset has 1,400"), pytest.raises(lowtide.BudgetError):
+        trainer.train()
+
+
 def test_nothing_is_said_of_sequences_that_will_fit(tmp_path):
     assert not said(tmp_path, [32, 128])
 

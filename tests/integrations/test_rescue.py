@@ -45,6 +45,10 @@ def test_lightning_resumes_at_its_place_in_a_shuffled_epoch(tmp_path, long_at, u
     rescues.assert_lightning_resumes(str(tmp_path), long_at, updates, workers)
 
 
+def test_lightning_resumes_a_loader_that_has_its_own_generator(tmp_path):
+    rescues.assert_lightning_resumes(str(tmp_path), (1, 3), 3, own_generator=True)
+
+
 def test_both_resume_under_ddp(tmp_path):
     assert_same_on_two_ranks(rescues.__name__, str(tmp_path))
 

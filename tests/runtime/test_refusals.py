@@ -67,7 +67,7 @@ def test_a_refusal_after_work_has_been_applied_says_so():
 
 
 def test_a_budget_that_fails_at_a_read_says_that_the_rest_may_need_more():
-    with pytest.raises(lowtide.BudgetError, match=r"as far as .*test_refusals.py.*the rest may need more"):
+    with pytest.raises(lowtide.BudgetError, match=r"may need much more: .* as far as .*test_refusals.py"):
         lowtide.optimize(lambda x: x.sin().sum().item(), budget=100)(torch.ones(1000))
 
 

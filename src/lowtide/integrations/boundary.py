@@ -1,6 +1,7 @@
 """What the batches of an update change before the update itself: the random generators, and the modules' buffers."""
 
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,17 @@ Generators = dict[str, Any]
 """Tensors and plain data alone, so that a checkpoint with them loads under `weights_only`."""
 
 
-def generator_states() -> Generators:
+def generator_states(own: Sequence[torch.Generator] = ()) -> Generators:
+    """The default ones, and these."""
     name, words, *rest = np.random.get_state()
     states = {"python": random.getstate(), "numpy": (name, torch.from_numpy(np.int64(words)), *rest)}
     on_gpu = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
-    return states | on_gpu | {"cpu": torch.get_rng_state()}
+    return states | on_gpu | {"cpu": torch.get_rng_state(), "own": [each.get_state() for each in own]}
 
 
-def set_generators(states: Generators) -> None:
+def set_generators(states: Generators, own: Sequence[torch.Generator] = ()) -> None:
+    for generator, state in zip(own, states["own"], strict=False):
+        generator.set_state(state.cpu())
     name, words, *rest = states["numpy"]
     random.setstate(states["python"])
     np.random.set_state((name, words.cpu().numpy().astype(np.uint32), *rest))

@@ -57,6 +57,7 @@ class LengthForecast:
         tokens = lengths.batch.get(_TOKENS) if isinstance(lengths.batch, Mapping) else None
         self._shape = tokens.shape if isinstance(tokens, torch.Tensor) and tokens.dim() == 2 else None
         self._planner, self._accumulates, self._fitting = planner, lengths.accumulates, list[int]()
+        self._has_mask = isinstance(lengths.batch, Mapping) and "attention_mask" in lengths.batch
         scanned = longest_in(lengths.dataset) if self._shape else None
         limit = lengths.max_length if isinstance(lengths.max_length, int) else None
         self._longest = min(filter(None, (scanned, limit)), default=0)
@@ -75,7 +76,8 @@ class LengthForecast:
             graph, gradient_bytes = with_overhead(whole_graph(segment, "", trains=True)[0]), 0
             if self._accumulates:
                 graph, gradient_bytes = without_new_gradients(graph)
-            self._fitting.append(longest_sequence(graph, rows, length, most, self._planner.options, gradient_bytes))
+            terms = self._planner.options, gradient_bytes, self._has_mask and rows > 1
+            self._fitting.append(longest_sequence(graph, rows, length, most, *terms))
 
     def report(self) -> None:
         if not self._fitting or not self._shape:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from lowtide.core.errors import LowtideError
@@ -23,7 +24,7 @@ class Rescue(ABC):
         """A single batch is taken back by its own call."""
         self.updates = updates
         if self.saves:
-            self.generators = generator_states()
+            self.generators = generator_states(self.own_generators)
             if may_accumulate:
                 self._buffers.keep(model)
 
@@ -56,11 +57,16 @@ class Rescue(ABC):
         if cause := next((cause for cause, holds in causes.items() if holds), None):
             return f"No checkpoint was written, since {cause}. The model in memory still has them"
         self._buffers.put_back()
-        set_generators(self.generators)
+        set_generators(self.generators, self.own_generators)
         try:
             return self.save()
         except (OSError, RuntimeError) as error:  # torch.save raises the second for a full disk
             return f"A checkpoint could not be written ({error}). The model in memory still has them"
+
+    @property
+    def own_generators(self) -> list[torch.Generator]:
+        """Those that the run draws from, beside the default ones."""
+        return []
 
     @property
     @abstractmethod

@@ -60,7 +60,9 @@ def obstacle(outcome: Outcome, spill: bool, line_of: LineOf) -> str:
     storage = graph.storages[graph.values[view.value]]
     maker = graph.operators[graph.producers[view.value]] if view.value in graph.producers else None
     role = "tensor of the backward" if storage.role is Role.GRADIENT else storage.role.replace("_", " ")
-    text = f"{floor.reason}. Its largest tensor is a {view.layout.dtype} {role} of shape {list(view.layout.shape)}"
+    is_tile = maker is not None and "/tile" in str(maker.name)
+    what = f"{'one tile of ' * is_tile}a {view.layout.dtype} {role}{',' * is_tile} of shape {list(view.layout.shape)}"
+    text = f"{floor.reason}. Its largest tensor is {what}"
     if line := maker and line_of(maker):
         source = linecache.getline(*line).strip()
         return f"{text}, from {line[0]}:{line[1]}{f' (`{source}`)' * bool(source)}"

@@ -7,6 +7,7 @@ The graph that results has no arguments for its new sizes, so it can be studied 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from lowtide.core.graph import Graph, Operator, Phase, Role
 from lowtide.ir.calls import KernelCall, Layout, View, views, with_views
@@ -29,7 +30,7 @@ class Stretch:
         self._by_shape: dict[tuple[int, ...], list[Steps]] = {}
         self._steps = [self._follow(operator) for operator in graph.operators]
 
-    @property
+    @cached_property
     def powers(self) -> list[int]:
         """By storage, the power of the length that its size follows."""
         return [len(self._axes.get(at, ())) for at in range(len(self._graph.storages))]

@@ -123,11 +123,11 @@ class Execution(FollowedCall):
         except BaseException as error:
             if isinstance(error, BudgetError) and self._partial_line:
                 where = self._partial_line
-                error.add(f"That is for the step as far as {where}, which needs values; the rest may need more.")
+                error.add(f"The whole step may need much more: that is only as far as {where}, which needs values.")
             if isinstance(error, LowtideError):
                 error.may_have_updated = self.checkpoint.may_have_updated
             if not self.completed:
-                explain(error, self.undo(), python_ran=self.replicas is not None)
+                explain(error, self.undo(), python_ran=self.replicas is not None and not self._planner.options.trains)
             if isinstance(error, LayoutSurprise):
                 self._programs.forget()
             raise

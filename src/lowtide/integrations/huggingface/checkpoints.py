@@ -79,7 +79,7 @@ class TrainerRescue(Rescue):
                 folder = self._written()
         finally:
             trainer.accelerator.wait_for_everyone()  # a launcher ends all ranks when the first one does
-        return f"They are saved in {folder}: go on with train(resume_from_checkpoint={folder!r})"
+        return f"They are saved: raise the budget, and go on with train(resume_from_checkpoint={folder!r})"
 
     def _written(self) -> str:
         trainer, settings, folder = self.trainer, self.trainer.args, self._folder(self.updates)

@@ -7,6 +7,7 @@ checkpoint has both among the fit loop's state, and a trainer that lowtide is at
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import distributed
 
 from lowtide.integrations.boundary import Generators, generator_states, set_generators
@@ -14,6 +15,8 @@ from lowtide.integrations.rescue import Rescue
 from lowtide.integrations.wrappers import wrap
 
 _KEY = "lowtide_generators"
+_SAMPLER_DEPTH = 5
+"""Under DDP, Lightning wraps a sampler in one of its own, with a dataset between the two."""
 
 
 class LightningRescue(Rescue):
@@ -38,9 +41,23 @@ class LightningRescue(Rescue):
     def has_stepped(self) -> bool:
         return self.trainer.global_step > self.updates
 
+    @property
+    def own_generators(self) -> list[torch.Generator]:
+        """Those of the loaders, and of their samplers."""
+        parts, found = list(self.trainer.fit_loop._combined_loader.flattened), []
+        for _ in range(_SAMPLER_DEPTH):
+            found += [getattr(part, "generator", None) for part in parts]
+            inner = (
+                getattr(part, name, None)
+                for part in parts
+                for name in ("sampler", "batch_sampler", "dataset", "_sampler")
+            )
+            parts = [part for part in inner if part is not None]
+        return [each for each in found if isinstance(each, torch.Generator)]
+
     def _before_first_iterator(self, real: Callable[..., Any], /) -> None:
         real()
-        self._epoch = [generator_states()]
+        self._epoch = [generator_states(self.own_generators)]
 
     def _load(self, real: Callable[..., Any], state: dict[str, Any], /) -> None:
         real(state)
@@ -53,20 +70,20 @@ class LightningRescue(Rescue):
             is_made_here = (
                 trainer.current_epoch > 0 and not fit.epoch_loop.restarting and not getattr(fit, "is_resuming", False)
             )
-            before = generator_states() if is_made_here else self._epoch[0]
+            before = generator_states(self.own_generators) if is_made_here else self._epoch[0]
             real(fetcher)
-            self._epoch = [before, generator_states()]
+            self._epoch = [before, generator_states(self.own_generators)]
             return
         *self._epoch, boundary = loaded[trainer.global_rank]
         if not fit._combined_loader._state_dicts():  # a loader with a state of its own knows its place
-            set_generators(self._epoch[0])
+            set_generators(self._epoch[0], self.own_generators)
             iter(fetcher)
-            set_generators(self._epoch[1])
+            set_generators(self._epoch[1], self.own_generators)
             for _ in range(fit.epoch_loop.batch_progress.current.ready):
                 next(fetcher)
             fetcher.fetched -= fit.epoch_loop.batch_progress.current.ready  # Lightning adds them itself
         real(fetcher)
-        set_generators(boundary)
+        set_generators(boundary, self.own_generators)
 
     def _advance(self, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trainer, module = self.trainer, self.trainer.lightning_module
@@ -90,4 +107,4 @@ class LightningRescue(Rescue):
             trainer.strategy.save_checkpoint(checkpoint, path)
         finally:
             trainer.strategy.barrier()  # a launcher ends all ranks when the first one does
-        return f"They are saved in {path}: attach lowtide again, and go on with fit(..., ckpt_path={path!r})"
+        return f"They are saved: attach lowtide with a larger budget, and go on with fit(..., ckpt_path={path!r})"
