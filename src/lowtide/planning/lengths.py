@@ -32,7 +32,7 @@ def longest_sequence(
         powers[: len(graph.storages)] = stretch.powers
 
         def is_too_long(other: int) -> bool:
-            sizes_bytes = (reach.sizes_bytes * (other / own_length) ** powers).astype(np.int64)
+            sizes_bytes = np.minimum(reach.sizes_bytes * (other / own_length) ** powers, 2**48).astype(np.int64)
             return not reach.fits(limit_bytes - mask_bytes * other**2, spill, sizes_bytes)
 
         return least + bisect_left(range(least + 1, most + 1), True, key=is_too_long) if is_too_long(most) else most

@@ -96,7 +96,8 @@ class Execution(FollowedCall):
                 program = self._program(self._part(CallPart.WHOLE), result)
                 if before_run and program:
                     before_run(program, result)
-                if self._terms.in_lockstep and not (program and program.collectives):
+                programs = [program, *(each for each, _ in self.ran)]  # ranks may differ in where segments end
+                if self._terms.in_lockstep and not any(each and each.collectives for each in programs):
                     self._agreement.agree("")
                 self._finish(program)
         return result
