@@ -57,7 +57,8 @@ def test_the_wheel_holds_the_package_and_the_model_configs_and_nothing_else(site
 def test_a_plain_install_brings_the_model_libraries_and_not_the_pipelines(site):
     metadata = email.message_from_string(next(site.glob("*.dist-info/METADATA")).read_text())
     plain = {re.split("[<>]", line)[0] for line in metadata.get_all("Requires-Dist") if "extra ==" not in line}
-    assert plain == {"torch", "torchvision", "transformers", "numba", "llvmlite", "numpy", "pyyaml", "tqdm"}
+    small = {"numpy", "pyyaml", "tqdm", "proclimits", "psutil"}
+    assert plain == {"torch", "torchvision", "transformers", "numba", "llvmlite", *small}
 
 
 def test_help_and_version_import_nothing_slow(site):

@@ -20,9 +20,9 @@ def test_a_refusal_that_nobody_came_to_hear_ends_later_calls_on_every_rank(monke
     monkeypatch.setattr(agreement, "PATIENCE_S", 0)
     first, second = ranks = started(distributed.HashStore())
     on_both(ranks, lambda rank: rank.agree("the same"))
-    with pytest.raises(BudgetError), first.sharing_refusals(lambda: None):
+    with pytest.raises(BudgetError), first.sharing_refusals(lambda: None, False):
         raise BudgetError("too small.", 100)
-    with pytest.raises(RuntimeError, match=r"out of step.*too small"), first.sharing_refusals(lambda: None):
+    with pytest.raises(RuntimeError, match=r"out of step.*too small"), first.sharing_refusals(lambda: None, False):
         first.agree("the same")
     with pytest.raises(BudgetError, match="on rank 0: too small"):
         second.agree("the same")

@@ -141,10 +141,10 @@ def test_lightning_trains_validates_saves_and_resumes(kind, options):
 
 
 def test_an_attached_lightning_trainer_can_be_sent_to_a_spawned_rank(tmp_path, caplog):
-    lowtide.attach(trainer := lightning_trainer(tmp_path, max_steps=1), timeout=0.2)
+    lowtide.attach(trainer := lightning_trainer(tmp_path, max_steps=1), "1GiB", timeout=0.2)
     with caplog.at_level(logging.INFO, "lowtide"):
         fitted(lambda _: None, runs.Automatic(), pickle.loads(pickle.dumps(trainer)))
-    assert "New plan for training_step" in caplog.text
+    assert "plan for training_step" in caplog.text and "of a 1.00 GiB budget" in caplog.text
 
 
 def test_accelerates_own_loop_needs_only_optimize():

@@ -75,10 +75,10 @@ def large_head():
 
 
 def assert_is_checked_and_quick(step):
-    outcome = step._runner._latest.origin.outcome()
+    outcome = step._runner.latest.origin.outcome()
     check(outcome.graph, outcome.plan, outcome.costs)
     assert "0 searches" in str(step)
-    program = step._runner._latest
+    program = step._runner.latest
     figures = as_json(pickle.loads(pickle.dumps(summary_of(program, program.sizes_bytes, None))))
     assert figures == pytest.approx(as_json(describe(outcome.graph, outcome.costs, outcome.plan)))
 
@@ -133,9 +133,9 @@ def test_a_path_gets_its_search_once_that_pays(monkeypatch):
     step = lowtide.optimize(loop.step, *loop.state, budget="50%", timeout=1)
     for _ in range(3):
         step(*loop.batches[0])
-    saving_s = step._runner._latest.saving_s
+    saving_s = step._runner.latest.saving_s
     monkeypatch.setattr("lowtide.planning.payoff._SEARCHING_S", 0)
-    monkeypatch.setattr("lowtide.planning.payoff._BUILDING_S", 4.5 * saving_s / len(step._runner._latest.trail))
+    monkeypatch.setattr("lowtide.planning.payoff._BUILDING_S", 4.5 * saving_s / len(step._runner.latest.trail))
     for _ in range(8):
         step(*loop.batches[0])
         searches.append(step.solves - 1)

@@ -93,7 +93,7 @@ def test_each_solve_is_logged_with_its_peak_its_cost_and_its_cause(caplog):
 def test_a_plan_can_be_read_after_a_call_whose_tensors_shrank_by_other_shares():
     step = lowtide.optimize(lambda x: x.sin().cos().exp().sum())
     step(torch.ones(4096))
-    program = step._runner._latest
+    program = step._runner.latest
     summary = summary_of(program, program.sizes_bytes // range(1, len(program.sizes_bytes) + 1), None)
     assert summary.peak_bytes == 4096 * 4 + 4096 * 2
 

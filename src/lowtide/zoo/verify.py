@@ -162,10 +162,14 @@ class _StoredPlan(Planner):
         """The costs are for the graph in tiles, before its updates are merged."""
         super().__init__(Options(Budget()))
         self._stored_costs, self._path = costs, path
+        figures = files.read_document(path, "plan")
+        self._promise_bytes = figures.get("arena_peak_bytes") or figures["peak_bytes"]
 
     def plan(self, graph: Graph, part: CallPart, call: LiveCall, difference: str = "") -> Outcome:
         tiling, _ = files.read_rewrites(self._path)
-        rewritten = applied(graph, tiling, tester_within(_CPU_BYTES)) if tiling else graph
+        rewritten = (
+            applied(graph, tiling, tester_within(self._promise_bytes - graph.resident_bytes)) if tiling else graph
+        )
         if rewritten is None:
             raise _FailedTrial
         if rewritten.digest != self._stored_costs.graph_digest:

@@ -129,6 +129,12 @@ def test_the_longest_sequence_with_adapters_stops_at_the_models_positions(capsys
     assert found["eager"]["parts_bytes"]["optimizer_state"] == 0 and found["tile"]["tiled_operators"]
 
 
+def test_the_sequence_length_that_was_assumed_is_printed():
+    sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, vocab_size=64)
+    found = lowtide.fit("llama", "1MiB", costs="estimate", timeout=0, seq_len=48, options=sizes)
+    assert found.seq_len == 48 and "sequences of 48" in str(found)
+
+
 def test_a_search_that_is_cut_short_says_so():
     hurried, patient = (lowtide.fit(AT + "mlp", "256KiB", costs="estimate", timeout=timeout) for timeout in (0, 600))
     assert (hurried.recompute.timed_out, patient.recompute.timed_out) == (True, False)

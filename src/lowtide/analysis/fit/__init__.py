@@ -76,7 +76,7 @@ def fit(
             Budget(budget_bytes), Limits.after(timeout), exact=exact, fusion=False, slowdown=max_slowdown
         )
         search = BatchSearch(capturing.whole, capturing.target, request, capturing.planned)
-        return summarise(spec, case, grown, request, search.answers(capturing.tiled))
+        return summarise(spec, case, grown, request, search.answers(partial(capturing.tiled, max_slowdown)))
 
 
 class _Capturing:
@@ -106,12 +106,13 @@ class _Capturing:
         longest = longest_sequence(self._spec) if self._spec.transformers else None
         return Batches(partial(self._at, tiling), 2, longest or math.inf, lengths=True)
 
-    def tiled(self, size: int) -> Batches | None:
-        """The other levers go far beyond this size, and the state then counts for less."""
+    def tiled(self, slowdown: float, size: int) -> Batches | None:
+        """The finest within this slowdown. The other levers go far beyond this size, so the state counts for less."""
         from lowtide.planning.tiling import levels
 
-        *_, finest = levels(self._graph(size), self._exact, _STATE_SHARE)
-        return self._batches(finest.graph.tiling) if finest.graph.tiling else None
+        tilings = (level.graph.tiling for level in levels(self._graph(size), self._exact, _STATE_SHARE))
+        allowed = [each for each in tilings if each and 1 + each.added_time <= slowdown]
+        return self._batches(allowed[-1]) if allowed else None
 
     def _graph(self, size: int) -> Graph:
         from lowtide.zoo.load import load
