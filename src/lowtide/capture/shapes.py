@@ -295,8 +295,8 @@ def _tried(target: str, call: KernelCall, pattern: object, shape: Shape, allowan
         args, kwargs = scratch.scratch_arguments(target, call, {}, generator=generator)
         run = scratch.runner(target, call, args, kwargs, generator)
         result, fault = _watched(run, kernel, args, kwargs, generator) if libraries.is_foreign(kernel) else (run(), "")
-    except (RuntimeError, LookupError, ValueError, ArithmeticError, AssertionError):  # it may want special data
-        return None
+    except (RuntimeError, LookupError, ValueError, ArithmeticError, AssertionError, OSError):
+        return None  # it may want special data, or more than `ulimit` allows
     if fault:
         return fault
     operands = tensors_in(args, list(kwargs.values()))

@@ -207,7 +207,7 @@ def _measure(
     try:
         with switches.switched(switches.current(), call.switches):
             return measure_kernel(graph, operator, device, timing, live.weights)
-    except (RuntimeError, IndexError, ValueError) as error:  # it may want special data, such as a definite matrix
+    except (RuntimeError, IndexError, ValueError, OSError) as error:  # it may want special data, or find no memory
         if is_out_of_memory(error):
             live.starved.append(operator.target)
         return None
