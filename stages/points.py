@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from lowtide.core.costs import Costs
+from lowtide.core.costs import Costs, Transfers
 from lowtide.core.graph import Graph, Tiling
 from lowtide.formats import files
 from lowtide.formats.records import from_json, to_json
@@ -20,8 +20,7 @@ from stages.schema import settings
 def swept_costs(costs: Costs) -> Costs:
     if not (rate := settings().remat_spill.spill_bytes_per_s):
         return costs
-    fixed = {"spill_bytes_per_s": rate, "fetch_bytes_per_s": rate, "latency_s": 0.0}
-    return replace(costs, transfers=replace(costs.transfers, **fixed, overlap=False, measured=False))
+    return replace(costs, transfers=Transfers(rate, rate, refault_bytes_per_s=costs.transfers.refault_bytes_per_s))
 
 
 def tiled_paths(record: Record, tiling: Tiling) -> tuple[Path, Path]:

@@ -15,15 +15,17 @@ if TYPE_CHECKING:
     from lowtide.analysis.fit import fit
     from lowtide.analysis.profile import profile
     from lowtide.integrations import attach
+    from lowtide.runtime.offload import offload
     from lowtide.runtime.step import optimize
 
-__all__ = ["BudgetError", "CaptureError", "InputError", "attach", "compare", "fit", "optimize", "profile"]
+__all__ = ["BudgetError", "CaptureError", "InputError", "attach", "compare", "fit", "offload", "optimize", "profile"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "attach": "integrations",
     "compare": "analysis.compare",
     "fit": "analysis.fit",
+    "offload": "runtime.offload",
     "optimize": "runtime.step",
     "profile": "analysis.profile",
 }

@@ -65,6 +65,7 @@ without_torch_function = torch._C.DisableTorchFunction
 negated_view = torch._neg_view
 push_mode, pop_mode = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+PLACE_LOADED_STATE = "_process_value_according_to_param_policy"
 data_address = torch.UntypedStorage.data_ptr
 CAN_SWAP_DATA = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 """False in PyTorch 2.11."""

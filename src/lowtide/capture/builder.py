@@ -41,7 +41,7 @@ class Links:
     """For each of the graph's storages that a call knows, its number there."""
     bases: dict[int, Layout] = field(default_factory=dict)
     """For each storage from outside that is used, the layout of the tensor that a call brings."""
-    homes: dict[int, int | StateSlot] = field(default_factory=dict)
+    owners: dict[int, int | StateSlot] = field(default_factory=dict)
     """For each storage that may be spilled between operators: the place of its parameter, or its slot."""
 
     def position(self, operator: Operator) -> int:
@@ -125,7 +125,7 @@ class _Builder:
             if base:
                 self.links.bases[at] = base
             if storage.spillable and owner is not None:
-                self.links.homes[at] = owner
+                self.links.owners[at] = owner
         return self._by_number[number]
 
     def _base(self, number: int) -> Layout | None:
@@ -243,12 +243,12 @@ class _Builder:
         key = id(slot.optimizer), id(slot.parameter), slot.key, number
         if key not in self._by_slot and number in self._by_number:  # the step has used it, or slots share a storage
             at = self._by_slot[key] = self._by_number[number]
-            total_bytes = self._storages[at].size_bytes + size_bytes * (at in self.links.homes)
+            total_bytes = self._storages[at].size_bytes + size_bytes * (at in self.links.owners)
             self._storages[at] = replace(self._storages[at], size_bytes=max(size_bytes, total_bytes), spillable=False)
         elif key not in self._by_slot:
             storage = Storage(size_bytes, Role.OPTIMIZER_STATE, name, self._can_move(slot, number))
             at = self._by_slot[key] = self._new(storage, number, device, held=True)
-            self.links.homes[at] = slot
+            self.links.owners[at] = slot
             if number is not None and (base := self._base(number)):
                 self.links.bases[at] = base
         return self._by_slot[key]

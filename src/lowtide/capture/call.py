@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from lowtide import private
-from lowtide.capture import patches, trees
+from lowtide.capture import patches, residence, trees
 from lowtide.capture.follower import Follower
 from lowtide.capture.frames import run_step, user_line
 from lowtide.capture.interfaces import Use
@@ -54,6 +54,8 @@ class FollowedCall(ABC):
             if not paths.forms and (on_gpu := next((t for t in self.declared.tensors if t.is_cuda), None)) is not None:
                 self.follower.use_gpu(on_gpu.device.index)
             self._judge_storages(arguments)
+            if purpose is not Purpose.RECORD:
+                residence.settle(paths.tracker, self.declared)
             self.begin_segment([])
             self.checkpoint = Checkpoint(self.segment)
 

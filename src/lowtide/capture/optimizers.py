@@ -7,7 +7,7 @@ optimizer's Python as it stood at that moment, so the step may then change it fr
 Any other class is followed operator by operator, and so is an update that cannot be split.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
@@ -255,15 +255,17 @@ def _overlap(tensors: Sequence[torch.Tensor]) -> bool:
     return any(one[0] == other[0] and one[1] + one[2] > other[1] for one, other in pairwise(spans))
 
 
-def future_state_bytes(optimizers: Sequence[Optimizer]) -> int:
-    """What their first updates will make, as far as that can be told."""
-    total_bytes = 0
+def future_state(optimizers: Sequence[Optimizer]) -> Iterator[tuple[Optimizer, torch.Tensor, str, int]]:
+    """What their first updates will make, as far as that can be told: for each parameter and key, its bytes."""
     for optimizer in (each for each in optimizers if is_separable(each) and not state_of(each)):
         for group in optimizer.param_groups:
             made = partial(_state_layouts, type(optimizer).__name__, deciding_options(group))
-            trained = (each for each in group["params"] if each.requires_grad and is_plain(each))
-            total_bytes += sum(layout.span_bytes for each in trained for layout in made(each).values())
-    return total_bytes
+            for each in (each for each in group["params"] if each.requires_grad and is_plain(each)):
+                yield from ((optimizer, each, key, layout.span_bytes) for key, layout in made(each).items())
+
+
+def future_state_bytes(optimizers: Sequence[Optimizer]) -> int:
+    return sum(size_bytes for *_, size_bytes in future_state(optimizers))
 
 
 def _tensor_options(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, torch.Tensor]:

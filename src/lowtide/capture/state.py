@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lowtide import private
+from lowtide.device import homes
 
 ModulesAndOptimizers = Sequence[nn.Module | Optimizer]
 _NATIVE_OWNERS = torch.jit.ScriptModule, nn.parallel.DistributedDataParallel
@@ -31,6 +32,10 @@ def innermost(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
 def state_of(optimizer: Optimizer) -> dict[Any, dict[str, Any]]:
     """Nothing for a wrapper that only passes on another's."""
     return vars(optimizer).get("state", {})
+
+
+def _is_at_home(tensor: torch.Tensor) -> bool:
+    return private.has_storage(tensor) and bool(homes.home_of(private.storage_of(tensor)))
 
 
 def _items(tables: Iterable[Any]) -> list[Any]:
@@ -74,10 +79,11 @@ class Declared:
         return [item for item in items if type(item) is torch.Tensor or isinstance(item, torch.Tensor)]
 
     def size_bytes(self, device: torch.device) -> int:
-        """Of the weights, buffers, gradients and optimizer state that exist there."""
+        """Of the weights, buffers, gradients and optimizer state that are there, and not at home."""
         tensors = [*self.tensors, *self.gradients().values(), *self.optimizer_tensors()]
         dense = (each for each in tensors if each.device == device and each.layout is torch.strided)
-        return sum(each.nbytes for each in dense if not each.is_nested and not nn.parameter.is_lazy(each))
+        whole = (each for each in dense if not each.is_nested and not nn.parameter.is_lazy(each))
+        return sum(each.nbytes for each in whole if not (homes.are_in_use() and _is_at_home(each)))
 
     def modules_of(self, wanted: type | tuple[type, ...]) -> list[Any]:
         kinds = {kind for kind in self._kinds if issubclass(kind, wanted)}

@@ -13,7 +13,9 @@ import torch
 
 from lowtide import private
 from lowtide.capture.tracker import Tracker, is_plain
-from lowtide.device.spill import FileStore
+from lowtide.device import homes
+from lowtide.device.find import require_device
+from lowtide.device.spill import SpillStore
 from lowtide.ir.calls import Layout
 from lowtide.ir.tensors import bytes_of, layout_of, span_of, tensor_in
 
@@ -48,7 +50,7 @@ class Applied:
         self._copies: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._settled = 0
         self._gradients: dict[int, _Gradient] = {}
-        self._file, self._filed_bytes = FileStore(), 0
+        self._file, self._filed_bytes = SpillStore(require_device("cpu")), 0
 
     def keep(self, *tensors: torch.Tensor) -> None:
         """Before these are written."""
@@ -106,12 +108,16 @@ class Applied:
             with suppress(OSError):  # a full disk is no reason to stop a step that may well fit
                 for start, piece in _pieces(span):
                     self._file.write((key, start), piece.cpu())
+                    self._file.settle((key, start))
+                    if home := homes.home_of(private.storage_of(span)):
+                        home.drop_pages()
                 return True
         return False
 
     def _from_file(self, key: Hashable, span: torch.Tensor) -> None:
         for start, piece in _pieces(span):
             self._file.read((key, start), content := torch.UntypedStorage(piece.nbytes()))
+            self._file.settle((key, start))
             piece.copy_(content)
 
     def close(self) -> None:

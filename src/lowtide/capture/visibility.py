@@ -1,7 +1,7 @@
 """Decides which storages nobody else can see. Only kernels on those are put off.
 
-A storage is *private* if PyTorch's allocator made it, or it is a private mapping of a file as a checkpoint's weights
-are, and only PyTorch's own tensors can reach it. Any other is *visible*: NumPy's memory, shared memory, and whatever
+A storage is *private* if PyTorch's allocator made it, or it is at home, or a private mapping of a checkpoint's file,
+and only PyTorch's own tensors can reach it. Any other is *visible*: NumPy's memory, shared memory, and whatever
 has a NumPy or DLPack view. When in doubt, it is visible.
 
 References are counted before each call: those to the state, to the arguments, and to the other tensors that earlier
@@ -20,6 +20,7 @@ import torch
 from lowtide import private
 from lowtide.capture.survey import ALL_EXPLAINED, Storage, Survey, Tensors, unexplained
 from lowtide.capture.tracker import UNKNOWN, Origin, Tracker, has_data
+from lowtide.device import homes
 from lowtide.ir.tensors import checksum, layout_of, span_of
 
 Reference = weakref.ref[torch.Tensor]
@@ -191,8 +192,10 @@ class Visibility:
         return self._records.setdefault(storage, _Record())
 
     def _made_by_pytorch(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Those that an allocator made, or that lie in a private mapping of a file."""
+        """Those that an allocator made, or that lie at home or in a private mapping of a file."""
         pairs = list(zip(tensors, self._tracker.origins(tensors), strict=True)) if tensors else []
+        if homes.are_in_use():
+            pairs = [(t, Origin.ALLOCATOR if homes.home_of(private.storage_of(t)) else origin) for t, origin in pairs]
         others = [(t, private.storage_of(t)) for t, origin in pairs if origin == Origin.OTHER and t.is_cpu]
         records = [
             (t, storage, self._record(storage))
@@ -205,6 +208,12 @@ class Visibility:
                 record.is_mapped = any(storage.data_ptr() in mapping for mapping in mappings)
         mapped = [tensor for tensor, _, record in records if record.is_mapped]
         return mapped + [tensor for tensor, origin in pairs if origin == Origin.ALLOCATOR]
+
+
+def is_mapped_from_file(storage: Storage) -> bool:
+    """Privately, as a checkpoint's weights are."""
+    could_be = storage.device.type == "cpu" and not storage.resizable()
+    return could_be and any(private.data_address(storage) in mapping for mapping in _private_file_mappings())
 
 
 def _private_file_mappings() -> Sequence[range]:

@@ -27,7 +27,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("plan", help="plan a model's step, or a stored graph")
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("--budget", help="bytes (6e9, 6GiB), a share of eager's peak (50%%), or min")
-    parser.add_argument("--spill", action="store_true", help="allow spills as well as recomputation")
+    parser.add_argument("--spill", action="store_true", help="allow spills, and state that stays away between steps")
     add_inexact_flag(parser)
     parser.add_argument("--timeout", type=seconds, default=30.0, metavar="S", help="for the solvers (default: 30)")
     parser.add_argument("--solver", help="also run the ILPs, with glpk, highs or another solver that Pyomo finds")
@@ -70,7 +70,7 @@ def run(options: argparse.Namespace) -> None:
         write_costs(options.save_profile, costs_of.whole)
     if options.draw:
         write_drawing(options.draw, whole)
-    limits, levers = Limits.after(options.timeout, options.solver), Levers(spill=options.spill)
+    limits, levers = Limits.after(options.timeout, options.solver), Levers(True, options.spill, options.spill)
     request = PlanRequest(budget, limits, levers, not options.inexact, tiles=bool(find_spec("torch")))
     outcome = plan(whole, Target.named(costs_of.device, costs_of.measures), request, costs_of)
     if options.report:

@@ -36,6 +36,7 @@ def add_model_flags(parser: argparse.ArgumentParser, batch_help: str = "default:
     group.add_argument("--batch-size", type=count, metavar="N", help=batch_help)
     group.add_argument("--seq-len", type=count, metavar="N", help="default: the model's own")
     group.add_argument("--optimizer", choices=tuple(OPTIMIZERS), type=str.lower, help="default: sgd")
+    group.add_argument("--clip", action="store_const", const=True, help="clip the gradients' norm, as a Trainer does")
     group.add_argument("--dtype", choices=DTYPES, help="default: float32")
     group.add_argument("--autocast", choices=AUTOCASTS, nargs="?", const="bfloat16", help="default: off")
     group.add_argument("--device", choices=DEVICES, help="default: cpu")

@@ -63,11 +63,16 @@ class _Replay:
         self.ran: set[int] = set()
         self.random_to_run = [index for index, operator in enumerate(graph.operators) if operator.random][::-1]
         made = {value for op in graph.operators for value in (*op.makes, *(new for _, new in op.writes))}
-        self.now = -1
+        self.now, self.away, self.streamed = -1, set(plan.homes.fetched), set(plan.homes.streamed)
+        self.state = {graph.values[value] for value in range(len(graph.values)) if value not in made}
+        lasting = {graph.values[value] for value in graph.outputs}
+        if not (self.away <= lasting and self.streamed <= self.state - self.away):
+            raise PlanError("a storage that has a home does not outlast the step, or is streamed and is no state")
         for value in range(len(graph.values)):
-            if value not in made:
+            if value not in made and graph.values[value] in self.away:
+                self.spilled.add(value)
+            elif value not in made:
                 self.make(value, None)
-        self.state = {graph.values[value] for value in self.resident}
         for self.now, instruction in enumerate(plan.instructions):
             known = graph.operators if instruction.action is Action.RUN else graph.values
             if not 0 <= instruction.index < len(known):
@@ -78,15 +83,20 @@ class _Replay:
             if index not in self.ran:
                 raise PlanError(f"operator {operator.name!r} never runs")
         for value in graph.outputs:
-            if value not in self.resident:
+            if graph.values[value] in self.away:
+                if value not in self.spilled:
+                    raise PlanError(f"output value {value} is not at home when the plan ends")
+            elif value not in self.resident:
                 raise PlanError(f"output value {value} is not resident when the plan ends")
-            self.resident[value].last_use = self.now
+            else:
+                self.resident[value].last_use = self.now
 
     def fault(self, what: str) -> PlanError:
         return PlanError(f"instruction {self.now}: {what}")
 
     def make(self, value: int, offset: int | None) -> _Copy:
-        size_bytes = self.graph.storages[self.graph.values[value]].size_bytes
+        at = self.graph.values[value]
+        size_bytes = 0 if at in self.streamed else self.graph.storages[at].size_bytes
         self.resident[value] = copy = _Copy(f"value {value}", size_bytes, self.now, self.now, offset)
         self.copies.append(copy)
         return copy
@@ -147,7 +157,8 @@ class _Replay:
         self.ran.add(index)
 
     def spill(self, instruction: Instruction) -> None:
-        if not self.graph.storages[self.graph.values[instruction.index]].spillable:
+        at = self.graph.values[instruction.index]
+        if at in self.streamed or not (self.graph.storages[at].spillable or at in self.away):
             raise self.fault(f"value {instruction.index} cannot be spilled")
         if not 0 <= instruction.overlap < len(self.plan.instructions) - self.now:
             raise self.fault("the spill overlaps instructions that do not exist")

@@ -58,10 +58,16 @@ class Transfers:
     fetch_bytes_per_s: float = 16e9
     latency_s: float = 0.0
     overlap: bool = False
-    """Transfers run on a copy engine of their own, one at a time, beside compute."""
+    """Transfers run beside compute, one at a time in each direction."""
     refault_bytes_per_s: float = 2e9
     """How fast released arena pages come back."""
     measured: bool = False
+    shares_cores: bool = False
+    """They run beside compute on a CPU with no core to spare, and so take as much time from it as if they blocked."""
+
+    @property
+    def can_hide(self) -> bool:
+        return self.overlap and not self.shares_cores
 
     def spill_s(self, size_bytes: int) -> float:
         return self.latency_s + size_bytes / self.spill_bytes_per_s
@@ -128,10 +134,11 @@ class Roofline:
 
 ROOFLINES = {"cpu": Roofline(1e11, 2e10, 5e-6), "cuda": Roofline(5e13, 2e12, 4e-6, 5e10, narrow_speedup=12)}
 """What kernels reach on a small CPU and on an H100."""
+_TRANSFERS = {"cpu": Transfers(), "cuda": Transfers(50e9, 50e9, overlap=True)}
 
 
 def estimate(graph: Graph, device: str | None = None) -> Costs:
     """Costs with no kernel run: roofline times, and no workspaces. They are for the graph's own device by default."""
     device = device or graph.device.partition(":")[0]
     operators = tuple(Cost(ROOFLINES[device].time_s(operator)) for operator in graph.operators)
-    return Costs(graph.digest, operators, device=device)
+    return Costs(graph.digest, operators, _TRANSFERS[device], device)

@@ -12,7 +12,7 @@ from lowtide.core.columns import aligned
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph, Role, Tiling
 from lowtide.core.plan import Action, Plan
-from lowtide.core.simulate import Block, blocks, live_bytes, spill_store_bytes
+from lowtide.core.simulate import Block, blocks, goes_home, live_bytes, spill_store_bytes
 from lowtide.core.waiting import with_waiting
 
 _WORTH_SAYING = 0.1
@@ -46,6 +46,7 @@ class Summary:
     exact: bool
     cut_short: bool
     _table: str = field(repr=False, compare=False)
+    home_bytes: int = 0
 
     def __str__(self) -> str:
         return self._table
@@ -60,7 +61,7 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     reruns, rerun_s, spilled = Counter[str](), dict[str, float](), Counter[str]()
     ran = set()
     for instruction in plan.instructions:
-        if instruction.action is Action.SPILL:
+        if instruction.action is Action.SPILL and not goes_home(graph, instruction.index):
             spilled[graph.storages[graph.values[instruction.index]].name] += graph.sizes_bytes[instruction.index]
         elif instruction.action is Action.RUN:
             module = (
@@ -105,20 +106,33 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
             for name, s in times_s.items()
         ]
         lines += ["Recomputed", *_rows(rows)]
+    place = "disk" if graph.device == "cpu" else "pinned host memory"
+    if graph.home_bytes:
+        lines += [f"At home between steps, in {format_bytes(graph.home_bytes)} of {place}", *_rows(_homes(graph))]
     if spilled:
         sizes = _grouped(spilled, _depth(spilled))
         store = format_bytes(spill_store_bytes(graph, plan.instructions))
         lines += [
-            f"Spilled, to {store} of {'disk' if graph.device == 'cpu' else 'pinned host memory'}",
+            f"Spilled, to {store} of {place}",
             *_rows([(name, format_bytes(size), "") for name, size in sizes.items()]),
         ]
     lines += _bounds(plan, abstract)
     promise_bytes = None if abstract else plan.promise_bytes
     sizes_bytes = plan.eager_peak_bytes, plan.peak_bytes, promise_bytes, plan.order_bound_bytes
     levers = reruns.total(), spilled.total(), sum(len(cut.operators) for cut in tiling.cuts), fused
-    return Summary(
-        *sizes_bytes, plan.eager_time_s, plan.time_s, basis, *levers, tiling.exact, plan.cut_short, "\n".join(lines)
-    )
+    both_s, flags = (plan.eager_time_s, plan.time_s), (tiling.exact, plan.cut_short)
+    return Summary(*sizes_bytes, *both_s, basis, *levers, *flags, "\n".join(lines), graph.home_bytes)
+
+
+def _homes(graph: Graph) -> list[tuple[str, str, str]]:
+    sizes, streamed = Counter[Role](), Counter[Role]()
+    for totals, storages in ((sizes, graph.homes.storages), (streamed, graph.homes.streamed)):
+        for at in storages:
+            totals[graph.storages[at].role] += graph.storages[at].size_bytes
+    return [
+        (PARTS[role], format_bytes(size), f"{format_bytes(streamed[role])} of it in pieces" * bool(streamed[role]))
+        for role, size in sizes.most_common()
+    ]
 
 
 def _tiles(graph: Graph, tiling: Tiling) -> list[tuple[str, str, str]]:

@@ -16,6 +16,8 @@ ALIGNMENTS_BYTES = {"cpu": 64, "cuda": 512}
 """The devices that a step can run on, and the alignment of PyTorch's allocator for each."""
 ASSUMED_GPU = "cuda"
 """As a graph's device, with no index: it was recorded with no GPU, and its costs can only be estimated."""
+LEAST_HOME_BYTES = 2**16
+"""A smaller tensor is not worth a transfer, and would waste much of its last page."""
 COLLECTIVE = "distributed."
 """How the target of an operator that involves other ranks begins. Its `moved_bytes` are those that it sends."""
 
@@ -162,6 +164,23 @@ class Tiling:
         return replace(self, eager_peak_bytes=0, added_time=0.0)
 
 
+@dataclass(frozen=True, slots=True)
+class Homes:
+    """The storages that are at home between steps: in the host's memory beside a GPU, and in a file beside a CPU."""
+
+    fetched: tuple[int, ...] = ()
+    """Such a storage counts as spilled when the step begins, and its last value must be spilled when it ends."""
+    streamed: tuple[int, ...] = ()
+    """It is never resident. Each operator that uses it takes a few rows at a time into its workspace."""
+
+    @property
+    def storages(self) -> tuple[int, ...]:
+        return self.fetched + self.streamed
+
+
+NO_HOMES = Homes()
+
+
 @dataclass(frozen=True)
 class Graph:
     storages: tuple[Storage, ...]
@@ -176,14 +195,26 @@ class Graph:
     device: str = "cpu"
     """Where its tensors are, such as `cuda:0`. Any that stay on the host beside a GPU are counted too."""
     tiling: Tiling | None = None
+    homes: Homes = NO_HOMES
+    """A plan's choice, and so no part of the digest."""
 
     def __post_init__(self) -> None:
         _validate(self)
 
     @cached_property
     def sizes_bytes(self) -> tuple[int, ...]:
-        """The size of each value."""
-        return tuple(self.storages[storage].size_bytes for storage in self.values)
+        """What each value takes while it is resident."""
+        streamed = set(self.homes.streamed)
+        return tuple(0 if at in streamed else self.storages[at].size_bytes for at in self.values)
+
+    @cached_property
+    def away(self) -> frozenset[int]:
+        """The storages that are fetched from their homes."""
+        return frozenset(self.homes.fetched)
+
+    @property
+    def home_bytes(self) -> int:
+        return sum(self.storages[at].size_bytes for at in self.homes.storages)
 
     @cached_property
     def producers(self) -> dict[int, int]:
@@ -192,19 +223,19 @@ class Graph:
 
     @cached_property
     def initial(self) -> tuple[int, ...]:
-        """Values that are resident when the step begins. They cannot be recomputed."""
+        """Values that exist when the step begins. They cannot be recomputed."""
         return tuple(value for value in range(len(self.values)) if value not in self.producers)
 
     @cached_property
     def held_storages(self) -> frozenset[int]:
-        """Storages that exist before the step. Each has one home, so only its latest version can be fetched."""
+        """Storages that exist before the step. Each is spilled to one place, so only its latest version is there."""
         return frozenset(self.values[value] for value in self.initial)
 
     @cached_property
     def resident_bytes(self) -> int:
-        """Bytes that exist both before and after the step: weights, optimizer state and inputs."""
+        """Bytes that are resident both before and after the step: weights, optimizer state and inputs."""
         lasting = self.held_storages & {self.values[value] for value in self.outputs}
-        return sum(self.storages[storage].size_bytes for storage in lasting)
+        return sum(self.storages[storage].size_bytes for storage in lasting.difference(self.homes.storages))
 
     @cached_property
     def first_run_order(self) -> tuple[tuple[int, int], ...]:
@@ -239,6 +270,8 @@ def _validate(graph: Graph) -> None:
     for value, home in enumerate(graph.values):
         if not 0 <= home < len(graph.storages):
             raise InputError(f"value {value} is in storage {home}, which does not exist")
+    if not all(0 <= at < len(graph.storages) for at in graph.homes.storages):
+        raise InputError("a storage that has a home does not exist")
     if len(graph.held_storages) != len(graph.initial):
         raise InputError("two values of one storage have no producer")
     resident, used, names = set(graph.initial), set(graph.held_storages), set()

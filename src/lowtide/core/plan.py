@@ -7,6 +7,8 @@ instruction that makes it through the last instruction that uses it. docs/refere
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from lowtide.core.graph import NO_HOMES, Homes
+
 Groups = tuple[tuple[str | int, ...], ...]
 
 
@@ -73,6 +75,7 @@ class Plan:
     """A search for it used up its work, so a longer timeout may give a better plan."""
     groups: Groups = ()
     """The names of the updates that were merged into each of its graph's, in the order in which they run."""
+    homes: Homes = NO_HOMES
 
     @property
     def promise_bytes(self) -> int:

@@ -29,8 +29,9 @@ class Block:
 
 def blocks(graph: Graph, instructions: Sequence[Instruction]) -> list[Block]:
     """Every allocation, in order of birth. In-place writes and overwrites continue a block. O(instructions + reads)."""
-    copies = [Block(-1, -1, graph.sizes_bytes[value], ((-1, value),)) for value in graph.initial]
-    latest = {value: copy for copy, value in enumerate(graph.initial)}
+    resident = [value for value in graph.initial if graph.values[value] not in graph.away]
+    copies = [Block(-1, -1, graph.sizes_bytes[value], ((-1, value),)) for value in resident]
+    latest = {value: copy for copy, value in enumerate(resident)}
     last = [-1] * len(copies)
     heirs: list[tuple[int, int, bool]] = []  # (copy, the copy that may take its bytes, whether it must)
 
@@ -60,7 +61,8 @@ def blocks(graph: Graph, instructions: Sequence[Instruction]) -> list[Block]:
                 copies.append(Block(moment, moment, instruction.workspace_bytes, ()))
                 last.append(moment)
     for value in graph.outputs:
-        use(value, len(instructions))
+        if graph.values[value] not in graph.away:
+            use(value, len(instructions))
 
     root = list(range(len(copies)))
     chains = {copy: [copy] for copy in root}
@@ -111,11 +113,11 @@ def live_bytes(found: Iterable[Block], instruction_count: int) -> list[int]:
 def added_s(graph: Graph, costs: Costs, instructions: Sequence[Instruction]) -> list[float]:
     """The time that each instruction adds to one run of every operator: recomputing, or waiting for a transfer.
 
-    With overlap, transfers queue on one copy engine. A reader waits for its fetch, and the last instruction that a
+    With overlap, each direction has its own queue. A reader waits for its fetch, and the last instruction that a
     spill overlaps waits for that spill. Without it, each transfer blocks.
     """
     transfers = costs.transfers
-    clock_s = engine_s = 0.0
+    clock_s, engines_s = 0.0, {Action.SPILL: 0.0, Action.FETCH: 0.0}
     ran: set[int] = set()
     arrivals_s: dict[int, float] = {}
     fences_s = {}
@@ -134,22 +136,28 @@ def added_s(graph: Graph, costs: Costs, instructions: Sequence[Instruction]) -> 
         else:
             size_bytes = graph.sizes_bytes[instruction.index]
             spilling = instruction.action is Action.SPILL
-            engine_s = max(engine_s, clock_s) + (transfers.spill_s if spilling else transfers.fetch_s)(size_bytes)
-            if not transfers.overlap:
+            time_s = (transfers.spill_s if spilling else transfers.fetch_s)(size_bytes)
+            engine_s = engines_s[instruction.action] = max(engines_s[instruction.action], clock_s) + time_s
+            if not transfers.can_hide:
                 fences_s[moment] = engine_s
             elif spilling:
                 fences_s[moment + instruction.overlap] = engine_s
             else:
                 arrivals_s[instruction.index] = engine_s
-        fence_s = engine_s if moment == len(instructions) - 1 else fences_s.pop(moment, 0.0)
+        fence_s = max(engines_s.values()) if moment == len(instructions) - 1 else fences_s.pop(moment, 0.0)
         added.append(needed_s + max(0.0, fence_s - clock_s))
         clock_s = max(clock_s, fence_s)
     return added
 
 
+def goes_home(graph: Graph, value: int) -> bool:
+    """Whether it is spilled to its storage's home. Of a storage that the step makes, only the last value is."""
+    return (at := graph.values[value]) in graph.away and (at in graph.held_storages or value in graph.outputs)
+
+
 def spill_store_bytes(graph: Graph, instructions: Iterable[Instruction]) -> int:
-    """Each spilled value has a place of its own. The versions of one piece of state share theirs."""
-    spilled = {each.index for each in instructions if each.action is Action.SPILL}
+    """Each spilled value has a place of its own. The versions of one piece of state share theirs, or go home."""
+    spilled = {each.index for each in instructions if each.action is Action.SPILL and not goes_home(graph, each.index)}
     places = {(graph.values[v], None if graph.values[v] in graph.held_storages else v) for v in spilled}
     return sum(graph.storages[storage].size_bytes for storage, _ in places)
 

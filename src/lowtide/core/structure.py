@@ -64,7 +64,7 @@ def structure_of(graph: Graph, flags: Sequence[int] | int = 0) -> Structure:
     """With these flags beside its own. It loses the orders that only `after` states."""
     sources, producers = np.full((2, len(graph.values)), NONE, np.int32)
     is_output, operators = np.zeros(len(graph.values), np.bool_), graph.operators
-    is_output[list(graph.outputs)] = True
+    is_output[[value for value in graph.outputs if graph.values[value] not in graph.away]] = True
     producers[list(graph.producers)] = list(graph.producers.values())
     for old, new in chain.from_iterable(each.writes for each in operators):
         sources[new] = old

@@ -2,19 +2,18 @@
 
 import os
 import platform
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from lowtide import private
-from lowtide.device import arena
-from lowtide.device.interface import Device, Meter, SpillStore
+from lowtide.device import arena, files
+from lowtide.device.interface import Device, Home, Meter
 from lowtide.device.resident import PeakMeter, below_ulimits_bytes, host_bytes, ranks_on_host, resident_bytes
-from lowtide.device.spill import FileStore
 
 _LEAST_WAIT_S = 2e-4
 _MARGIN_BYTES, _MARGIN_SHARE = 192 * 2**20, 0.1
@@ -27,8 +26,16 @@ class Cpu(Device):
     def arena(self) -> arena.Arena | None:
         return arena.arena()
 
-    def spill_store(self, size_bytes: int, kept: list[Any] | None = None) -> SpillStore:
-        return FileStore()
+    def new_home(self, size_bytes: int) -> Home:
+        return files.FileHome(size_bytes)
+
+    def room_for_homes(self) -> tuple[int, str, str]:
+        with files.naming_the_folder():
+            free_bytes = shutil.disk_usage(files.spill_folder()).free // ranks_on_host()
+        return free_bytes, f"of disk in {files.spill_folder()}", files.WAY_OUT
+
+    def shares_cores_with_transfers(self) -> bool:
+        return torch.get_num_threads() * ranks_on_host() >= len(os.sched_getaffinity(0))
 
     def synchronize(self) -> None:
         """A kernel has ended when its call returns."""

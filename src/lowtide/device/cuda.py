@@ -1,6 +1,6 @@
 """One NVIDIA GPU.
 
-All kernels, allocations and frees are on the caller's stream. Only transfers run on another, and it waits for the
+All kernels, allocations and frees are on the caller's stream. Only transfers run on others, and they wait for the
 caller's before each, since the allocator hands out a block while its last kernel may still be queued.
 """
 
@@ -8,16 +8,15 @@ import gc
 import os
 import re
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
 
 import torch
 
 from lowtide import private
 from lowtide.device.arena import Arena
 from lowtide.device.cuda_arena import block_arena, chosen_allocator
-from lowtide.device.interface import Device, Meter, SpillStore
-from lowtide.device.pinned import PinnedStore
+from lowtide.device.interface import Device, Home, Meter
+from lowtide.device.pinned import PinnedHome
+from lowtide.device.resident import host_bytes, ranks_on_host
 
 _BLAS_WORKSPACE_BYTES, _BLAS_LT_WORKSPACE_BYTES = 32 * 2**20, 2**20
 """The largest defaults, for a PyTorch that cannot be asked."""
@@ -25,6 +24,8 @@ _PAGES_BYTES = 2 * (20 + 2) * 2**20
 """The allocator maps 20 MiB at a time, and 2 MiB for small tensors. The state and the plan each end in both kinds."""
 _MARGIN_BYTES, _MARGIN_SHARE = 512 * 2**20, 0.02
 """For kernels that load on first use, NCCL's buffers, and batches that wait."""
+_HOST_SHARE = 0.9
+"""Of the host's available memory, for homes. Pinned pages cannot be swapped."""
 _SPIN_CYCLES = 2_000_000
 """About a millisecond, in which the host queues the work that is to be timed."""
 
@@ -32,10 +33,6 @@ _SPIN_CYCLES = 2_000_000
 class Cuda(Device):
     asynchronous = True
     _arena: Arena | None = None
-
-    @cached_property
-    def _copy_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.place)
 
     def arena(self) -> Arena | None:
         return self._arena
@@ -47,8 +44,12 @@ class Cuda(Device):
         self._arena = self._arena or block_arena(self.place)
         return self._arena
 
-    def spill_store(self, size_bytes: int, kept: list[Any] | None = None) -> SpillStore:
-        return PinnedStore(self._copy_stream, size_bytes, [] if kept is None else kept)
+    def new_home(self, size_bytes: int) -> Home:
+        return PinnedHome(size_bytes, self.place)
+
+    def room_for_homes(self) -> tuple[int, str, str]:
+        free_bytes = int(_HOST_SHARE * host_bytes()[1]) // ranks_on_host()
+        return free_bytes, "of host memory", "Give the job more, train adapters, or use an optimizer with less state"
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.place)

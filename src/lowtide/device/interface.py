@@ -1,8 +1,8 @@
 """All that differs between devices. Nothing above this package calls `torch.cuda` to run or measure a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
@@ -17,25 +17,26 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-class SpillStore(Protocol):
-    """Where spilled bytes go. A transfer may still be running when `write` or `read` returns.
+Wait = Callable[[], object]
+"""Makes later kernels wait for a transfer. Until then, its storage must stay alive."""
 
-    Until `settle` is called with its key, a storage that is being spilled may only be read, and one that is being
-    fetched may not be touched. The store keeps both alive that long.
-    """
 
-    def write(self, key: Hashable, storage: torch.UntypedStorage) -> None:
-        """Store a copy. If this fails, the key has no copy at all."""
+class Home(ABC):
+    """Bytes off the device, which its kernels can still reach. They go back to the system with the last reference."""
 
-    def read(self, key: Hashable, storage: torch.UntypedStorage) -> None: ...
+    address: int
+    size_bytes: int
 
-    def settle(self, key: Hashable) -> None:
-        """Make later kernels wait for this key's transfer, if one is running."""
+    @abstractmethod
+    def lend(self, on_return: Callable[[], None]) -> torch.Tensor:
+        """The bytes, as a tensor on the device. `on_return` is called once its storage has let go of them."""
 
-    def size_bytes(self, key: Hashable) -> int: ...
+    @abstractmethod
+    def transfer(self, start: int, storage: torch.UntypedStorage, outward: bool) -> Wait:
+        """Begin to copy a storage to these bytes, or from them, after all kernels so far. Each way has one queue."""
 
-    def close(self) -> None:
-        """Settle every transfer, and drop every copy."""
+    def drop_pages(self) -> None:  # noqa: B027
+        """What kernels have touched here no longer counts as the device's memory."""
 
 
 class Meter(Protocol):
@@ -64,8 +65,14 @@ class Device(ABC):
         return self.arena()
 
     @abstractmethod
-    def spill_store(self, size_bytes: int, kept: list[Any] | None = None) -> SpillStore:
-        """For keys of this many bytes in all. A store may leave its memory in `kept` for the next one."""
+    def new_home(self, size_bytes: int) -> Home: ...
+
+    @abstractmethod
+    def room_for_homes(self) -> tuple[int, str, str]:
+        """The bytes that are free for them; and in words, where that is and how to get more."""
+
+    def shares_cores_with_transfers(self) -> bool:
+        return False
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -1,70 +1,71 @@
-"""Spilled bytes, in a file that has no name: it is gone once it is closed, however the process ends."""
+"""Where a run's spilled bytes go: one home of its own, or the homes of the state."""
 
-import ctypes
-import os
-import tempfile
 from collections.abc import Hashable
-from contextlib import suppress
-from pathlib import Path
-from typing import IO
+from contextlib import ExitStack
 
 import torch
 
-
-def spill_folder() -> str:
-    """`LOWTIDE_SPILL_DIR`, or else the usual temporary folder, unless that is itself in memory."""
-    if chosen := os.environ.get("LOWTIDE_SPILL_DIR"):
-        return chosen
-    with suppress(OSError):
-        if f" {tempfile.gettempdir()} tmpfs " in Path("/proc/mounts").read_text() and os.access("/var/tmp", os.W_OK):
-            return "/var/tmp"
-    return tempfile.gettempdir()
+from lowtide.device.interface import Device, Home, Wait
 
 
-class FileStore:
-    """The CPU's spill store. A transfer has ended when its call returns."""
+class SpillStore:
+    """A transfer may still be running when `write` or `read` returns.
 
-    def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
-        self._places: dict[Hashable, tuple[int, int]] = {}
+    Until `settle` is called with its key, a storage that is being spilled may only be read, and one that is being
+    fetched may not be touched. The store keeps both alive that long.
+    """
+
+    def __init__(self, device: Device, size_bytes: int = 0, kept: list[Home] | None = None) -> None:
+        """For keys of this many bytes in all. A new home is slow, so it is left in `kept` for the next store."""
+        self._device, self._size_bytes, self._kept = device, size_bytes, [] if kept is None else kept
+        self._home: Home | None = None
+        self._places: dict[Hashable, tuple[Home, int, int]] = {}
+        self._running: dict[Hashable, tuple[Wait, torch.UntypedStorage]] = {}
         self._end = 0
 
+    def bind(self, key: Hashable, home: Home) -> None:
+        """This key's bytes are there, and go there."""
+        self._places[key] = home, 0, home.size_bytes
+
     def write(self, key: Hashable, storage: torch.UntypedStorage) -> None:
-        data = _bytes_of(storage)
-        start, size_bytes = self._places.pop(key, (0, -1))
-        if size_bytes != len(data):
-            start, self._end = self._end, self._end + len(data)
-        try:
-            self._file = self._file or tempfile.TemporaryFile(prefix="lowtide-", dir=spill_folder())  # noqa: SIM115
-            done = 0
-            while done < len(data):
-                done += os.pwrite(self._file.fileno(), data[done:], start + done)
-        except OSError as error:
-            way_out = "Free some space there, or name another folder in LOWTIDE_SPILL_DIR"
-            raise OSError(error.errno, f"cannot spill to {spill_folder()}: {error.strerror}. {way_out}") from None
-        self._places[key] = start, len(data)
+        if key not in self._places or self.size_bytes(key) != storage.nbytes():
+            self._places[key] = *self._room_for(storage.nbytes()), storage.nbytes()
+        self._transfer(key, storage, outward=True)
+
+    def _room_for(self, size_bytes: int) -> tuple[Home, int]:
+        if self._end + size_bytes > self._size_bytes:  # such as for a view of a larger storage than the plan knows of
+            return self._device.new_home(size_bytes), 0
+        if self._home is None:
+            self._kept[:] = [each for each in self._kept if each.size_bytes >= self._size_bytes]
+            self._home = self._kept.pop() if self._kept else self._device.new_home(self._size_bytes)
+        self._end += size_bytes
+        return self._home, self._end - size_bytes
 
     def read(self, key: Hashable, storage: torch.UntypedStorage) -> None:
-        assert self._file is not None
-        data, (start, _), done = _bytes_of(storage), self._places[key], 0
-        while done < len(data):
-            count = os.preadv(self._file.fileno(), [data[done:]], start + done)
-            if not count:
-                raise OSError("the spill file was cut short")
-            done += count
+        self._transfer(key, storage, outward=False)
+
+    def _transfer(self, key: Hashable, storage: torch.UntypedStorage, outward: bool) -> None:
+        self.settle(key)
+        home, start, _ = self._places[key]
+        self._running[key] = home.transfer(start, storage, outward), storage
 
     def settle(self, key: Hashable) -> None:
-        pass
+        """Make later kernels wait for this key's transfer, if one is running. It raises here if it has failed."""
+        if running := self._running.pop(key, None):
+            running[0]()
+
+    def settle_all(self) -> None:
+        """Even after one has failed."""
+        with ExitStack() as waits:
+            for key in self._running:
+                waits.callback(self.settle, key)
 
     def size_bytes(self, key: Hashable) -> int:
-        return self._places[key][1]
+        return self._places[key][2]
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._file, self._places, self._end = None, {}, 0
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
-    # Through ctypes, since a NumPy view would make the storage unresizable for good.
-    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
+        """Settle every transfer, and drop every copy."""
+        self.settle_all()
+        self._places.clear()
+        self._kept += [self._home] if self._home else []
+        self._home, self._end = None, 0

@@ -48,6 +48,10 @@ class Attachment:
         return "\n".join(filter(None, (str(self._runner or self._planner), str(self._evaluation))))
 
 
+def present_runner(attachment: Attachment) -> Runner | None:
+    return attachment._runner
+
+
 def runner_for(attachment: Attachment, state: ModulesAndOptimizers) -> Runner:
     """A trainer makes its optimizer and wraps its model only when training starts, and may do so again."""
     runner = attachment._runner

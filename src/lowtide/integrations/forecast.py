@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Mapping, Sized
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +13,12 @@ import torch
 from lowtide.capture.segment import Segment
 from lowtide.core.budget import format_bytes
 from lowtide.core.errors import InputError
+from lowtide.core.graph import Homes
 from lowtide.core.progress import working
 from lowtide.planning.graphs import whole_graph, with_overhead
 from lowtide.planning.lengths import longest_sequence, without_new_gradients
 from lowtide.planning.planner import Planner
+from lowtide.planning.residents import choices_for, residents_of
 from lowtide.runtime.program import Program
 
 _LOG = logging.getLogger("lowtide")
@@ -73,10 +76,14 @@ class LengthForecast:
         if most <= length or state_bytes + program.eager_work_bytes * (most / length) ** 2 <= budget_bytes:
             return
         with working("finding the longest sequence that fits"), suppress(InputError):
-            graph, gradient_bytes = with_overhead(whole_graph(segment, "", trains=True)[0]), 0
+            graph, links = whole_graph(segment, "", trains=True)
+            graph, gradient_bytes, options = with_overhead(graph), 0, self._planner.options
+            choices = choices_for(graph, residents_of(segment, graph, links))
+            away = choices.possible if options.spill or options.may_spill else tuple(choices.taken)
+            graph = replace(graph, homes=Homes(away))
             if self._accumulates:
                 graph, gradient_bytes = without_new_gradients(graph)
-            terms = self._planner.options, gradient_bytes, self._has_mask and rows > 1
+            terms = options, gradient_bytes, self._has_mask and rows > 1
             self._fitting.append(longest_sequence(graph, rows, length, most, *terms))
 
     def report(self) -> None:

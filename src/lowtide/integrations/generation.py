@@ -13,6 +13,7 @@ from torch import nn
 from lowtide.capture import patches
 from lowtide.capture.state import Declared
 from lowtide.core.budget import format_bytes
+from lowtide.device import homes
 from lowtide.device.arena import arena, trim_heap
 from lowtide.planning.automatic import device_of
 
@@ -24,6 +25,7 @@ _LIBRARY_BYTES = 32 * 2**20
 
 def release_memory() -> None:
     """Before work that is not planned. The next plan takes the arena's pages back. A GPU's plans keep none."""
+    homes.drop_pages()
     if arena.cache_info().currsize and (own := arena()):
         own.release()
         trim_heap()

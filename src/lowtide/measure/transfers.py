@@ -3,7 +3,6 @@
 import ctypes
 import statistics
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 
 import torch
@@ -14,6 +13,7 @@ from lowtide.device.arena import Script
 from lowtide.device.interface import Device
 
 SAMPLE_BYTES = 8 * 2**20
+_PLACES = 6
 
 
 def measure_transfers(device: Device, repeats: int = 5) -> Transfers:
@@ -24,14 +24,15 @@ def measure_transfers(device: Device, repeats: int = 5) -> Transfers:
     def median_s(action: Callable[[int], object]) -> float:
         return statistics.median([device.time_s(partial(action, turn)) for turn in range(1 + repeats)][1:])
 
-    def transfer(move: Callable[..., None], storage: torch.UntypedStorage, turn: int) -> None:
-        move((storage.nbytes(), turn), storage)
-        store.settle((storage.nbytes(), turn))
+    def transfer(storage: torch.UntypedStorage, outward: bool, turn: int) -> None:
+        home.transfer(turn % _PLACES * SAMPLE_BYTES, storage, outward)()
 
-    with closing(device.spill_store((1 + repeats) * (large.nbytes() + small.nbytes()))) as store:
-        spill_s = median_s(partial(transfer, store.write, large))
-        fetch_s = median_s(partial(transfer, store.read, large))
-        latency_s = median_s(partial(transfer, store.write, small))
+    home = device.new_home(_PLACES * SAMPLE_BYTES)
+    for turn in range(_PLACES):  # a plan's homes are written again and again
+        transfer(large, True, turn)
+    spill_s, fetch_s = (median_s(partial(transfer, large, outward)) for outward in (True, False))
+    latency_s = median_s(partial(transfer, small, True))
+    device.synchronize()
     refault_bytes_per_s = Transfers().refault_bytes_per_s
     if (native := device.arena()) and native.has_pages:
         native.reserve(SAMPLE_BYTES)
@@ -46,6 +47,5 @@ def measure_transfers(device: Device, repeats: int = 5) -> Transfers:
             native.release()
 
         refault_bytes_per_s = SAMPLE_BYTES / median_s(refault)
-    return Transfers(
-        SAMPLE_BYTES / spill_s, SAMPLE_BYTES / fetch_s, latency_s, device.asynchronous, refault_bytes_per_s, True
-    )
+    rates = SAMPLE_BYTES / spill_s, SAMPLE_BYTES / fetch_s
+    return Transfers(*rates, latency_s, True, refault_bytes_per_s, True, device.shares_cores_with_transfers())

@@ -22,7 +22,7 @@ from lowtide.core.account import Activity, charged
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
 from lowtide.device.interface import is_out_of_memory
-from lowtide.device.pinned import PinnedBuffer, pinnable_bytes
+from lowtide.device.pinned import PinnedHome, pinnable_bytes
 from lowtide.ir import kernels, loss_gradient, scratch, switches
 from lowtide.ir.calls import KernelCall, Layout, Part, Trial, cost_key, views
 from lowtide.ir.dimensions import SUMS
@@ -147,7 +147,7 @@ class _Run:
         self._written_bytes = max(2 * _SAMPLE_BYTES, room_bytes / 3)
         """How much of a result may be in memory before it is handed back."""
         self._pages: list[mmap.mmap] = []
-        self._pinned: list[PinnedBuffer] = []
+        self._pinned: list[PinnedHome] = []
         self._card_bytes = math.inf
         """A larger tensor of a GPU's trial is in the host's memory."""
         self._layouts = [view.layout for view in views(trial.call)]
@@ -158,7 +158,7 @@ class _Run:
         layout = layout._replace(offset=layout.start_bytes % 256 // layout.item_bytes)
         size_bytes = max(1, layout.start_bytes + layout.span_bytes)
         if layout.device != "cpu" and size_bytes > self._card_bytes:
-            self._pinned.append(PinnedBuffer(size_bytes, torch.device(layout.device)))
+            self._pinned.append(PinnedHome(size_bytes, torch.device(layout.device)))
             return tensor_in(self._pinned[-1].on_device(), layout)
         if layout.device != "cpu":
             return tensor_in(

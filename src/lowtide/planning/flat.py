@@ -39,6 +39,10 @@ class FlatGraph:
     device: str
     positions_by_name: Mapping[str, int] = field(default_factory=dict)
     """Of the operators that fused runs stand for."""
+    away: frozenset[int] = frozenset()
+    """The storages that are fetched from their homes."""
+    bound_home: frozenset[int] = frozenset()
+    """Their last values."""
 
     @cached_property
     def is_held(self) -> NDArray[np.bool_]:
@@ -58,11 +62,11 @@ def operands_of(operator: Operator) -> list[View]:
 
 def flattened(outcome: Outcome, links: Links) -> tuple[FlatGraph, ArrayPlan]:
     """Each operator is a kind of its own."""
-    graph, operators = outcome.graph, outcome.graph.operators
+    graph, operators, streamed = outcome.graph, outcome.graph.operators, set(outcome.graph.homes.streamed)
     places = [dict(zip(each.reads, range(len(each.reads)), strict=True)) for each in operators]
     flat = FlatGraph(
         structure_of(graph, [_waits(each, links) for each in operators]),
-        np.array([storage.size_bytes for storage in graph.storages], np.int64),
+        np.array([each.size_bytes * (at not in streamed) for at, each in enumerate(graph.storages)], np.int64),
         np.array([links.numbers.get(at, NONE) for at in range(len(graph.storages))], np.int32),
         operators,
         outcome.costs.operators,
@@ -78,6 +82,8 @@ def flattened(outcome: Outcome, links: Links) -> tuple[FlatGraph, ArrayPlan]:
         },
         graph.device,
         links.positions,
+        graph.away,
+        frozenset(value for value in graph.outputs if graph.values[value] in graph.away),
     )
     return flat, as_arrays(graph, outcome.plan)
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch.optim import Optimizer
 
-from lowtide.capture.builder import Links, build_graph
-from lowtide.capture.optimizers import future_state_bytes
+from lowtide.capture.builder import Links, StateSlot, build_graph
+from lowtide.capture.optimizers import future_state
 from lowtide.capture.segment import Node, Segment
 from lowtide.core.graph import Graph, Role, Storage
 from lowtide.device.find import require_device
@@ -24,16 +24,17 @@ def graph_of(
 def whole_graph(segment: Segment, name: str, trains: bool) -> tuple[Graph, Links]:
     """`trains` says that each optimizer is sure to step."""
     graph, links = graph_of(segment, segment.nodes(), segment.tracker.alive(), name)
-    return _with_future_state(graph, segment.declared.optimizers) if trains else graph, links
+    return _with_future_state(graph, links, segment.declared.optimizers) if trains else graph, links
 
 
-def _with_future_state(graph: Graph, optimizers: Sequence[Optimizer]) -> Graph:
+def _with_future_state(graph: Graph, links: Links, optimizers: Sequence[Optimizer]) -> Graph:
     """A graph with no update leaves room for the state that a later call will make, so that a refusal comes first."""
-    if any(operator.target == UPDATE for operator in graph.operators) or not (
-        size_bytes := future_state_bytes(optimizers)
-    ):
-        return graph
-    return _with_resident(graph, Storage(size_bytes, Role.OPTIMIZER_STATE, spillable=False))
+    storages = []
+    if not any(operator.target == UPDATE for operator in graph.operators):
+        for at, (*slot, size_bytes) in enumerate(future_state(optimizers), len(graph.storages)):
+            links.owners[at] = StateSlot(*slot)  # type: ignore[arg-type]
+            storages.append(Storage(size_bytes, Role.OPTIMIZER_STATE, spillable=False))
+    return _with_resident(graph, *storages)
 
 
 def with_overhead(graph: Graph) -> Graph:
@@ -43,6 +44,9 @@ def with_overhead(graph: Graph) -> Graph:
     return _with_resident(graph, overhead) if size_bytes else graph
 
 
-def _with_resident(graph: Graph, storage: Storage) -> Graph:
-    values, outputs = (*graph.values, len(graph.storages)), (*graph.outputs, len(graph.values))
-    return replace(graph, storages=(*graph.storages, storage), values=values, outputs=outputs)
+def _with_resident(graph: Graph, *storages: Storage) -> Graph:
+    if not storages:
+        return graph
+    places, values = (range(len(each), len(each) + len(storages)) for each in (graph.storages, graph.values))
+    own = (*graph.storages, *storages), (*graph.values, *places), (*graph.outputs, *values)
+    return replace(graph, storages=own[0], values=own[1], outputs=own[2])

@@ -57,4 +57,6 @@ def without_new_gradients(graph: Graph) -> tuple[Graph, int]:
     made = {value for value in graph.outputs if graph.values[value] not in graph.held_storages}
     gradients = {value for value in made if graph.storages[graph.values[value]].role is Role.GRADIENT}
     outputs = tuple(value for value in graph.outputs if value not in gradients)
-    return replace(graph, outputs=outputs), sum(graph.sizes_bytes[value] for value in gradients)
+    return replace(graph, outputs=outputs), sum(
+        graph.sizes_bytes[value] for value in gradients if graph.values[value] not in graph.away
+    )

@@ -1,4 +1,4 @@
-"""Opens a plan's file as an outcome: with the graph that the plan is for, in which its updates are merged."""
+"""Opens a plan's file as an outcome: with the graph that the plan is for, with its homes and merged updates."""
 
 from pathlib import Path
 
@@ -9,13 +9,15 @@ from lowtide.core.simulate import eager_plan
 from lowtide.formats import files
 from lowtide.planning.request import Outcome
 from lowtide.solve.groups import merged
+from lowtide.solve.homes import homed
 
 
 def read_outcome(path: Path, graph: Graph, costs: Costs) -> Outcome:
     """`graph` has the plan's tiles, if there are any. The plan is not yet checked."""
     _, groups = files.read_rewrites(path)
     if not groups:
-        return Outcome(graph, costs, files.read_plan(path, graph))
+        plan = files.read_plan(path, graph)
+        return Outcome(*homed(graph, costs, plan.homes), plan)
     try:
         grouped, totals = merged(graph, costs, groups)
     except KeyError:

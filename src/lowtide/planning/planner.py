@@ -16,14 +16,16 @@ from lowtide.core.describe import log_plan
 from lowtide.core.graph import Graph, Phase, Tiling
 from lowtide.core.progress import working
 from lowtide.core.simulate import eager_peak_bytes, eager_plan
+from lowtide.device import homes
 from lowtide.device.find import require_device
 from lowtide.distributed.agreement import Agreement
 from lowtide.planning.families import Family, structure_of
 from lowtide.planning.fitting import ScheduleFitter
 from lowtide.planning.graphs import with_overhead
+from lowtide.planning.homes import needs_homes
 from lowtide.planning.options import Options
 from lowtide.planning.peaks import Peaks
-from lowtide.planning.plan import SHORT_S, Hints, grouped, plan, solved
+from lowtide.planning.plan import QUICK_S, SHORT_S, Hints, grouped, plan, solved
 from lowtide.planning.profiler import LiveCall, Profiler, with_own_requests
 from lowtide.planning.quick.tier import QuickTier
 from lowtide.planning.refusal import refusal, spills_would_fit
@@ -34,6 +36,7 @@ from lowtide.planning.tiling import assume_same_bits, tester_within, with_small_
 from lowtide.rewrite import tiles
 from lowtide.rewrite.recipes import applied
 from lowtide.solve import address
+from lowtide.solve.homes import HomeChoices, homed
 from lowtide.solve.limits import Limits
 from lowtide.solve.remat import Levers
 
@@ -41,6 +44,7 @@ _INEXACT = "set exact=False for tiles that round differently"
 _MAX_TILINGS = 3
 _HEADROOM_OF_A_SOLVE = 1.5
 """A batch that outgrows all schedules gets one for this many times its size, so that rising lengths need few."""
+_HEADROOM_WITH_HOMES = 1.15
 _GROWTH_FOR_A_NEW_SOLVE = 2.0
 """With no limit in bytes, a schedule serves until eager's peak is this many times what it was solved for."""
 
@@ -93,7 +97,7 @@ class Planner:
     @property
     def _request(self) -> PlanRequest:
         options = self.options
-        request = PlanRequest(self.budget, self._limits, Levers(spill=options.spill), options.exact)
+        request = PlanRequest(self.budget, self._limits, Levers(True, options.spill, options.spill), options.exact)
         return replace(request, fusion=options.fuses, earlier_peak_bytes=self._peaks.eager_bytes)
 
     def __str__(self) -> str:
@@ -106,9 +110,11 @@ class Planner:
     def plan(self, graph: Graph, part: CallPart, call: LiveCall, difference: str = "") -> Outcome:
         graph = with_overhead(graph)
         with working("planning"):
+            self._turn_to_homes(graph, call)
             solves, entry = self.solves, self._entry(graph)
             known = self._tilings.get(family_key := self._family_key(graph, entry), [])
-            outcome = self._with_known_tiling(graph, known, part, call) or self._anew(graph, entry, part, call)
+            outcome = None if self._needs_homes(graph, call) else self._with_known_tiling(graph, known, part, call)
+            outcome = outcome or self._anew(graph, entry, part, call)
             tiling = outcome.graph.tiling and outcome.graph.tiling.recipe()
             keep_latest(self._tilings, family_key, list(dict.fromkeys([tiling, *known]))[:_MAX_TILINGS])
             self._peaks.note(promise_bytes=(outcome.ungrouped or outcome).plan.promise_bytes)
@@ -124,6 +130,9 @@ class Planner:
     def plan_for_value(self, graph: Graph, call: LiveCall) -> Outcome:
         """For the work behind a value that is read on a new path. It runs once, so as a rule it gets no solver."""
         graph, budget_bytes = with_overhead(graph), self.budget.size_bytes
+        self._turn_to_homes(graph, call)
+        if self._needs_homes(graph, call):
+            return self._for_value_with_homes(graph, call)
         if self.budget != Budget():
             graph = with_small_operators(graph, budget_bytes, self.options.exact)
         outcome = Outcome(graph, costs := estimate(graph), eager_plan(graph, costs), budget_bytes)
@@ -138,6 +147,30 @@ class Planner:
             outcome = outcome if outcome.fits else self._over_budget(graph, outcome, request, call)
         check(graph, outcome.plan, outcome.costs)
         return outcome
+
+    def _for_value_with_homes(self, graph: Graph, call: LiveCall) -> Outcome:
+        """Its costs are estimated, and it gets no addresses."""
+        request = replace(self._request, budget=Budget(self.budget.size_bytes), limits=self._limits.at_most(QUICK_S))
+        target = replace(self._target(graph), arena=ArenaKind.NONE)
+        outcome = plan(graph, target, replace(request, fusion=False), estimate, Hints(homes=call.homes()))
+        return outcome if outcome.fits else self._over_budget(graph, outcome, request, call)
+
+    def _needs_homes(self, graph: Graph, call: LiveCall) -> bool:
+        return needs_homes(graph, self._choices(call), self._request, self.budget_bytes)
+
+    def _choices(self, call: LiveCall) -> HomeChoices:
+        return call.homes() if self.options.spill or homes.are_in_use() else HomeChoices()
+
+    def _turn_to_homes(self, graph: Graph, call: LiveCall) -> None:
+        """Under "auto", if the state alone is over the budget, or some of it is at home already."""
+        if self.options.may_spill and not self.options.spill:
+            request = replace(self._request, levers=Levers(homes=True))
+            if needs_homes(graph, call.homes(), request, self.budget_bytes):
+                self._allow_spills()
+
+    def _allow_spills(self) -> None:
+        logging.getLogger("lowtide").info("Nothing else fits in the budget, so plans may spill from now on")
+        self.change(spill=True)
 
     def _target(self, graph: Graph) -> Target:
         """The device's own bytes are a storage of the graph."""
@@ -177,7 +210,7 @@ class Planner:
                 continue
             family = self._families.get(self._family_key(graph, entry := self._entry(graph)))
             if (own := self.profiler.known.get(entry.key)) and self._schedules.knows(graph, own, target, self._request):
-                found.append(self._recall(part, call, graph))
+                found.append(self._recall(part, call, graph, None))
             elif family and (costs := family.costs_for(graph)) and (each := self._from_family(family, graph, costs)):
                 found.append(each)
         for outcome in sorted(found, key=lambda each: each.plan.time_s):
@@ -188,7 +221,9 @@ class Planner:
 
     def _anew(self, whole: Graph, entry: Entry, part: CallPart, call: LiveCall) -> Outcome:
         request = self._request
-        hints = Hints(tile_bytes=entry.tile_bytes(request), recall=partial(self._recall, part, call))
+        hints = Hints(
+            tile_bytes=entry.tile_bytes(request), recall=partial(self._recall, part, call), homes=self._choices(call)
+        )
         outcome = plan(whole, self._target(whole), request, partial(self._costs, call), hints)
         if not outcome.was_stopped:  # after a refusal, for whoever asks for the budget that it names
             asked = request if outcome.fits else replace(request, budget=Budget(outcome.minimum_bytes))
@@ -199,15 +234,34 @@ class Planner:
 
     def _turns_to_spills(self, refused: Outcome) -> bool:
         if turns := self.options.may_spill and not self.options.spill and spills_would_fit(refused, 1):
-            logging.getLogger("lowtide").info("Nothing else fits in the budget, so plans may spill from now on")
-            self.change(spill=True)
+            self._allow_spills()
         return turns
 
     def _over_budget(self, whole: Graph, lowest: Outcome, request: PlanRequest, call: LiveCall) -> Outcome:
         raise refusal(whole, lowest, request, _INEXACT, call.line_of)
 
-    def _recall(self, part: CallPart, call: LiveCall, graph: Graph) -> Outcome:
+    def _with_homes(self, call: LiveCall, graph: Graph, choices: HomeChoices) -> Outcome:
+        """Each size gets a plan of its own, since that is quick. It has room for a somewhat larger batch if it can."""
+        entry, target = self._entry(graph), self._target(graph)
+        search = partial(self._schedules.outcome, target=target, request=self._request, homes=choices)
+        family = self._families.get(key := self._family_key(graph, entry))
+        if family and entry.key not in self.profiler.known and (scaled := family.costs_for(graph)):
+            self._note_peak(graph, scaled)
+            for factor in (_HEADROOM_WITH_HOMES, 1):
+                roomy, costs = family.with_headroom(graph, scaled, factor)
+                if (found := search(roomy, costs, entry=self._entry(roomy), ranks=Agreement())).fits:
+                    return replace(found, measured=False)
+        common, own = self.profiler.agreed_costs(graph, entry, call, self.budget)
+        costs = target.completed(graph, with_own_requests(common, own))
+        self._note_peak(graph, common)
+        keep_latest(self._families, key, family or Family(graph, costs)).note_costs(graph, costs)
+        found = search(graph, common, entry=entry, ranks=call.agreement)
+        return replace(found, costs=homed(graph, costs, found.plan.homes)[1])
+
+    def _recall(self, part: CallPart, call: LiveCall, graph: Graph, choices: HomeChoices | None) -> Outcome:
         """From the graph's family if that serves, and otherwise measured and searched for."""
+        if choices:
+            return self._with_homes(call, graph, choices)
         entry, target = self._entry(graph), self._target(graph)
         family, was_measured = (
             self._families.get(key := self._family_key(graph, entry)),
@@ -241,7 +295,12 @@ class Planner:
         eager_bytes = self._note_peak(graph, costs)
         fitter, budget_bytes = ScheduleFitter(family, graph, costs, self._places(graph)), self.budget_bytes
         found = fitter.within(self._peaks.limit_bytes())
-        if not found and budget_bytes is None and eager_bytes <= _GROWTH_FOR_A_NEW_SOLVE * family.solved_bytes:
+        if (
+            not found
+            and budget_bytes is None
+            and family.schedules
+            and eager_bytes <= _GROWTH_FOR_A_NEW_SOLVE * family.solved_bytes
+        ):
             found = fitter.as_solved()
         if not found and budget_bytes is not None and may_search:
             solves, request = self._schedules.count, replace(self._request, budget=Budget(budget_bytes))

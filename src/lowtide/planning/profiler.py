@@ -23,8 +23,10 @@ from lowtide.ir import switches
 from lowtide.ir.calls import FUSED, KernelCall, cost_key, views
 from lowtide.measure.operators import Measurement, operand_bytes
 from lowtide.measure.profile import Live, ProfileSettings, profile
+from lowtide.planning.homes import floor_with_homes
 from lowtide.planning.options import Options
 from lowtide.planning.store import Entry, digest, keep_latest
+from lowtide.solve.homes import HomeChoices
 from lowtide.solve.remat.floor import peak_floor
 
 MAX_MEASUREMENTS = 5000
@@ -41,6 +43,7 @@ class LiveCall:
     """Among the ranks that must end with the same plan."""
     line_of: Callable[[Operator], tuple[str, int] | None]
     """The file and line that have issued it."""
+    homes: Callable[[], HomeChoices] = HomeChoices
 
 
 class LayoutSurprise(CaptureError):
@@ -74,7 +77,7 @@ class Profiler:
         is_stale = entry.key not in self.known and any(_is_per_process(each, entry) for each in graph.operators)
         if (costs := stored) is None or is_stale:
             guess = estimate(graph)
-            if self.has_fitted and peak_floor(graph, guess, self._spill).size_bytes > self.max_operator_bytes:
+            if self.has_fitted and self._floor_bytes(graph, guess, call) > self.max_operator_bytes:
                 return guess  # it will be refused, and measuring it would break the budget
             known = self._known_kernels(graph)
             for operator, cost in zip(graph.operators, stored.operators, strict=True) if stored else ():
@@ -89,6 +92,11 @@ class Profiler:
             if not costs.was_busy:
                 entry.save_costs(costs)
         return keep_latest(self.known, entry.key, costs)
+
+    def _floor_bytes(self, graph: Graph, costs: Costs, call: LiveCall) -> int:
+        if self._spill or call.homes().taken:
+            return floor_with_homes(graph, costs, call.homes()).size_bytes
+        return peak_floor(graph, costs, spill=False).size_bytes
 
     def kernel_costs(self, graph: Graph, weights: Mapping[int, torch.Tensor]) -> Costs:
         """For a graph that only lists kernels, and is not stored."""
@@ -116,12 +124,13 @@ class Profiler:
     def _measure(self, graph: Graph, known: dict[str, Measurement], call: LiveCall) -> tuple[Costs, bool]:
         # A budget that relies on spills may leave no room for an operator beside the whole state.
         largest_bytes = max((operand_bytes(graph, operator) for operator in graph.operators), default=0)
-        is_crowded = self._spill and graph.resident_bytes + 2 * largest_bytes > (self._budget_bytes or 0)
+        state_bytes = graph.resident_bytes - sum(graph.storages[at].size_bytes for at in call.homes().taken)
+        is_crowded = self._spill and state_bytes + 2 * largest_bytes > (self._budget_bytes or 0)
         staying = {at: each for at, each in call.weights.items() if not (is_crowded and graph.storages[at].spillable)}
         if native := require_device(graph.device).arena():
             native.release()
         with call.state_spilled() if is_crowded else nullcontext():
-            return self._profile(graph, known, staying, self._spill)
+            return self._profile(graph, known, staying, self._spill or bool(call.homes().taken))
 
     def _profile(
         self, graph: Graph, known: dict[str, Measurement], weights: Mapping[int, torch.Tensor], transfers: bool

@@ -7,7 +7,9 @@ from lowtide.core.budget import format_bytes
 from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Graph, Operator, Role
 from lowtide.ir.calls import views
+from lowtide.planning.homes import floor_with_homes
 from lowtide.planning.request import Outcome, PlanRequest
+from lowtide.solve.homes import choices_in
 from lowtide.solve.remat.floor import peak_floor
 
 LineOf = Callable[[Operator], tuple[str, int] | None]
@@ -46,7 +48,10 @@ def refusal(
 
 def spills_would_fit(refused: Outcome, room: float) -> bool:
     """If the largest operator needs this many times its own bytes."""
-    floor = peak_floor(refused.graph, refused.costs, spill=True)
+    graph, costs = refused.graph, refused.costs
+    floor = min(
+        peak_floor(graph, costs, True), floor_with_homes(graph, costs, choices_in(graph)), key=lambda x: x.size_bytes
+    )
     return floor.state_bytes + room * (floor.size_bytes - floor.state_bytes) <= (refused.budget_bytes or 0)
 
 

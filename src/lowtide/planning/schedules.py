@@ -11,6 +11,7 @@ from lowtide.formats.records import from_json, to_json
 from lowtide.planning.plan import solved
 from lowtide.planning.request import Outcome, PlanRequest, Target
 from lowtide.planning.store import Entry, digest, keep_latest
+from lowtide.solve.homes import HomeChoices, homed
 
 
 class Schedules:
@@ -24,22 +25,31 @@ class Schedules:
         return _key(graph, costs, target, request) in self._known
 
     def outcome(
-        self, graph: Graph, costs: Costs, target: Target, request: PlanRequest, entry: Entry, ranks: Agreement
+        self,
+        graph: Graph,
+        costs: Costs,
+        target: Target,
+        request: PlanRequest,
+        entry: Entry,
+        ranks: Agreement,
+        homes: HomeChoices | None = None,
     ) -> Outcome:
         """What `solved` gives. A plan that the clock has stopped is not stored."""
         key, was_stopped = _key(graph, costs, target, request), False
+        key = digest(key, homes.possible, sorted(homes.taken)) if homes else key
 
         def stored_or_solved() -> Plan:
             nonlocal was_stopped
             if plan := entry.plan(costs, key):
                 return plan
-            found = solved(graph, costs, target, request)
+            found = solved(graph, costs, target, request, homes=homes)
             if not (was_stopped := found.was_stopped):
-                entry.save_plan(costs, key, found.plan)
+                entry.save_plan(found.costs, key, found.plan)
             return found.plan
 
         plan = self._known.get(key) or ranks.once(key, stored_or_solved, to_json, partial(from_json, Plan))
-        outcome = Outcome(graph, costs, plan, request.budget_for(graph, costs).size_bytes, was_stopped=was_stopped)
+        budget_bytes = request.budget_for(graph, costs).size_bytes
+        outcome = Outcome(*homed(graph, costs, plan.homes), plan, budget_bytes, was_stopped=was_stopped)
         self.refused_count += not outcome.fits
         if outcome.fits and key not in self._known:
             keep_latest(self._known, key, plan)

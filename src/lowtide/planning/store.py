@@ -22,6 +22,7 @@ from lowtide.formats.records import from_json
 from lowtide.ir import switches
 from lowtide.ir.calls import cost_key
 from lowtide.planning.request import PlanRequest
+from lowtide.solve.homes import homed
 
 MAX_FILES, MAX_IN_MEMORY = 300, 32
 Kept = TypeVar("Kept")
@@ -46,7 +47,7 @@ class Entry:
     def plan(self, costs: Costs, key: str) -> Plan | None:
         with suppress(LowtideError):
             plan = files.read_plan(self._path(f"{key}.plan"), self._graph)
-            check(self._graph, plan, costs)
+            check(self._graph, plan, homed(self._graph, costs, plan.homes)[1])
             return plan
         return None
 

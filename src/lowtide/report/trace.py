@@ -12,7 +12,7 @@ from lowtide.core.plan import Action, Plan
 from lowtide.formats.files import write_text
 from lowtide.report.timeline import KINDS, RECOMPUTED, Timeline, plan_timeline
 
-TRACKS = ("operators", "recomputations", "transfers")
+TRACKS = ("operators", "recomputations", "spills", "fetches")
 
 Event = dict[str, Any]
 
@@ -49,9 +49,9 @@ def _about(what: str, thread: int, **args: Any) -> Event:
 def _slices(graph: Graph, costs: Costs, timeline: Timeline) -> Iterator[tuple[str, float, float, Event]]:
     """(track, start, time, event) for each instruction.
 
-    Transfers queue on one engine, and a reader waits for its fetch.
+    Transfers queue on one engine for each direction, and a reader waits for its fetch.
     """
-    engine_s, arrivals_s = 0.0, dict[int, float]()
+    engines_s, arrivals_s = dict.fromkeys(TRACKS, 0.0), dict[int, float]()
     for moment, (instruction, activity) in enumerate(zip(timeline.instructions, timeline.activities, strict=True)):
         start_s, faults_s = float(timeline.edges_s[moment]), float(timeline.faults_s[moment])
         args: dict[str, Any] = {"step": moment} | ({"page_faults_s": faults_s} if faults_s else {})
@@ -68,11 +68,12 @@ def _slices(graph: Graph, costs: Costs, timeline: Timeline) -> Iterator[tuple[st
             args["result_bytes"] = sum(graph.sizes_bytes[value] for value in operator.makes)
         else:
             storage, spilling = graph.storages[graph.values[instruction.index]], instruction.action is Action.SPILL
-            track, start_s = "transfers", max(start_s, engine_s)
+            track = "spills" if spilling else "fetches"
+            start_s = max(start_s, engines_s[track])
             time_s = (costs.transfers.spill_s if spilling else costs.transfers.fetch_s)(storage.size_bytes)
-            engine_s = start_s + time_s + faults_s
+            engines_s[track] = start_s + time_s + faults_s
             if not spilling:
-                arrivals_s[instruction.index] = engine_s
+                arrivals_s[instruction.index] = engines_s[track]
             name = f"{instruction.action} {storage.name or storage.role}"
             args |= {"value": instruction.index, "size_bytes": storage.size_bytes}
         yield track, start_s, time_s + faults_s, {"name": name, "cat": activity, "args": args}

@@ -3,13 +3,14 @@
 import gc
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from lowtide.capture import trail
-from lowtide.capture.builder import Links
+from lowtide.capture.builder import Links, StateSlot
 from lowtide.capture.paths import Place
+from lowtide.capture.residence import Resident, is_at_home
 from lowtide.capture.segment import Segment
 from lowtide.core.graph import Graph, Role, Tiling
 from lowtide.device.arena import trim_heap
@@ -22,6 +23,7 @@ from lowtide.planning.planner import CallPart, Planner
 from lowtide.planning.profiler import LiveCall
 from lowtide.planning.quick.result import QuickPlan
 from lowtide.planning.request import Outcome
+from lowtide.planning.residents import choices_for, move_home, residents_of
 from lowtide.rewrite.recipes import before_fusion
 from lowtide.runtime.fusion import FusionGuard
 from lowtide.runtime.launches import Launches
@@ -86,6 +88,8 @@ def program_of(segment: Segment, graph: Graph, planned: Outcome, links: Links, l
     """`graph` has the sizes of the present call."""
     sizes_bytes, tiling = segment.sizes_bytes(), planned.graph.tiling or Tiling()
     room_bytes = np.full(len(sizes_bytes), UNLIMITED)
+    residents = residents_of(segment, graph, links) if planned.graph.homes.storages else {}
+    move_home(segment, planned.graph, planned.plan, residents)
     for at in links.numbers.keys() & planned.graph.values:  # the others are in tiles
         planned_bytes, own_bytes = planned.graph.storages[at].size_bytes, graph.storages[at].size_bytes
         room_bytes[links.numbers[at]] = int(sizes_bytes[links.numbers[at]]) * max(1, planned_bytes) // max(1, own_bytes)
@@ -94,9 +98,11 @@ def program_of(segment: Segment, graph: Graph, planned: Outcome, links: Links, l
         _constant(without_calls(planned)),
         _OPERATOR_BYTES * len(planned.graph.operators),
         room_bytes,
-        Links(numbers=links.numbers, homes=links.homes),
+        Links(numbers=links.numbers, owners=links.owners),
         TileGuard((graph, planned.graph, links)) if tiling.cuts or tiling.narrowings else None,
         FusionGuard(before_fusion(graph, tiling), tiling.fusions, links, segment) if tiling.fusions else None,
+        residents={at: residents[at] for at in planned.graph.homes.storages},
+        streamed=planned.graph.homes.streamed,
     )
     return Program(segment, *flattened(planned, links), origin, launches.template)
 
@@ -108,6 +114,17 @@ def _constant(outcome: Outcome) -> Callable[[], Outcome]:
 def live_call(segment: Segment, graph: Graph, links: Links, ranks: Agreement = _ALONE) -> LiveCall:
     outside = segment.collect_outside()
     weights = {at: outside[links.numbers[at]] for at in links.bases if graph.storages[at].role is Role.PARAMETER}
-    sizes_bytes = {at: graph.storages[at].size_bytes for at in links.homes if graph.storages[at].spillable}
+    weights = {
+        at: each for at, each in weights.items() if not is_at_home(segment.tracker, segment.tracker.in_owner(each))
+    }
+    movable = (at for at in links.owners if graph.storages[at].spillable and not _is_at_home(segment, links.owners[at]))
+    sizes_bytes = {at: graph.storages[at].size_bytes for at in movable}
     state_spilled = partial(spilled, segment, links, sizes_bytes, require_device(graph.device))
-    return LiveCall(weights, state_spilled, ranks, lambda each: segment.nodes([links.position(each)])[0].place.line)
+    homes = cache(lambda: choices_for(graph, residents_of(segment, graph, links)))
+    return LiveCall(weights, state_spilled, ranks, lambda op: segment.nodes([links.position(op)])[0].place.line, homes)
+
+
+def _is_at_home(segment: Segment, owner: int | StateSlot) -> bool:
+    if isinstance(owner, StateSlot):
+        return Resident(owner.parameter, Role.OPTIMIZER_STATE).lives_at_home
+    return is_at_home(segment.tracker, segment.declared.tensors[owner])

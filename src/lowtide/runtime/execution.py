@@ -15,12 +15,14 @@ from lowtide import private
 from lowtide.capture.call import FollowedCall
 from lowtide.capture.frames import user_line
 from lowtide.capture.interfaces import Use
+from lowtide.capture.residence import count_at_home
 from lowtide.capture.rollback import explain
 from lowtide.capture.segment import Purpose, Segment
 from lowtide.capture.state import ModulesAndOptimizers
 from lowtide.core.account import Activity, charged
 from lowtide.core.budget import Budget
 from lowtide.core.errors import BudgetError, CaptureError, LowtideError
+from lowtide.device import homes
 from lowtide.device.find import require_device
 from lowtide.device.interface import is_out_of_memory
 from lowtide.distributed.agreement import Agreement
@@ -69,11 +71,12 @@ class Execution(FollowedCall):
         """For each segment so far, its program and its sizes."""
         self._partial_line, self._shortages = "", 0
         # A replay has no Python that could look at a tensor, so only a spill must know who else can.
-        judged = arguments if purpose is Purpose.RUN or planner.options.spill else None
+        judged = arguments if purpose is Purpose.RUN or planner.options.spill or homes.are_in_use() else None
         super().__init__(state, programs.paths, purpose, planner.profiler.max_operator_bytes, math.inf, judged)
 
     def begin_segment(self, carried: Sequence[torch.Tensor]) -> None:
         super().begin_segment(carried)
+        self._programs.note_homes(count_at_home(self.declared))
         self._evaluator = Evaluator(self._planner, self._programs.launches)
         self._speculation = Speculation(self._programs, self.segment, self._evaluator.forget)
 
@@ -176,6 +179,7 @@ class Execution(FollowedCall):
             while values is None:
                 with self._lowering_budget(lambda: self._evaluator.program):
                     values = self._evaluator.values_for(self.segment, self.checkpoint.applied)
+                self._programs.note_homes(count_at_home(self.declared))
             return values
 
     def _meet_new_work(self) -> None:
@@ -280,6 +284,7 @@ class Execution(FollowedCall):
             self._meet_new_work()
             with charged(Activity.PLANNING):
                 program = self._new_program(part, path_end, program, ranks)
+            self._programs.note_homes(count_at_home(self.declared))
             if self._continues and self._planner.budget_bytes:  # the next step would have to fault these pages in again
                 program.carried_bytes = max(program.carried_bytes, self._planner.budget_bytes - program.promise_bytes)
         return program

@@ -19,13 +19,14 @@ from lowtide.runtime import table as to
 from lowtide.runtime.scripts import scripts_of
 from lowtide.runtime.templates import Template
 from lowtide.runtime.transfers import Chores, add_transfers
+from lowtide.solve.homes.choices import LOOKUP
 from lowtide.solve.quick.lifetimes import lifetimes
 
 TemplateOf = Callable[[Operator, bool], tuple[Template, list[str]]]
 
 
-def lower(graph: FlatGraph, plan: ArrayPlan, template_of: TemplateOf, asynchronous: bool) -> to.Table:
-    return _Lowerer(graph, plan, template_of).table(asynchronous)
+def lower(graph: FlatGraph, plan: ArrayPlan, template_of: TemplateOf) -> to.Table:
+    return _Lowerer(graph, plan, template_of).table()
 
 
 class _Lowerer:
@@ -40,9 +41,10 @@ class _Lowerer:
         self._kinds, self._flags = graph.kinds[self._indices], structure.flags[self._indices]
         self._positions = graph.positions[self._indices]
 
-        self._homes, is_held = structure.storages[lives.values], graph.is_held
-        self._is_held = is_held[self._homes]
-        self._variables = np.where(self._is_held, self._homes, len(is_held) + lives.blocks).astype(np.int32)
+        self._storages, is_held = structure.storages[lives.values], graph.is_held
+        self._is_held = is_held[self._storages]
+        self._is_in_place = self._is_held & ~among(list(graph.away), len(is_held))[self._storages]
+        self._variables = np.where(self._is_in_place, self._storages, len(is_held) + lives.blocks).astype(np.int32)
         self._overwrites = structure.overwrites[self._indices] != NONE
         firsts = lives.copy_starts[self._moments[self._overwrites]]
         self._overwrites[self._overwrites.copy()] = lives.blocks[firsts] != firsts
@@ -61,7 +63,7 @@ class _Lowerer:
         self._after: Chores = defaultdict(list)
         self._specials = defaultdict[int, dict[str, Any]](dict)
 
-    def table(self, asynchronous: bool) -> to.Table:
+    def table(self) -> to.Table:
         graph, plan, lives, moments = self._graph, self._plan, self._lives, self._moments
         self._release_pages()
         rows = np.zeros((self._count + 1, 6), np.int32)
@@ -69,11 +71,13 @@ class _Lowerer:
         for moment, others in self._other_positions.items():
             rows[moment, to.NEEDS] = max(rows[moment, to.NEEDS], *others)
         if len(moments) < self._count:
-            add_transfers(graph, plan, lives, self._variables, asynchronous, self._before, self._after)
+            add_transfers(graph, plan, lives, self._variables, self._before, self._after)
+            self._time_fetches(rows)
         self._switch()
         self._give_up_unplaced()
         self._note_writes()
         self._note_others()
+        self._note_lookups()
         specials = {
             at: to.Special(
                 tuple(self._before.get(at, ())), tuple(self._after.get(at, ())), **self._specials.get(at, {})
@@ -117,7 +121,7 @@ class _Lowerer:
             variable_count=len(graph.sizes_bytes) + len(lives.values),
             taken=dict(zip(graph.numbers[taken].tolist(), taken.tolist(), strict=True)),
             outputs=dict(
-                zip(graph.numbers[self._homes[lasting]].tolist(), self._variables[lasting].tolist(), strict=True)
+                zip(graph.numbers[self._storages[lasting]].tolist(), self._variables[lasting].tolist(), strict=True)
             ),
             arena_bytes=arena_bytes,
             carried_bytes=carried_bytes,
@@ -141,6 +145,19 @@ class _Lowerer:
             self._before[int(self._moments[commits[0]])].append(to.Commit())
         return needs
 
+    def _time_fetches(self, rows: np.ndarray) -> None:
+        """One from home waits for the node that needs it, unless the Python waits for a read before that."""
+        lives, count = self._lives, self._count
+        if not self._graph.away:
+            return
+        positions, first_read = np.append(self._by_moment(self._positions, 0), 0), np.full(len(lives.values), count)
+        np.minimum.at(first_read, lives.read_copies, np.repeat(np.arange(count), np.diff(lives.read_starts)))
+        reads = np.append(self._moments[self._flags & READS > 0], count)
+        fetched = np.flatnonzero(self._is_held & (np.append(self._plan.schedule.actions, RUN)[lives.born] == FETCH))
+        next_reads = reads[np.searchsorted(reads, lives.born[fetched])]
+        limits = np.where(next_reads < count, positions[next_reads], to.END)
+        rows[lives.born[fetched], to.NEEDS] = np.minimum(positions[first_read[fetched]], limits)
+
     def _operands(self) -> tuple[np.ndarray, np.ndarray]:
         """As with the next two: an instruction and a variable for each."""
         graph, lives = self._graph, self._lives
@@ -158,14 +175,16 @@ class _Lowerer:
 
     def _frees(self) -> tuple[np.ndarray, np.ndarray]:
         heads = self._lives.heads
-        heads = heads[~self._is_held[heads] & (self._lives.last[heads] < self._count)]
+        heads = heads[
+            ~self._is_in_place[heads] & (self._lives.last[heads] < self._count) & (self._lives.last[heads] >= 0)
+        ]
         return self._lives.last[heads], self._variables[heads]
 
     def _arena_bytes(self) -> tuple[int, int]:
         """The most, and what is resident at the end."""
         plan, tops = self._plan, np.zeros(self._count + 1, np.int64)
         placed = plan.offsets != NONE
-        np.maximum.at(tops, self._lives.born[placed], (plan.offsets + self._graph.sizes_bytes[self._homes])[placed])
+        np.maximum.at(tops, self._lives.born[placed], (plan.offsets + self._graph.sizes_bytes[self._storages])[placed])
         tops[:-1] = np.maximum(
             tops[:-1], (plan.workspace_offsets + plan.schedule.workspaces_bytes) * (plan.workspace_offsets != NONE)
         )
@@ -206,7 +225,7 @@ class _Lowerer:
             (self._flags & READS > 0) & (np.diff(lives.copy_starts)[self._moments] > 0)
         ].tolist():
             room = lives.copy_starts[moment]
-            self._give_up(moment, plan.offsets[room], 0, graph.sizes_bytes[self._homes[room]])
+            self._give_up(moment, plan.offsets[room], 0, graph.sizes_bytes[self._storages[room]])
 
     def _note_writes(self) -> None:
         """Those to tensors from outside that do not commit."""
@@ -217,11 +236,23 @@ class _Lowerer:
         written = defaultdict[int, set[int]](set)
         for copy in np.flatnonzero(self._is_held & np.append(is_harmless, False)[lives.born]).tolist():
             written[int(lives.born[copy])].add(graph.structure.sources[lives.values[copy]])
+        firsts: dict[int, int] = {}
         for moment, values in written.items():
+            position = int(graph.positions[self._plan.schedule.indices[moment]])
+            if (first := firsts.setdefault(position, moment)) != moment and to.Commit() not in self._before[first]:
+                self._before[first].append(to.Commit())  # no other plan could skip half of a node
             index = self._plan.schedule.indices[moment]
             places = graph.operands[graph.operand_starts[index] : graph.operand_starts[index + 1]]
             read = graph.structure.reads[graph.structure.read_starts[index] + places].tolist()
             self._specials[moment]["unless_done"] = tuple(at for at, value in enumerate(read) if value in values)
+
+    def _note_lookups(self) -> None:
+        """A table that takes no bytes is streamed."""
+        graph = self._graph
+        for run in np.flatnonzero(self._of_templates(lambda each: each.target == LOOKUP)).tolist():
+            table = graph.structure.reads[graph.structure.read_starts[self._indices[run]]]
+            if not graph.sizes_bytes[graph.structure.storages[table]]:
+                self._specials[int(self._moments[run])]["streams"] = True
 
     def _note_others(self) -> None:
         graph, plan, structure = self._graph, self._plan, self._graph.structure

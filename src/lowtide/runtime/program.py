@@ -10,6 +10,7 @@ import numpy as np
 from lowtide.capture import trail
 from lowtide.capture.builder import Links
 from lowtide.capture.paths import Form, Place
+from lowtide.capture.residence import Resident
 from lowtide.capture.segment import Segment
 from lowtide.core.plan import Plan
 from lowtide.core.structure import COMMITS, NONE, RUN, SPILL, ArrayPlan, among
@@ -22,6 +23,7 @@ from lowtide.planning.quick.result import QuickPlan
 from lowtide.planning.request import Outcome
 from lowtide.runtime.fusion import FusionGuard
 from lowtide.runtime.lowering import TemplateOf, lower
+from lowtide.runtime.ordering import check_transfers
 from lowtide.runtime.tiles import TileGuard
 
 _SNUG = 0.8
@@ -45,6 +47,9 @@ class Origin:
     tiles: TileGuard | None = None
     fusions: FusionGuard | None = None
     quick: QuickPlan | None = None
+    residents: Mapping[int, Resident] = field(default_factory=dict)
+    """For each storage that has a home."""
+    streamed: tuple[int, ...] = ()
 
 
 class Program:
@@ -61,7 +66,9 @@ class Program:
         self._repeats, self._rooms_bytes = len(plan.schedule.indices) > len(graph.kinds), dict(segment.rooms)
         self.device = require_device(graph.device)
         self.arena = _arena_for(plan, self.device)
-        self.table = table = lower(graph, plan, template_of, self.device.asynchronous)
+        self.table = table = lower(graph, plan, template_of)
+        if (plan.schedule.actions != RUN).any():
+            check_transfers(graph.structure, plan.schedule, table)
         self.arena_bytes, self.carried_bytes = table.arena_bytes, table.carried_bytes
         structure, resident_bytes = graph.structure, graph.resident_bytes
         self.trial_bytes = self.promise_bytes - resident_bytes
@@ -135,10 +142,15 @@ def _arena_for(plan: ArrayPlan, device: Device) -> Arena | None:
 def _spill_bytes(graph: FlatGraph, plan: ArrayPlan) -> int:
     """As `core.simulate.spill_store_bytes`."""
     structure, spilled = graph.structure, set(plan.schedule.indices[plan.schedule.actions == SPILL].tolist())
+    spilled = {value for value in spilled - graph.bound_home if not _is_homed_state(graph, structure.storages[value])}
     places = {
         (structure.storages[value], None if graph.is_held[structure.storages[value]] else value) for value in spilled
     }
     return int(sum(graph.sizes_bytes[storage] for storage, _ in places))
+
+
+def _is_homed_state(graph: FlatGraph, storage: int) -> bool:
+    return storage in graph.away and bool(graph.is_held[storage])
 
 
 def _committed(graph: FlatGraph) -> np.ndarray:

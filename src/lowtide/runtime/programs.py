@@ -32,6 +32,7 @@ class Programs:
         self._streak: tuple[Hashable, int] = None, 0
         """The latest end of a path, and how often in a row it has come."""
         self._successors: dict[tuple[Hashable, int], Hashable] = {}
+        self._home_count = 0
         self._recurs: dict[int, bool] = {}
         """By the hash of the end of a path."""
         self._tables_bytes = self._most_growth_bytes = 0
@@ -98,6 +99,11 @@ class Programs:
             del self._path_ends[next(iter(self._path_ends))]
         if len(self._successors) > 4 * MAX_PROGRAMS:
             self._successors.clear()
+
+    def note_homes(self, count: int) -> None:
+        """No program knows of state that has gone home since it was made."""
+        if count != self._home_count:
+            self._path_ends, self._home_count = {}, count
 
     def drop(self, program: Program) -> None:
         self._path_ends.pop(program, None)

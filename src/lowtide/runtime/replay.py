@@ -12,6 +12,7 @@ from lowtide.capture import trees
 from lowtide.capture.generators import Draw
 from lowtide.capture.optimizers import Update, entries_of
 from lowtide.capture.paths import Form
+from lowtide.capture.residence import count_at_home
 from lowtide.capture.segment import Segment
 from lowtide.capture.state import innermost, state_of
 from lowtide.capture.tracker import has_data, is_plain
@@ -126,7 +127,7 @@ class Replay:
             elif number in program.table.taken:  # not optimizer state
                 self._constants[number] = base
         self._written = [self._sources[n].index for n in segment.flow.written() if n in self._sources]
-        self._state_count = execution.declared.state_count()
+        self._state_count, self._home_count = execution.declared.state_count(), count_at_home(execution.declared)
         self._trail, self._table = segment.trail.copy(), weakref.ref(segment.paths.sizes)
         self._sizes: list[Any] = list(segment.collect_sizes())
         self._sizes_bytes = segment.sizes_bytes()
@@ -167,7 +168,8 @@ class Replay:
     def suits(self, execution: Execution) -> bool:
         """Its trail means nothing once the table of sizes has been forgotten."""
         counts = zip(execution.declared.state_count(), self._state_count, strict=True)
-        return self._table() is execution.segment.paths.sizes and all(now <= was for now, was in counts)
+        is_alike = all(now <= was for now, was in counts) and self._home_count == count_at_home(execution.declared)
+        return is_alike and self._table() is execution.segment.paths.sizes
 
     def __call__(self, execution: Execution, arguments: Arguments) -> Any:
         segment, tensors = execution.segment, arguments.tensors

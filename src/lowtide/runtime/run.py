@@ -4,7 +4,7 @@ import ctypes
 import linecache
 import traceback
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -17,17 +17,19 @@ from lowtide.core.account import Activity, charged
 from lowtide.core.graph import COLLECTIVE
 from lowtide.core.structure import NONE
 from lowtide.device.arena import Script
+from lowtide.device.spill import SpillStore
 from lowtide.distributed.collectives import WAIT
 from lowtide.ir import batch_norm, scratch, switches
 from lowtide.ir.calls import READ, Named
 from lowtide.runtime import table as to
 from lowtide.runtime.frames import new_frame
+from lowtide.runtime.homes import HomeMover
 from lowtide.runtime.kernels import run_kernel
 from lowtide.runtime.launches import Launches
+from lowtide.runtime.pieces import by_rows, looked_up
 from lowtide.runtime.program import Program
 from lowtide.runtime.state import StateMover
 from lowtide.runtime.table import END, Special
-from lowtide.runtime.updates import by_rows
 
 LAUNCH_EVERY = 64
 """A running plan is first resumed after this many nodes. Each resumption costs as much as tens of small kernels."""
@@ -49,7 +51,7 @@ class Run:
         """`given` are values that an earlier run has left, by storage number."""
         self.program, self._segment, self._applied, self._arena = program, segment, applied, program.arena
         self._table, self._launches = program.table, launches
-        self.store = program.device.spill_store(program.spill_bytes, spill_memory)
+        self.store = SpillStore(program.device, program.spill_bytes, spill_memory)
         self.state = StateMover(segment, program.origin.links, self.store, self._arena)
         self.waits_for = self._next = 0
         self.outputs: dict[int, torch.Tensor] = {}
@@ -59,6 +61,8 @@ class Run:
         for number in self._untaken.keys() & (given or {}).keys():
             assert given
             self._frame.assign([self._untaken.pop(number)], [given[number]], number in segment.collect_outside())
+        self.homes = HomeMover(program, segment, self.store, self._frame.assign)
+        self._written: set[int] = set()
         self._switches = segment.switches
         self._generators: dict[torch.device, torch.Generator] = {}
         self._in_flight: dict[int, tuple[Any, torch.Tensor]] = {}
@@ -72,7 +76,7 @@ class Run:
     def advance(self, issued: int, reading: bool = False) -> Sequence[torch.Tensor] | None:
         """Run all that these nodes allow. With `reading`, stop at the last of them, and return its operands."""
         theirs, grad, self._running = switches.current(), torch.is_grad_enabled(), NONE
-        self._switched = theirs != self._switches
+        self._switched, self.homes.has_ended = theirs != self._switches, issued == END
         try:
             normal_mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING
             with charged(Activity.RUNNING), self._on_own_stream(), normal_mode, private.bare_dispatch():
@@ -128,6 +132,7 @@ class Run:
         self._next, self.waits_for = count, END
         if issued == END:
             self.outputs = dict(zip(table.outputs, self._frame.tensors(list(table.outputs.values())), strict=True))
+            self.outputs |= {int(self.program.numbers[at]): home for at, home in self.homes.made.items()}
             for started_at in list(self._in_flight):  # the segment has ended in the middle of a backward
                 self.wait_for_collective(started_at)
         return None
@@ -138,7 +143,10 @@ class Run:
         script = None if row == NONE else ctypes.c_void_p(table.scripts_address + row * table.scripts.strides[0])
         if template.is_kernel:
             positions = position, *table.other_positions.get(at, ())
-            return run_kernel(self, launch, special, self._operands(at), positions, script, table.conforms[at])
+            operands = self._operands(at)
+            if special.streams:
+                operands[:2] = looked_up(*operands[:2])
+            return run_kernel(self, launch, special, operands, positions, script, table.conforms[at])
         if template.members:
             operands, count = self._operands(at), 2 * len(template.members)
             members = list(zip(template.members, operands[:count:2], operands[1:count:2], strict=True))
@@ -163,6 +171,10 @@ class Run:
                     self.store.settle(value)
                 case to.MoveState(verb, arguments):
                     getattr(self.state, verb)(*arguments)
+                case to.MoveHome(verb, arguments):
+                    getattr(self.homes, verb)(*arguments)
+                case to.House(storage, value, variable):
+                    self.homes.house(storage, value, *self._frame.tensors([variable]))
                 case to.Transfer(True, value, variable):
                     self.store.write(value, private.storage_of(*self._frame.tensors([variable])))
                 case to.Transfer(False, value, variable, offset):
@@ -179,12 +191,16 @@ class Run:
 
     def close(self) -> None:
         """Wherever it stands: free its temporaries, and make all state whole."""
+        with self._on_own_stream(), private.bare_dispatch():
+            with suppress(OSError):  # what it was for is dropped, or is done again below
+                self.store.settle_all()
+            self.homes.close()
         self.free()
         self._in_flight.clear()
         if self._arena and not self._arena.has_pages:
             with self._on_own_stream():
                 self._arena.release()
-        self.state.bring_home()
+        self.state.bring_back()
         self.store.close()  # not if that has failed: the store then has the only copy, and the caller tries again
 
     def free(self) -> None:
@@ -204,19 +220,20 @@ class Run:
         self._applied.commit(self.program.update_count)
 
     def first_write(self, position: int, tensors: Sequence[torch.Tensor]) -> bool:
-        if position in self._applied.writes:
+        if position in self._applied.writes and position not in self._written:
             return False
-        made, tracker = self._applied.made, self._segment.tracker
+        made, tracker, tensors = self._applied.made, self._segment.tracker, self.homes.in_original(tensors)
         self._applied.keep(
             *[t for t in tensors if not made or private.storage_address(tracker.in_owner(t)) not in made]
         )
         self._applied.writes.add(position)
+        self._written.add(position)
         return True
 
     def running_statistics(
         self, position: int, tensors: Sequence[torch.Tensor], needed: bool
     ) -> Sequence[torch.Tensor | None]:
-        if self.first_write(position, tensors):
+        if position not in self._written and self.first_write(position, tensors):
             return tensors
         # A GPU's library may take another kernel if there are none.
         return [tensor.clone() if needed or self.program.device.asynchronous else None for tensor in tensors]
@@ -244,19 +261,25 @@ class Run:
             self._bases[position] = list(map(self._segment.outside.get, self.program.trail.operands(position)))
         bases = self._bases.get(position, ())
         own = [(update.state_for(at, entries[at], bases), parameter, gradient) for at, parameter, gradient in members]
+        if self.program.origin.residents:
+            pairs = zip(members, own, strict=True)
+            own = [(self.homes.in_copies(update, at, state), *rest) for (at, _, _), (state, *rest) in pairs]
+        is_streamed = bool(rows) and self.homes.streams(update, members[0][0], *own[0][1:])
         making = [
             (at, state) for (at, _, _), (state, _, _) in zip(members, own, strict=True) if entries[at] and not state
         ]
-        if self._arena and making:
+        if self._arena and (making or is_streamed):
             # A first update makes state, in the very same sizes. Its temporaries come from the system.
             self._arena.release(*room)
             script = None
         self._applied.updates_begun += len(members)
-        for piece in by_rows(*own[0], rows) if rows else [own]:
+        for piece in by_rows(*own[0], rows, self.homes.streams(update, members[0][0])) if rows else [own]:
             self.arm(script)
             update.apply(piece, tensors)
             self.arm(None)
+            del piece
         for at, state in making:
+            self.homes.house_state(update, at, state)
             update.keep_promise(at, state, self._segment.tracker)
         self._applied.updates += len(members)
 

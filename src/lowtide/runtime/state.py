@@ -1,6 +1,6 @@
 """Moves weights and optimizer state out of memory and back within a step. The user's tensor objects never change.
 
-Invariant: a storage is emptied only while the store holds its current bytes, so `bring_home` can always restore it.
+Invariant: a storage is emptied only while the store holds its current bytes, so `bring_back` can always restore it.
 """
 
 from collections.abc import Iterator
@@ -10,11 +10,13 @@ import torch
 
 from lowtide import private
 from lowtide.capture.builder import Links, StateSlot
+from lowtide.capture.residence import is_at_home
 from lowtide.capture.segment import Segment
 from lowtide.capture.state import state_of
 from lowtide.capture.tracker import can_move
 from lowtide.device.arena import SYSTEM, Arena, Script
-from lowtide.device.interface import Device, SpillStore
+from lowtide.device.interface import Device
+from lowtide.device.spill import SpillStore
 
 
 class StateMover:
@@ -24,17 +26,20 @@ class StateMover:
         self._segment, self._links, self._store, self._arena = segment, links, store, arena
         self._stored: dict[int, torch.Tensor] = {}
         self._away: set[int] = set()
+        self._arriving: set[int] = set()
+        """They count as away until their fetch has ended well."""
         self._in_arena: set[int] = set()
 
     def _find(self, storage: int) -> torch.Tensor | None:
         """All bytes of the user's storage. None if it cannot be moved, as before the first update has made it."""
-        home, tracker = self._links.homes[storage], self._segment.tracker
+        home, tracker = self._links.owners[storage], self._segment.tracker
         if not isinstance(home, StateSlot):
             tensors = tracker.whole(self._links.numbers[storage])
         else:
             tensors = [state_of(home.optimizer).get(home.parameter, {}).get(home.key)]  # type: ignore[list-item]
         for tensor in tensors:
-            if isinstance(tensor, torch.Tensor) and not tracker.status(tensor).hollow and can_move(tracker, tensor):
+            is_there = isinstance(tensor, torch.Tensor) and not tracker.status(tensor).hollow
+            if is_there and can_move(tracker, tensor) and not is_at_home(tracker, tensor):
                 return tracker.tensor_on(private.storage_of(tensor))
         return None
 
@@ -50,6 +55,8 @@ class StateMover:
 
     def settle(self, storage: int) -> None:
         self._store.settle(("state", storage))
+        self._away.difference_update(self._arriving & {storage})
+        self._arriving.discard(storage)
 
     def evict(self, storage: int) -> None:
         if storage in self._stored:
@@ -75,12 +82,15 @@ class StateMover:
             if arena:
                 arena.arm(None)
         self._store.read(("state", storage), private.storage_of(tensor))
-        self._away.remove(storage)
+        self._arriving.add(storage)
 
-    def bring_home(self) -> None:
-        """Make every tensor whole, outside the arena."""
+    def bring_back(self) -> None:
+        """Make every tensor whole, outside the arena. No transfer may be running."""
         if not self._in_arena and not self._away:
             return
+        for tensor in map(self._bytes, sorted(self._arriving)):
+            self._segment.tracker.hollow_out(tensor)
+        self._arriving.clear()
         for tensor in map(self._bytes, sorted(self._in_arena - self._away)):
             self._segment.tracker.fill(tensor, tensor.clone())
         self._in_arena.clear()
@@ -88,12 +98,13 @@ class StateMover:
             self._arena.release()
         for storage in sorted(self._away):
             self.fetch(storage, SYSTEM, 0)
+            self.settle(storage)
 
 
 @contextmanager
 def spilled(segment: Segment, links: Links, sizes_bytes: dict[int, int], device: Device) -> Iterator[None]:
     """Keep these storages of the state out of memory for a while."""
-    with closing(device.spill_store(sum(sizes_bytes.values()))) as store:
+    with closing(SpillStore(device, sum(sizes_bytes.values()))) as store:
         mover = StateMover(segment, links, store, None)
         try:
             for storage in sizes_bytes:
@@ -101,4 +112,4 @@ def spilled(segment: Segment, links: Links, sizes_bytes: dict[int, int], device:
                 mover.evict(storage)
             yield
         finally:
-            mover.bring_home()
+            mover.bring_back()

@@ -51,6 +51,20 @@ class MoveState(NamedTuple):
     arguments: tuple[int, ...]
 
 
+class MoveHome(NamedTuple):
+    verb: str
+    """`fetch`, `arrive`, `change`, `spill`, `settle` or `leave`: a method of `HomeMover`."""
+    arguments: tuple[int, ...]
+
+
+class House(NamedTuple):
+    """This value is spilled to a new home, which its storage then keeps."""
+
+    storage: int
+    value: int
+    variable: int
+
+
 class Transfer(NamedTuple):
     """Of a value that the step has made."""
 
@@ -66,7 +80,7 @@ class AwaitRelease(NamedTuple):
     numbers: Sequence[int]
 
 
-Chore = ReleasePages | Switch | Commit | Settle | MoveState | Transfer
+Chore = ReleasePages | Switch | Commit | Settle | MoveState | MoveHome | House | Transfer
 
 
 class Norm(Enum):
@@ -87,6 +101,8 @@ class Special(NamedTuple):
     norm: Norm | None = None
     workspace: tuple[int, int] = (0, 0)
     """Where an update's starts and ends in the arena."""
+    streams: bool = False
+    """It looks rows up in a table that is at home."""
     started_at: int = 0
     """The position of the collective that it waits for."""
 

@@ -87,6 +87,8 @@ def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
         with torch.autocast(device.type, **autocast):
             loss = _loss(model(*args, **kwargs))
         loss.backward()
+        if case.clip:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()

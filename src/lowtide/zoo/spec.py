@@ -40,6 +40,7 @@ class Case:
     device: str = "cpu"
     ranks: int = 1
     lora: int | None = None
+    clip: bool = False
 
     def __post_init__(self) -> None:
         choices = {"mode": MODES, "optimizer": tuple(OPTIMIZERS), "dtype": DTYPES, "device": DEVICES}
@@ -48,6 +49,8 @@ class Case:
                 raise unknown(name, getattr(self, name), valid)
         _require_count("the batch size", self.batch_size)
         _require_count("the number of ranks", self.ranks)
+        if not isinstance(self.clip, bool):
+            raise InputError(f"clip is {self.clip!r}; it must be true or false")
         if self.lora is not None:
             _require_count("the rank of the adapters", self.lora)
         if self.seq_len is not None:

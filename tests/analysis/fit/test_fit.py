@@ -130,8 +130,8 @@ def test_the_longest_sequence_with_adapters_stops_at_the_models_positions(capsys
 
 
 def test_the_sequence_length_that_was_assumed_is_printed():
-    sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, vocab_size=64)
-    found = lowtide.fit("llama", "1MiB", costs="estimate", timeout=0, seq_len=48, options=sizes)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    found = lowtide.fit("llama", "64MiB", costs="estimate", timeout=0, seq_len=48, options=sizes)
     assert found.seq_len == 48 and "sequences of 48" in str(found)
 
 

@@ -1,7 +1,7 @@
 """transformers' `Trainer` and its subclasses.
 
 Its loop is private, so a training step is planned in two parts under one budget: `training_step`, and the optimizer's
-`step`. Clipping comes between them, works in place, and needs one number for each parameter.
+`step`. Clipping comes between them. It works in place, so it is planned as a third part only if gradients are at home.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,12 @@ import torch
 from torch import nn
 
 from lowtide.capture import patches
+from lowtide.capture.residence import count_at_home
+from lowtide.capture.state import Declared
+from lowtide.core import interrupts
 from lowtide.core.errors import BudgetError
-from lowtide.integrations.attachment import Attachment, loop, refuse_any, runner_for, train_batch
+from lowtide.device import homes
+from lowtide.integrations.attachment import Attachment, loop, present_runner, refuse_any, runner_for, train_batch
 from lowtide.integrations.forecast import Lengths
 from lowtide.integrations.huggingface.checkpoints import TrainerRescue
 from lowtide.integrations.huggingface.predictions import Predictions, max_length_of, state_of, warn_of_logits
@@ -36,6 +40,8 @@ def attach(trainer: Any, attachment: Attachment) -> None:
     wrap(trainer, "prediction_step", Predictions(trainer, attachment).step)
     # TRL's online trainers generate text in here, and score it.
     wrap(trainer, "_prepare_inputs", patches.unfollowed)
+    wrap(trainer.accelerator, "clip_grad_norm_", _clip, attachment)
+    wrap(trainer.callback_handler, "on_step_begin", _before_step)
     wrap(trainer, "train", _train, trainer, attachment, rescue)
     wrap(trainer, "evaluate", loop, attachment)
     wrap(trainer, "predict", _predict, trainer, attachment)
@@ -47,6 +53,22 @@ def _train(
     if trainer.compute_metrics and (trainer.args.eval_strategy != "no" or trainer.args.eval_on_start):
         warn_of_logits(trainer, trainer.eval_dataset, "compute_metrics", trainer.args.batch_eval_metrics)
     return rescue.around(loop, attachment, real, *args, **kwargs)
+
+
+def _before_step(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint has read all the state that is at home."""
+    homes.drop_pages()
+    return real(*args, **kwargs)
+
+
+def _clip(attachment: Attachment, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def clip_gradients() -> Any:
+        return interrupts.allowed(real, *args, **kwargs)
+
+    runner = present_runner(attachment)
+    if runner and homes.are_in_use() and count_at_home(Declared(runner.state)):
+        return runner.call(clip_gradients, (), {}, CallTerms(continues=True))
+    return real(*args, **kwargs)
 
 
 def _predict(trainer: Any, attachment: Attachment, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

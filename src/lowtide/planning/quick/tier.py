@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Hashable
 
 from lowtide.capture.optimizers import future_state_bytes
+from lowtide.capture.residence import count_at_home
 from lowtide.capture.segment import Segment
 from lowtide.core.budget import Budget
 from lowtide.core.describe import log_plan
@@ -48,7 +49,9 @@ class QuickTier:
         options, peaks, device = self._options, self._peaks, require_device(device_of(segment))
         self._planner.compile(segment)
         is_wanted = self._asks_for_search or not options.is_modest
-        if options.static or (is_wanted and self.payoff.is_free(segment.position, self._asks_for_search)):
+        if options.static or count_at_home(segment.declared):
+            return None
+        if is_wanted and self.payoff.is_free(segment.position, self._asks_for_search):
             return None
         if (arena := device.prepare_allocator(False)) and not arena.has_pages:
             return None
@@ -79,7 +82,9 @@ class QuickTier:
     def plan_for_value(
         self, segment: Segment, positions: Indices, kept: Collection[int], other_bytes: int
     ) -> QuickPlan | None:
-        """For the work behind a value that is read on a new path. None if it needs tiles or a search."""
+        """For the work behind a value that is read on a new path. None if it needs tiles, homes or a search."""
+        if count_at_home(segment.declared):
+            return None
         budget = self._options.budget
 
         def limit_bytes(state_bytes: int) -> int | None:

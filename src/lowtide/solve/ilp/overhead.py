@@ -149,14 +149,15 @@ def _model(search: Search, moments: list[_Moment], budget_bytes: int) -> Any:
 
     transfers = costs.transfers
     computing = sum(costs.operators[index].rerun_s / unit_s * model.rerun[index] for index in model.operators)
-    moving = sum(
-        (transfers.spill_s(sizes[value]) + transfers.fetch_s(sizes[value])) / unit_s * model.spilled[value]
-        for value in model.spillable
+    spilling, fetching = (
+        sum(time_s(sizes[value]) / unit_s * model.spilled[value] for value in model.spillable)
+        for time_s in (transfers.spill_s, transfers.fetch_s)
     )
-    if transfers.overlap:  # the step lasts at least as long as either engine is busy
+    if transfers.can_hide:  # the step lasts at least as long as any engine is busy
         model.compute_engine = pyo.Constraint(expr=model.added >= computing)
-        model.copy_engine = pyo.Constraint(expr=model.added >= moving - costs.total_s / unit_s)
+        model.spill_engine = pyo.Constraint(expr=model.added >= spilling - costs.total_s / unit_s)
+        model.fetch_engine = pyo.Constraint(expr=model.added >= fetching - costs.total_s / unit_s)
     else:
-        model.one_engine = pyo.Constraint(expr=model.added >= computing + moving)
+        model.one_engine = pyo.Constraint(expr=model.added >= computing + spilling + fetching)
     model.objective = pyo.Objective(expr=model.added)
     return model

@@ -14,6 +14,7 @@ class Reach:
     def __init__(self, graph: Graph, costs: Costs) -> None:
         self._structure = structure_of(graph)
         self.sizes_bytes = np.array([storage.size_bytes for storage in graph.storages], np.int64)
+        self.sizes_bytes[list(graph.homes.storages)] = 0
         self._workspaces_bytes = np.array([cost.workspace_bytes for cost in costs.operators], np.int64)
         self._times_s = np.array([max(cost.rerun_s, LEAST_S) for cost in costs.operators])
 

@@ -18,12 +18,17 @@ class Floor:
 
 
 def peak_floor(graph: Graph, costs: Costs, spill: bool) -> Floor:
-    """The most of: what exists before the step, what exists after it, and any one operator beside what cannot leave."""
+    """The most of: what exists before the step, what exists after it, and any one operator beside what cannot leave.
+
+    Where state has homes, the rest of it stays.
+    """
     sizes = graph.sizes_bytes
     lasting = graph.held_storages & {graph.values[value] for value in graph.outputs}
-    pinned = {storage for storage in lasting if not (spill and graph.storages[storage].spillable)}
+    at_home, spill = set(graph.homes.storages), spill and not graph.homes.storages
+    pinned = {storage for storage in lasting - at_home if not (spill and graph.storages[storage].spillable)}
     pinned_bytes = sum(graph.storages[storage].size_bytes for storage in pinned)
-    whole_bytes = max(sum(sizes[value] for value in values) for values in (graph.initial, set(graph.outputs)))
+    ends = graph.initial, set(graph.outputs)
+    whole_bytes = max(sum(sizes[value] for value in values if graph.values[value] not in at_home) for values in ends)
     needs = [
         cost.workspace_bytes
         + sum(sizes[value] for value in operator.makes)

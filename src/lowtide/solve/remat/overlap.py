@@ -4,10 +4,11 @@ Only lifetimes grow, and only where the budget has room, so the instructions sta
 """
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,16 +19,27 @@ from lowtide.core.simulate import blocks, live_bytes
 
 
 def overlap_transfers(
-    graph: Graph, costs: Costs, instructions: Sequence[Instruction], budget_bytes: int
+    graph: Graph,
+    costs: Costs,
+    instructions: Sequence[Instruction],
+    budget_bytes: int,
+    margin: float = 1.0,
+    kept_bytes: int = 0,
 ) -> tuple[Instruction, ...]:
-    """`instructions` have blocking transfers. O(instructions + reads + the moments that transfers span)."""
-    timeline = _Timeline(graph, costs, _spill_at_once(graph, instructions), budget_bytes)
-    ends = timeline.spill_ends()
-    starts = timeline.fetch_starts(ends)
+    """`instructions` have blocking transfers. O(instructions + reads + the moments that transfers span).
+
+    Each transfer is given `margin` times its predicted time, where there is room. Fetches leave `kept_bytes` to spills.
+    """
+    timeline = _Timeline(graph, costs, _spill_at_once(graph, instructions), budget_bytes, margin, kept_bytes)
+    timeline.play()
+    starts, ends = timeline.starts, timeline.ends
     order = sorted(range(len(timeline.instructions)), key=lambda at: (starts.get(at, at), at not in starts))
     places = {at: place for place, at in enumerate(order)}
+    for at in starts:  # a spill that was to end with a fetch that has moved ends with what now precedes that moment
+        places[at] = -1
+    last = list(accumulate((places[at] for at in range(len(order))), max))
     return tuple(
-        replace(timeline.instructions[at], overlap=places[ends[at]] - places[at])
+        replace(timeline.instructions[at], overlap=last[ends[at]] - places[at])
         if at in ends
         else timeline.instructions[at]
         for at in order
@@ -50,23 +62,39 @@ def _spill_at_once(graph: Graph, instructions: Sequence[Instruction]) -> list[In
     return [instructions[moment] for moment in sorted(range(len(instructions)), key=keys.__getitem__)]
 
 
-class _Timeline:
-    """The spare bytes at each moment, which transfers take in turn."""
+class _Spill(NamedTuple):
+    moment: int
+    value: int
+    needed_until: int
+    """Its value is resident this long in any case."""
+    barrier: int
+    """The moment that makes its value anew, or writes over it."""
+    done_s: float
+    safe_s: float
 
-    def __init__(self, graph: Graph, costs: Costs, instructions: list[Instruction], budget_bytes: int) -> None:
+
+class _Timeline:
+    """Plays the step against the clock. Transfers take the bytes that each moment has to spare."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        costs: Costs,
+        instructions: list[Instruction],
+        budget_bytes: int,
+        margin: float,
+        kept_bytes: int,
+    ) -> None:
         self.graph, self.transfers, self.instructions = graph, costs.transfers, instructions
-        self.spare_bytes = budget_bytes - np.array(
-            live_bytes(blocks(graph, instructions), len(instructions))[1:], np.int64
-        )
-        times_s = (
-            costs.operators[instruction.index].time_s if instruction.action is Action.RUN else 0.0
-            for instruction in instructions
-        )
-        self.starts_s = [0.0, *accumulate(times_s)]
+        self.margin, self.kept_bytes = margin, kept_bytes
+        live = live_bytes(blocks(graph, instructions), len(instructions))[1:]
+        self.spare_bytes = budget_bytes - np.array(live, np.int64)
+        self.times_s = [
+            costs.operators[each.index].time_s if each.action is Action.RUN else 0.0 for each in instructions
+        ]
         self.uses: dict[int, list[int]] = defaultdict(list)
         """The moments that read or spill each value."""
         self.barriers: dict[int, list[int]] = defaultdict(list)
-        """The moments that make each value anew, or write over it."""
         for moment, instruction in enumerate(instructions):
             changed = _made(graph, instruction)
             if instruction.action is Action.RUN:
@@ -79,46 +107,72 @@ class _Timeline:
                 self.uses[instruction.index].append(moment)
             for value in changed:
                 self.barriers[value].append(moment)
+        self.starts, self.ends = dict[int, int](), dict[int, int]()
+        """By the moment of a fetch, the one before which it is issued; and by that of a spill, its last."""
+        self.flying, self.waiting = list[_Spill](), self._fetches()
+        self.arrivals_s: dict[int, float] = {}
+        self.clock_s = self.spills_s = self.fetches_s = 0.0
 
-    def spill_ends(self) -> dict[int, int]:
-        """The last moment that each spill runs beside."""
-        ends, engine_s = {}, 0.0
+    def _fetches(self) -> deque[tuple[int, int]]:
+        """Each with the moment from which it is due: as late as still hides it and those queued behind it."""
+        starts_s, found = [0.0, *accumulate(self.times_s)], deque[tuple[int, int]]()
+        engine_s = starts_s[-1]
+        for moment, each in reversed(list(enumerate(self.instructions))):
+            if each.action is Action.FETCH:
+                time_s = self.margin * self.transfers.fetch_s(self.graph.sizes_bytes[each.index])
+                engine_s = min(engine_s, starts_s[moment]) - time_s
+                earlier = (at for at in (*self.uses[each.index], *self.barriers[each.index]) if at < moment)
+                found.appendleft((moment, max(max(earlier, default=-1) + 1, bisect_right(starts_s, engine_s) - 1)))
+        return found
+
+    def play(self) -> None:
         for moment, instruction in enumerate(self.instructions):
-            if instruction.action is not Action.SPILL:
-                continue
-            size_bytes, uses, barriers = (
-                self.graph.sizes_bytes[instruction.index],
-                self.uses[instruction.index],
-                self.barriers[instruction.index],
-            )
-            engine_s = max(engine_s, self.starts_s[moment]) + self.transfers.spill_s(size_bytes)
-            barrier = next((at for at in barriers if at > moment), len(self.instructions))
-            held = uses[bisect_left(uses, barrier) - 1]  # it is resident this long in any case
-            end = max(held, min(barrier, bisect_left(self.starts_s, engine_s)) - 1)
-            tight = np.flatnonzero(self.spare_bytes[held + 1 : end + 1] < size_bytes)
-            end = held + int(tight[0]) if len(tight) else end
-            while end > moment and self.instructions[end].action is not Action.RUN:
-                end -= 1
-            self.spare_bytes[held + 1 : end + 1] -= size_bytes
-            ends[moment] = end
-            engine_s = min(engine_s, self.starts_s[end + 1])  # compute waits for the rest
-        return ends
+            for spill in [each for each in self.flying if each.barrier <= moment or each.safe_s <= self.clock_s]:
+                self._end(spill, moment)
+            while self._draining_bytes(moment) > max(0, self.spare_bytes[moment]):
+                self._end(next(each for each in self.flying if each.needed_until < moment), moment)
+            while self.waiting and self._may_fetch(moment, *self.waiting[0]):
+                self._fetch(moment, self.waiting.popleft()[0])
+            if instruction.action is Action.RUN:
+                reads = self.graph.operators[instruction.index].reads
+                self.clock_s = max([self.clock_s, *(self.arrivals_s.pop(value, 0.0) for value in reads)])
+                self.clock_s += self.times_s[moment]
+            elif instruction.action is Action.SPILL:
+                self._spill(moment, instruction.index)
+        for spill in list(self.flying):
+            self._end(spill, len(self.instructions))
 
-    def fetch_starts(self, ends: dict[int, int]) -> dict[int, int]:
-        """The moment before which each fetch is issued: as late as still hides it and those queued behind it."""
-        spilled_until = {self.instructions[moment].index: end for moment, end in ends.items()}
-        starts, engine_s = {}, self.starts_s[-1]
-        for moment in reversed(range(len(self.instructions))):
-            if self.instructions[moment].action is not Action.FETCH:
-                continue
-            value = self.instructions[moment].index
-            size_bytes = self.graph.sizes_bytes[value]
-            engine_s = min(engine_s, self.starts_s[moment]) - self.transfers.fetch_s(size_bytes)
-            last = max(at for at in (*self.uses[value], *self.barriers[value]) if at < moment)
-            start = min(moment, max(last + 1, spilled_until[value] + 1, bisect_right(self.starts_s, engine_s) - 1))
-            tight = np.flatnonzero(self.spare_bytes[start:moment] < size_bytes)
-            start += int(tight[-1]) + 1 if len(tight) else 0
-            self.spare_bytes[start:moment] -= size_bytes
-            starts[moment] = start
-            engine_s = max(engine_s, self.starts_s[start])
-        return starts
+    def _draining_bytes(self, moment: int) -> int:
+        return sum(self.graph.sizes_bytes[each.value] for each in self.flying if each.needed_until < moment)
+
+    def _end(self, spill: _Spill, before: int) -> None:
+        self.flying.remove(spill)
+        self.ends[spill.moment], self.clock_s = before - 1, max(self.clock_s, spill.done_s)
+
+    def _spill(self, moment: int, value: int) -> None:
+        uses, time_s = self.uses[value], self.transfers.spill_s(self.graph.sizes_bytes[value])
+        barrier = next((at for at in self.barriers[value] if at > moment), len(self.instructions))
+        self.spills_s = max(self.spills_s, self.clock_s) + time_s
+        safe_s = self.spills_s + (self.margin - 1) * time_s
+        self.flying.append(_Spill(moment, value, uses[bisect_left(uses, barrier) - 1], barrier, self.spills_s, safe_s))
+
+    def _may_fetch(self, moment: int, needed_at: int, due: int) -> bool:
+        value = self.instructions[needed_at].index
+        if needed_at == moment or due > moment:
+            return needed_at == moment
+        size_bytes = self.graph.sizes_bytes[value]
+        if self.spare_bytes[moment:needed_at].min() < size_bytes + self.kept_bytes:
+            return False
+        for spill in [each for each in self.flying if each.done_s <= self.clock_s]:
+            if spill.value == value or self.spare_bytes[moment] - self._draining_bytes(moment) < size_bytes:
+                self._end(spill, moment)
+        has_room = self.spare_bytes[moment] - self._draining_bytes(moment) >= size_bytes
+        return has_room and all(each.value != value for each in self.flying)
+
+    def _fetch(self, moment: int, needed_at: int) -> None:
+        value = self.instructions[needed_at].index
+        self.spare_bytes[moment:needed_at] -= self.graph.sizes_bytes[value]
+        self.fetches_s = max(self.fetches_s, self.clock_s) + self.transfers.fetch_s(self.graph.sizes_bytes[value])
+        self.arrivals_s[value] = self.fetches_s
+        if needed_at > moment:
+            self.starts[needed_at] = moment

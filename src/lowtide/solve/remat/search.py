@@ -49,7 +49,7 @@ class Search:
 
     @property
     def overlaps(self) -> bool:
-        return self.levers.spill and self.costs.transfers.overlap
+        return self.levers.spill and self.costs.transfers.can_hide
 
     def fit(self, start: Plan, budget_bytes: int, limits: Limits, effort: float = 1.0) -> Plan:
         """The fastest plan found within the budget, or else the nearest to it. It is not placed."""

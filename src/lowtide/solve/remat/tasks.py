@@ -38,6 +38,8 @@ LEAST_TIME = 1e-4
 class Levers:
     recompute: bool = True
     spill: bool = False
+    homes: bool = False
+    """State may stay away between steps, where it does not fit otherwise."""
 
     @property
     def name(self) -> str:
