@@ -73,6 +73,7 @@ seq_len: null
 optimizer: sgd
 dtype: float32
 autocast: null
+clip: false
 device: cpu
 ranks: 1
 jobs: null
@@ -119,7 +120,7 @@ model_files:
   xlmr: stages/__init__.py
 compared:
   resnet18: stages/__init__.py
-conf_digest: sha256-ee03e60f37198d53
+conf_digest: sha256-0abe2ec40710b3c8
 models:
   alexnet:
     torchvision: alexnet

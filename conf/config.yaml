@@ -12,6 +12,7 @@ seq_len: null # null is each model's own
 optimizer: sgd
 dtype: float32
 autocast: null
+clip: false # the gradients' norm, as a Trainer does
 device: cpu
 ranks: 1 # data-parallel; the batch size and all memory are per rank
 jobs: null # cases at once within a stage, except while timing; null is one for each core
@@ -41,7 +42,7 @@ address:
 remat_spill:
   enabled: true
   gap: 0.01
-  levers: [remat, spill, joint, tiles]
+  levers: [remat, spill, joint, tiles] # and offload, which lets state stay away between steps
   savings: [0.1, 0.25, 0.5, 0.75, 1.0] # shares of the reordered peak
   spill_bytes_per_s: null # null is the profile's rate; 16e9 is MODeL's
 

@@ -91,7 +91,7 @@ class Address(Group):
 class RematSpill(Group):
     enabled: bool
     gap: Gap
-    levers: SomeOf[Literal["remat", "spill", "joint", "tiles"]]
+    levers: SomeOf[Literal["remat", "spill", "joint", "tiles", "offload"]]
     savings: Annotated[SomeOf[Saving], Reruns("report")]
     spill_bytes_per_s: Annotated[Positive | None, Reruns("report")]
 
@@ -138,6 +138,7 @@ class Settings(Group):
     optimizer: Annotated[str, _OF_A_CASE]
     dtype: Annotated[str, _OF_A_CASE]
     autocast: Annotated[str | None, _OF_A_CASE]
+    clip: Annotated[bool, _OF_A_CASE]
     device: Annotated[str, _OF_A_CASE, Reruns("profile")]
     ranks: Annotated[Count, _OF_A_CASE]
     jobs: Count | None

@@ -172,7 +172,7 @@ def a_profile_has_times_workspaces_and_both_bandwidths(device):
     x = torch.ones(1024, 2048, device=device)
     costs = profile(record(lambda x: (x.softmax(1), x[:, ::2].softmax(1)), (), (x,), {}), ProfileSettings(device))
     whole, strided = costs.operators
-    assert (costs.basis, costs.device, costs.transfers.overlap) == ("measured", device, device == "cuda")
+    assert (costs.basis, costs.device, costs.transfers.overlap) == ("measured", device, True)
     assert 0 <= strided.workspace_bytes - whole.workspace_bytes - x.nbytes // 2 <= MIB  # its hidden copy
     assert 1e7 < min(costs.transfers.spill_bytes_per_s, costs.transfers.fetch_bytes_per_s) < 1e13
     assert 1e-7 < whole.time_s < 1

@@ -86,8 +86,18 @@ class LateStream:
 
 @pytest.fixture
 def stream(monkeypatch):
-    """Makes the CPU a device like CUDA's: no arena, and the real pinned store on a stream that runs late."""
+    """Makes the CPU a device like CUDA's: no arena, and the real pinned transfers on a stream that runs late."""
     stream = LateStream()
+
+    class Buffer(pinned.PinnedHome):  # outside PyTorch's allocator, as the host is for a GPU
+        def __init__(self, size_bytes):
+            self.host, self._place = torch.frombuffer(bytearray(size_bytes), dtype=torch.uint8), "cpu"
+            self.address, self.size_bytes = self.host.data_ptr(), size_bytes
+            stream.pinned.append((size_bytes, weakref.ref(self)))
+
+        def lend(self, on_return):
+            weakref.finalize(pages := (ctypes.c_char * self.size_bytes).from_address(self.address), on_return)
+            return torch.frombuffer(pages, dtype=torch.uint8)
 
     class Queued(Cpu):
         asynchronous = True
@@ -95,15 +105,10 @@ def stream(monkeypatch):
         def arena(self):
             return None
 
-        def spill_store(self, size_bytes, kept=None):
-            return pinned.PinnedStore(stream, size_bytes, [] if kept is None else kept)
+        def new_home(self, size_bytes):
+            return Buffer(size_bytes)
 
-    class Buffer:  # outside PyTorch's allocator, as the host is for a GPU
-        def __init__(self, size_bytes, _):
-            self.host = torch.frombuffer(bytearray(size_bytes), dtype=torch.uint8)
-            stream.pinned.append((size_bytes, weakref.ref(self)))
-
-    monkeypatch.setattr(pinned, "PinnedBuffer", Buffer)
+    monkeypatch.setattr(pinned, "_copy_stream", lambda *_: stream)
     monkeypatch.setattr(torch.cuda, "stream", LateStream.current)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
     monkeypatch.setattr(find, "_device", Queued)
@@ -131,6 +136,13 @@ def test_no_buffer_is_read_written_or_freed_under_a_copy_and_none_is_held_past_i
     _, made = traced(renew_and_step, Cpu(torch.device("cpu")))
     peak_bytes = max(sum(a.size_bytes for a in made if a.born <= block.born < a.freed) for block in made)
     assert 0.5 * step.plan.peak_bytes < peak_bytes <= step.plan.peak_bytes
+
+
+def test_state_at_home_passes_through_the_pinned_transfers(stream):
+    step = assert_trains_as_eager(
+        lambda: classifier(mlp(256, 8), torch.optim.Adam, batches(3, 16, 256)), budget="3MiB", spill=True, timeout=2
+    )
+    assert step.plan.home_bytes and stream.longest > 1 and not stream.queue
 
 
 def test_spills_take_one_pinned_buffer_of_the_planned_size_which_goes_with_the_step(stream):

@@ -88,6 +88,16 @@ def a_hook_may_start_a_thread_while_a_bucket_is_on_its_way():
 
 
 @scenario
+def state_at_home_keeps_the_bits_of_plain_ddp():
+    for move, options in ((lowtide.offload, {}), (lambda model: model, {"gradient_as_bucket_view": True})):
+        make = partial(
+            wrapped, lambda move=move: move(nn.Sequential(nn.Linear(32, 256), mlp(256, 12))), torch.optim.Adam
+        )
+        step = assert_trains_as_eager(partial(make, bucket_cap_mb=0.3, **options), budget="7MiB", spill=True)
+        assert step.plan.home_bytes > 2 * 2**20
+
+
+@scenario
 def a_head_in_tiles_keeps_the_bits_of_plain_ddp():
     def make():
         loop = wrapped(lambda: nn.Sequential(nn.Linear(32, 16), nn.Linear(16, 2048)), torch.optim.AdamW)

@@ -44,7 +44,8 @@ def test_each_kind_of_instruction_has_its_track_and_its_time(overlap, operators,
         last,
     ]
     found = trace(graph, costs, with_instructions(graph, costs, eager_plan(graph, costs), instructions))
-    assert slices(found) == {"operators": operators, "recomputations": recomputations, "transfers": transfers}
+    moves = {"spills": transfers[:1], "fetches": transfers[1:]}
+    assert slices(found) == {"operators": operators, "recomputations": recomputations, **moves}
 
 
 @settings(max_examples=25)

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import os
 import signal
 import threading
@@ -14,7 +15,7 @@ from torch import nn
 
 import lowtide
 from lowtide.device.arena import arena
-from lowtide.device.spill import FileStore
+from lowtide.device.spill import SpillStore
 from tests.loops import assert_same, batches, classifier, mlp, snapshot, training
 
 ADAM = import_module("torch.optim.adam")
@@ -48,7 +49,17 @@ def assert_all_is_normal(loop, folder):
     assert len(optimizer.param_groups[0]["params"]) == len(list(model.parameters()))
     assert torch.is_grad_enabled()
     assert not list(folder.iterdir())
-    assert not [link for link in Path("/proc/self/fd").iterdir() if str(folder) in str(link.resolve())]
+
+
+def test_the_spill_file_goes_with_the_step(tmp_path, monkeypatch):
+    def open_files():
+        return [link for link in Path("/proc/self/fd").iterdir() if str(tmp_path) in str(link.resolve())]
+
+    _, step = one_step_in("6MiB", tmp_path, monkeypatch)
+    assert len(open_files()) == 1
+    del step
+    gc.collect()
+    assert not open_files()
 
 
 def test_a_kernels_error_leaves_the_state_before_the_step(spilling, tmp_path):
@@ -63,14 +74,14 @@ def test_a_kernels_error_leaves_the_state_before_the_step(spilling, tmp_path):
 
 def test_a_full_disk_is_named_and_loses_nothing(spilling, tmp_path, monkeypatch):
     loop, step = spilling
-    before, write, room = snapshot(loop), os.pwrite, iter(range(3))
+    before, write, room = snapshot(loop), os.pwritev, iter(range(3))
 
     def nearly_full(*args):
         if next(room, None) is None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return write(*args)
 
-    monkeypatch.setattr(os, "pwrite", nearly_full)
+    monkeypatch.setattr(os, "pwritev", nearly_full)
     with pytest.raises(OSError, match=r"No space left.*LOWTIDE_SPILL_DIR"):
         step(*loop.batches[1])
     assert_all_is_normal(loop, tmp_path)
@@ -97,7 +108,7 @@ def test_a_fault_among_the_updates_says_how_many_were_applied(spilling, tmp_path
     loop, step = spilling
     model, _ = loop.state
     before = [p.detach().clone() for p in model.parameters()]
-    update, read, updated, faults = ADAM.adam, FileStore.read, [], []
+    update, read, updated, faults = ADAM.adam, SpillStore.read, [], []
 
     def failing_update(parameters, *args, **named):
         if updated:
@@ -113,7 +124,7 @@ def test_a_fault_among_the_updates_says_how_many_were_applied(spilling, tmp_path
         read(*args)
 
     monkeypatch.setattr(ADAM, "adam", failing_update)
-    monkeypatch.setattr(FileStore, "read", failing_read)
+    monkeypatch.setattr(SpillStore, "read", failing_read)
     with pytest.raises((MemoryError, OSError), match=f"of {len(before)} optimizer updates had been applied"):
         step(*loop.batches[1])
     assert_all_is_normal(loop, tmp_path)

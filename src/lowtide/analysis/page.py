@@ -23,9 +23,10 @@ _PASSES_A_POINT = 20
 @working("planning the curves of the report")
 def single_page(graph: Graph, costs: Costs, asked: Outcome, settings: Row, limits: Limits, exact: bool = True) -> str:
     """`settings` are cells of the case's row: `model`, and whichever of `mode`, `batch_size`, `budget`... are known."""
-    levers = [lever for lever in LEVERS if lever != "tiles" or asked.graph.tiling]
+    is_used = {"tiles": asked.graph.tiling, "offload": asked.graph.homes.storages}
+    levers = [lever for lever in LEVERS if is_used.get(lever, True)]
     target, apart = Target.named(costs.device), asked.ungrouped or asked
-    only_reorders = not (apart.graph.tiling or last_solve(apart.plan, *LEVERS))
+    only_reorders = not (apart.graph.tiling or apart.graph.homes.storages or last_solve(apart.plan, *LEVERS))
     reordered = apart if only_reorders else solved(graph, costs, target, PlanRequest(Budget(), limits.anew(0.25)))
     least, per_lever = Limits.after(0), limits.left * 0.75 / len(levers)
     least.spend_passes(_PASSES_A_POINT, len(graph.operators))

@@ -127,8 +127,10 @@ def require_knowable(follower: Following, tensors: Sequence[torch.Tensor], cause
 
 
 def require_data(follower: Following, tensor: torch.Tensor) -> None:
-    """For a tensor that no node makes. The running plan may have spilled it."""
-    if is_plain(tensor) and follower.tracker.status(tensor).hollow:
+    """For a tensor that no node makes. The running plan may have spilled it, or be moving it."""
+    if not is_plain(tensor):
+        return
+    if follower.tracker.status(tensor).hollow or private.storage_address(tensor) in follower.paths.visibility.moving:
         follower.executor.stop()
         if follower.tracker.status(tensor).hollow:
             follower.refuse(

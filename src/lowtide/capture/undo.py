@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from lowtide import private
-from lowtide.capture.tracker import Tracker, is_plain
+from lowtide.capture.tracker import Tracker, has_data, is_plain
 from lowtide.device import homes
 from lowtide.device.find import require_device
 from lowtide.device.spill import SpillStore
@@ -86,7 +86,7 @@ class Applied:
     def release_dropped(self) -> None:
         """When their memory is needed."""
         for at, each in self._gradients.items():
-            if each.storage is not None and not private.tensor_count(each.storage):
+            if each.storage is not None and not private.tensor_count(each.storage) and has_data(each.storage):
                 if self.may_be_refused and self._to_file(("gradient", at), bytes_of(each.storage)):
                     each.filed_bytes = each.storage.nbytes()
                 each.storage = None

@@ -41,7 +41,7 @@ def register(commands: Any) -> None:
         help="bytes (6GiB), a share of eager's peak (50%%), min, none, or checkpoint or chunked for its peak; "
         "repeat it for more rows",
     )
-    group.add_argument("--spill", action="store_true", help="allow spills as well as recomputation")
+    group.add_argument("--spill", action="store_true", help="allow spills, and state that stays away between steps")
     add_inexact_flag(group)
     group.add_argument("--timeout", type=seconds, default=30.0, metavar="S", help="for the solvers (default: 30)")
 

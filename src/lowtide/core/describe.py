@@ -45,8 +45,8 @@ class Summary:
     fused_operators: int
     exact: bool
     cut_short: bool
+    home_bytes: int
     _table: str = field(repr=False, compare=False)
-    home_bytes: int = 0
 
     def __str__(self) -> str:
         return self._table
@@ -121,13 +121,13 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
     sizes_bytes = plan.eager_peak_bytes, plan.peak_bytes, promise_bytes, plan.order_bound_bytes
     levers = reruns.total(), spilled.total(), sum(len(cut.operators) for cut in tiling.cuts), fused
     both_s, flags = (plan.eager_time_s, plan.time_s), (tiling.exact, plan.cut_short)
-    return Summary(*sizes_bytes, *both_s, basis, *levers, *flags, "\n".join(lines), graph.home_bytes)
+    return Summary(*sizes_bytes, *both_s, basis, *levers, *flags, graph.home_bytes, "\n".join(lines))
 
 
 def _homes(graph: Graph) -> list[tuple[str, str, str]]:
     sizes, streamed = Counter[Role](), Counter[Role]()
     for totals, storages in ((sizes, graph.homes.storages), (streamed, graph.homes.streamed)):
-        for at in storages:
+        for at in {graph.values[value] for value in graph.outputs}.intersection(storages):
             totals[graph.storages[at].role] += graph.storages[at].size_bytes
     return [
         (PARTS[role], format_bytes(size), f"{format_bytes(streamed[role])} of it in pieces" * bool(streamed[role]))

@@ -214,7 +214,8 @@ class Graph:
 
     @property
     def home_bytes(self) -> int:
-        return sum(self.storages[at].size_bytes for at in self.homes.storages)
+        lasting = {self.values[value] for value in self.outputs}
+        return sum(self.storages[at].size_bytes for at in lasting.intersection(self.homes.storages))
 
     @cached_property
     def producers(self) -> dict[int, int]:

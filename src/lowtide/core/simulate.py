@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from lowtide.core.costs import Costs
-from lowtide.core.graph import Graph
+from lowtide.core.graph import NO_HOMES, Graph
 from lowtide.core.plan import Action, Instruction, Plan
 
 
@@ -185,6 +185,6 @@ def adopted(graph: Graph, costs: Costs, eager: Plan, instructions: Sequence[Inst
 
 def eager_plan(graph: Graph, costs: Costs) -> Plan:
     """Eager's order with every value freed at its last use: where each solver may start."""
-    count = len(graph.operators)
+    count, graph = len(graph.operators), replace(graph, homes=NO_HOMES) if graph.homes.storages else graph
     empty = Plan(graph.digest, (), eager_peak_bytes(graph, costs), 0, costs.total_s, 0.0)
     return with_instructions(graph, costs, empty, run_instructions(costs, range(count)))

@@ -27,6 +27,10 @@ def are_in_use() -> bool:
     return bool(_lent)
 
 
+def held_bytes() -> int:
+    return sum(home.size_bytes for each in (_lent.values(), *_spare.values()) for home in list(each))
+
+
 def new_tensor(device: Device, size_bytes: int) -> torch.Tensor:
     """Of bytes, with any content."""
     if spare := _spare.get((device.place, size_bytes)):

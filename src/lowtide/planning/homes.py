@@ -1,5 +1,6 @@
 """What `plan` does differently where state has to live at home: when that is, and which tiles it then takes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -9,15 +10,16 @@ from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph, Homes
 from lowtide.ir.calls import UpdateCall
 from lowtide.planning.request import PlanRequest
-from lowtide.solve.homes import HomeChoices, plan_with_homes
-from lowtide.solve.homes.search import lowest_floor
+from lowtide.solve.homes import HomeChoices
+from lowtide.solve.homes.search import fastest_time_s, lowest_floor
 from lowtide.solve.remat.floor import Floor, peak_floor
 
 if TYPE_CHECKING:
     from lowtide.planning.tiling import Level
 
-_ROOMY = 0.3
-"""Once the largest operator takes this share of the room, smaller tiles gain nothing."""
+_SMALL, _ROOMY, _CROWDED = 0.12, 0.35, 0.75
+"""Shares of the room. A small tensor is not cut at first. Once the largest operator is roomy, smaller tiles gain
+nothing, and one that is crowded leaves none for transfers."""
 _WORTHWHILE_TIME = 0.02
 
 
@@ -45,24 +47,21 @@ def levels_for_homes(graph: Graph, choices: HomeChoices, request: PlanRequest, b
     """The tiles whose plan is fastest by estimated costs; and then the finest, in case that does not fit."""
     from lowtide.planning import tiling
 
-    bare = replace(graph, homes=Homes(choices.possible))
-    sizes, found = (_undecided(each) for each in tiling.levels(bare, request.exact)), list["Level"]()
-    room_bytes = (budget.size_bytes or 0) - bare.resident_bytes
-    for level in sizes:
+    bare, found = replace(graph, homes=Homes(choices.possible)), list["Level"]()
+    room_bytes = max(0, (budget.size_bytes or 0) - bare.resident_bytes)
+    for level in map(_undecided, tiling.levels(bare, request.exact, least_bytes=int(_SMALL * room_bytes))):
         found.append(level)
         if level.crowded_bytes <= _ROOMY * room_bytes:
             break
-    floors = [floor_with_homes(each.graph, each.costs, choices).size_bytes for each in found]
-    possible = [each for each, size in zip(found, floors, strict=True) if size <= 0.9 * (budget.size_bytes or 0)]
-    best, best_s = found[-1], float("inf")
+    best, best_s = found[-1], math.inf
+    possible = [each for each in found if each.crowded_bytes <= _CROWDED * room_bytes]
     for level in possible if len(possible) > 1 else ():
-        limits = request.limits.anew(1 / len(possible))
-        plan = plan_with_homes(level.graph, level.costs, choices, budget, limits, request.levers, splits, place=False)
-        if plan.peak_bytes <= (budget.size_bytes or 0) and plan.time_s < (1 - _WORTHWHILE_TIME) * best_s:
-            best, best_s = level, plan.time_s
+        terms = budget.size_bytes or 0, request.limits.anew(1 / len(possible)), request.levers, splits
+        if (time_s := fastest_time_s(level.graph, level.costs, choices, *terms)) < (1 - _WORTHWHILE_TIME) * best_s:
+            best, best_s = level, time_s
     yield best
-    *_, finest = found[-1], *sizes
-    if finest is not best:
+    *_, finest = map(_undecided, tiling.levels(bare, request.exact) if room_bytes else [best])
+    if finest.crowded_bytes < best.crowded_bytes:
         yield finest
 
 

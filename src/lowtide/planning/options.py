@@ -20,6 +20,8 @@ class Options:
     """The budget is what the device has. It is set at the first call, and lowered if the device runs out."""
     may_spill: bool = False
     """`spill` is turned on if nothing else fits."""
+    forbids_spills: bool = False
+    """Even for a model that is offloaded."""
     fuses: bool = True
     """It counts only without `exact`."""
     is_modest: bool = False
@@ -35,4 +37,4 @@ def parse_options(budget: object, spill: bool | None, timeout: float, exact: boo
     auto = isinstance(budget, str) and budget.strip().lower() == "auto"
     chosen = Budget() if auto else parse_budget(budget, "'auto', ")
     automatic = {"auto": auto, "may_spill": auto and spill is None, "is_modest": auto}
-    return Options(chosen, bool(spill), timeout, exact, static, **automatic)
+    return Options(chosen, bool(spill), timeout, exact, static, forbids_spills=spill is False, **automatic)

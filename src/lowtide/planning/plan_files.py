@@ -17,7 +17,8 @@ def read_outcome(path: Path, graph: Graph, costs: Costs) -> Outcome:
     _, groups = files.read_rewrites(path)
     if not groups:
         plan = files.read_plan(path, graph)
-        return Outcome(*homed(graph, costs, plan.homes), plan)
+        apart = Outcome(graph, costs, eager_plan(graph, costs)) if plan.homes.storages else None
+        return Outcome(*homed(graph, costs, plan.homes), plan, ungrouped=apart)
     try:
         grouped, totals = merged(graph, costs, groups)
     except KeyError:

@@ -30,6 +30,7 @@ from lowtide.planning.profiler import LiveCall, Profiler, with_own_requests
 from lowtide.planning.quick.tier import QuickTier
 from lowtide.planning.refusal import refusal, spills_would_fit
 from lowtide.planning.request import PYTHON_S, ArenaKind, Outcome, PlanRequest, Target
+from lowtide.planning.residents import with_room
 from lowtide.planning.schedules import Schedules
 from lowtide.planning.store import Entry, digest, keep_latest
 from lowtide.planning.tiling import assume_same_bits, tester_within, with_small_operators
@@ -162,11 +163,14 @@ class Planner:
         return call.homes() if self.options.spill or homes.are_in_use() else HomeChoices()
 
     def _turn_to_homes(self, graph: Graph, call: LiveCall) -> None:
-        """Under "auto", if the state alone is over the budget, or some of it is at home already."""
-        if self.options.may_spill and not self.options.spill:
-            request = replace(self._request, levers=Levers(homes=True))
-            if needs_homes(graph, call.homes(), request, self.budget_bytes):
-                self._allow_spills()
+        """Under "auto" if the state alone is over the budget; and under any limit if some is at home already."""
+        options, request = self.options, replace(self._request, levers=Levers(homes=True))
+        if options.spill or options.forbids_spills or not (self.budget.size_bytes or self.budget.share):
+            return
+        if self._choices(call).taken or (
+            options.may_spill and needs_homes(graph, call.homes(), request, self.budget_bytes)
+        ):
+            self._allow_spills()
 
     def _allow_spills(self) -> None:
         logging.getLogger("lowtide").info("Nothing else fits in the budget, so plans may spill from now on")
@@ -243,7 +247,7 @@ class Planner:
     def _with_homes(self, call: LiveCall, graph: Graph, choices: HomeChoices) -> Outcome:
         """Each size gets a plan of its own, since that is quick. It has room for a somewhat larger batch if it can."""
         entry, target = self._entry(graph), self._target(graph)
-        search = partial(self._schedules.outcome, target=target, request=self._request, homes=choices)
+        search = partial(self._schedules.outcome, target=target, request=self._request, homes=with_room(graph, choices))
         family = self._families.get(key := self._family_key(graph, entry))
         if family and entry.key not in self.profiler.known and (scaled := family.costs_for(graph)):
             self._note_peak(graph, scaled)

@@ -36,7 +36,7 @@ class Schedules:
     ) -> Outcome:
         """What `solved` gives. A plan that the clock has stopped is not stored."""
         key, was_stopped = _key(graph, costs, target, request), False
-        key = digest(key, homes.possible, sorted(homes.taken)) if homes else key
+        key = digest(key, homes.possible, sorted(homes.taken), homes.room_bytes) if homes else key
 
         def stored_or_solved() -> Plan:
             nonlocal was_stopped

@@ -1,4 +1,4 @@
-"""The price in time of each saving in memory, for recomputation, spills, both together, and tiles.
+"""The price in time of each saving in memory, for recomputation, spills, both together, tiles, and homes.
 
 Each point is what `plan` gives for its target, starting from its neighbours' plans. A plan for a tighter target is
 valid for a looser one, and a plan for one lever is valid for both. So overheads never fall along a sweep, and the joint
@@ -22,7 +22,13 @@ from lowtide.solve.limits import Limits
 from lowtide.solve.remat import NEGLIGIBLE_SAVING, Levers
 from lowtide.solve.remat.floor import peak_floor
 
-LEVERS = {"remat": Levers(), "spill": Levers(False, True), "joint": Levers(True, True), "tiles": Levers()}
+LEVERS = {
+    "remat": Levers(),
+    "spill": Levers(False, True),
+    "joint": Levers(True, True),
+    "tiles": Levers(),
+    "offload": Levers(True, True, True),
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ def sweep(
             if len(sizes := list(levels(graph, exact))) < 2:
                 continue
             hints = Hints(levels=sizes)
-        allowed = {"joint": ("remat", "spill"), "tiles": ("remat",)}.get(name, ())
+        allowed = {"joint": ("remat", "spill"), "tiles": ("remat",), "offload": ("joint",)}.get(name, ())
         known = [unchanged, *(point.outcome for lever in allowed for point in found.get(lever, ()))]
         found[name] = _points(graph, costs, target, request, hints, known, sorted(set(savings)))
     return found

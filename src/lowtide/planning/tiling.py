@@ -80,10 +80,11 @@ def assume_same_bits(_: Trial) -> bool:
     return True
 
 
-def levels(graph: Graph, exact: bool, state_share: float = 1.0) -> Iterator[Level]:
+def levels(graph: Graph, exact: bool, state_share: float = 1.0, least_bytes: int = 0) -> Iterator[Level]:
     """The graph itself, and then ever smaller tiles for as long as they lower its largest operator.
 
-    Libraries are assumed to keep the bits. A gain is judged beside `state_share` of the state.
+    Libraries are assumed to keep the bits. A gain is judged beside `state_share` of the state. No tensor below
+    `least_bytes` is cut.
     """
     yield (kept := Level(graph))
     if graph.tiling or any(operator.call is None for operator in graph.operators):
@@ -94,7 +95,8 @@ def levels(graph: Graph, exact: bool, state_share: float = 1.0) -> Iterator[Leve
     while misses < 2 and (tile_bytes := tile_bytes // _STEP) >= max(
         _LEAST_TILE_BYTES, _LEAST_SHARE_OF_STATE * state_bytes
     ):
-        level = _level(graph, tile_bytes, kept.operator_bytes // (_STEP * _TENSORS_AT_ONCE), exact) or kept
+        cut_bytes = max(least_bytes, kept.operator_bytes // (_STEP * _TENSORS_AT_ONCE))
+        level = _level(graph, tile_bytes, cut_bytes, exact) or kept
         if level.operator_bytes // _TENSORS_AT_ONCE > max(level.least_bytes, 2 * tile_bytes):
             level = _level(graph, tile_bytes, level.operator_bytes // _TENSORS_AT_ONCE, exact) or kept
         misses += 1

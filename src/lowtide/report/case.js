@@ -3,7 +3,7 @@
 function aboutCase(item) {
   const { row } = item;
   const settings = kept([row.dtype, row.autocast && `autocast to ${row.autocast}`, row.mode === "train" && row.optimizer,
-    row.seq_len && `sequences of ${row.seq_len}`, row.options]);
+    row.mode === "train" && row.clip && "clipping", row.seq_len && `sequences of ${row.seq_len}`, row.options]);
   return note(kept([
     row.operators != null && `${[counted(row.operators, "operator"), ...settings].join(", ")}.`,
     item.abstract && "Sizes and times are the graph file's, and its own order stands for eager.",

@@ -7,9 +7,15 @@ from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph
 from lowtide.core.plan import Plan, Solve
 
-LEVERS = {"remat": "rematerialization", "spill": "spilling", "joint": "joint", "tiles": "tiles"}
+LEVERS = {
+    "remat": "rematerialization",
+    "spill": "spilling",
+    "joint": "joint",
+    "tiles": "tiles",
+    "offload": "offloading",
+}
 """Each lever, and the prefix of its columns. The first two are MODeL's. Only the last uses tiles."""
-TITLES = {"remat": "Recomputing", "spill": "Spilling", "joint": "Both", "tiles": "Tiles"}
+TITLES = {"remat": "Recomputing", "spill": "Spilling", "joint": "Both", "tiles": "Tiles", "offload": "Offloading"}
 HEADLINE_SAVING = 0.5
 
 

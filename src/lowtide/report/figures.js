@@ -35,8 +35,9 @@ function creditOf(item, plan) {
 
 // A lever is credited with what its plan adds to reordering: a share of the reordered peak, and the time beyond that plan's.
 // A plan that does not use its lever owes it nothing, however small it is.
-const LEVER_USES = { remat: ["recomputed"], spill: ["spills"], joint: ["recomputed", "spills"], tiles: ["tiled"] };
-const UNUSED = { remat: "recomputes nothing", spill: "spills nothing", joint: "recomputes and spills nothing", tiles: "uses no tiles" };
+const LEVER_USES = { remat: ["recomputed"], spill: ["spills"], joint: ["recomputed", "spills"], tiles: ["tiled"], offload: ["home_bytes"] };
+const UNUSED = { remat: "recomputes nothing", spill: "spills nothing", joint: "recomputes and spills nothing", tiles: "uses no tiles",
+  offload: "keeps all state in memory" };
 const isUnused = (plan) => plan.way in LEVER_USES && !LEVER_USES[plan.way].some((name) => plan.uses[name]);
 const belowReordered = (item, plan) => 1 - (plan.size_bytes || 1) / (headlineOf(item, "order").size_bytes || 1);
 const totalOf = (item, plan) => ({ saved: savedBy(item, plan), overhead: plan.overhead });
@@ -64,7 +65,7 @@ function typical(items, way, figuresOf = gainOf) {
 
 const TRAINING = PLANNED.filter((item) => item.row.mode === "train");
 const LEADING = TRAINING.length ? TRAINING : PLANNED;
-const LEADING_WAY = ["remat", "tiles", "joint", "spill"].find((way) => typical(LEADING, way)?.saved > 0.005) ?? "order";
+const LEADING_WAY = ["remat", "tiles", "joint", "spill", "offload"].find((way) => typical(LEADING, way)?.saved > 0.005) ?? "order";
 
 // The case and the plan that the headline speaks of. The page opens with them.
 const FEATURED = SINGLE && askedOf(CASES[0]) ? { item: CASES[0], plan: askedOf(CASES[0]) } : typical(LEADING, LEADING_WAY, totalOf);

@@ -7,9 +7,11 @@ const MEANINGS = {
   remat: "Recomputing drops activations and makes them again.",
   spill: "Spilling moves tensors off the device and back.",
   joint: "Both may recompute and spill.",
+  offload: "Offloading may also keep weights and optimizer state away between steps.",
   tiles: "Tiles run a large operator a part at a time, and may recompute too.",
 };
-const ALLOWED = { remat: "recomputing", spill: "spilling", joint: "recomputing and spilling", tiles: "tiles and recomputing" };
+const ALLOWED = { remat: "recomputing", spill: "spilling", joint: "recomputing and spilling", tiles: "tiles and recomputing",
+  offload: "recomputing, spilling and offloading" };
 
 // `all` is sorted by saving.
 function rangeOf(all) {

@@ -10,6 +10,7 @@ function workOf({ uses }) {
     uses.fused > 0 && counted(uses.fused, "fused kernel"),
     uses.recomputed > 0 && counted(uses.recomputed, "recomputation"),
     uses.spills > 0 && `${counted(uses.spills, "spill")} of ${bytes(uses.spilled_bytes)} in all`,
+    uses.home_bytes > 0 && `${bytes(uses.home_bytes)} of state at home between steps`,
   ])) ?? "eager's order, and each tensor freed at its last use";
 }
 

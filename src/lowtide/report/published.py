@@ -23,7 +23,7 @@ _TEXT = "MODeL's text models were fed a two-word sentence at the time"
 _DOUBTS = {"mobilenet": "MODeL's MobileNet figure exceeds its own total saving"} | dict.fromkeys(
     ("bert", "xlmr"), _TEXT
 )
-_SETTINGS = {"optimizer": "sgd", "dtype": "float32", "autocast": None, "ranks": 1, "options": None}
+_SETTINGS = {"optimizer": "sgd", "dtype": "float32", "autocast": None, "clip": False, "ranks": 1, "options": None}
 """MODeL's. A row that lacks one of these columns was made with the default, which is the same."""
 
 

@@ -24,7 +24,9 @@ ERROR_COLUMNS = {
     "verify": "verification.error",
     "report": "report.error",
 }
-SETTING_COLUMNS = ("seq_len", "optimizer", "dtype", "autocast", "ranks")
+_USUAL_LEVERS = [lever for lever in LEVERS if lever != "offload"]
+"""They have columns even in a run without them."""
+SETTING_COLUMNS = ("seq_len", "optimizer", "dtype", "autocast", "clip", "ranks")
 SOLVER_COLUMNS = ("solver.name", "solver.method", "solver.timeout", "solver.seed")
 _SOLVE = ("solver_time", "method", "gap")
 _ALLOCATOR = ("allocated_mem_at_peak", "max_mem_fragmentation", "alloc_runtime", "alloc_count")
@@ -117,7 +119,12 @@ def columns(rows: Iterable[Row], savings: Sequence[float]) -> list[str]:
         *("simulated.peak_mem_usage", "simulated.time"),
         *(f"node_ordering.{name}" for name in ordering),
         *(f"address_generation.{name}" for name in ("peak_mem_usage", "fragmentation", *_SOLVE)),
-        *(f"{prefix(lever, saving)}.{name}" for lever in LEVERS for saving in sorted(savings) for name in _TRADEOFF),
+        *(
+            f"{prefix(lever, saving)}.{name}"
+            for lever in _USUAL_LEVERS
+            for saving in sorted(savings)
+            for name in _TRADEOFF
+        ),
         *(f"profile.{name}" for name in ("peak_mem_usage", *_ALLOCATOR)),
         "node_ordering.profile",
         *(f"node_ordering.profile.{name}" for name in ("peak_reserved_bytes", *_ALLOCATOR)),

@@ -19,6 +19,7 @@ from lowtide.report.encoding import pack
 from lowtide.report.owners import alive_at_peak, short_tables
 from lowtide.report.pictures import arena_picture, memory_picture
 from lowtide.report.timeline import eager_timeline, plan_timeline
+from lowtide.solve.homes import homed
 
 Json = dict[str, Any]
 
@@ -52,7 +53,7 @@ def view(case: CaseResult) -> Json:
     drawn: list[Plan] = []
     solves = {}
     for figures, plan in _plans(case, case.ordered):
-        graph, costs = case.rewritten.get(plan.graph_digest, (case.graph, case.costs))
+        graph, costs = homed(*case.rewritten.get(plan.graph_digest, (case.graph, case.costs)), plan.homes)
         at = next((at for at, other in enumerate(drawn) if _same(plan, other)), len(drawn))
         if at == len(drawn):
             timeline = plan_timeline(graph, costs, plan)
@@ -119,6 +120,7 @@ def _uses(graph: Graph, plan: Plan) -> dict[str, int]:
         "recomputed": len(runs) - len(first_runs),
         "spills": len(spills),
         "spilled_bytes": sum(spills),
+        "home_bytes": graph.home_bytes,
         "inexact": int(not tiling.exact),
     }
     return {name: count for name, count in counts.items() if count}

@@ -59,7 +59,7 @@ def add_transfers(
         state = {storages[value]: value for value in ending[moment] if is_held[storages[value]]}
         later = [
             *settled(leaving.pop(moment, ()), "settle"),
-            *arrived(ending[moment]),
+            *arrived(ending[moment] if moment + 1 < len(schedule.actions) else set(arriving)),
             *(moved(value, "leave", "evict") for at, value in state.items() if at in spilled or at in graph.away),
         ]
         for table, new in ((before, chores), (after, later)):

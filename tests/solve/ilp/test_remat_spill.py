@@ -55,7 +55,7 @@ def test_the_relaxation_is_below_every_plan_with_that_order(levers, size, solver
     assert positive >= 3
 
 
-@pytest.mark.parametrize(("overlap", "expected_s"), [(False, 8), (True, 8 - 3)])
+@pytest.mark.parametrize(("overlap", "expected_s"), [(False, 8), (True, 4 - 3)])
 def test_the_relaxation_charges_only_the_transfers_that_cannot_hide(overlap, expected_s):
     builder = Builder()
     (value,) = builder.run(sizes=[1024])

@@ -81,6 +81,7 @@ class Comparison:
     def __str__(self) -> str:
         case = self.case
         title = f"{self.model}, {case['mode']}, batch {case['batch_size']}"
+        title += ", clipping" * bool(case.get("clip"))
         title += f", {case['autocast']} autocast" if case["autocast"] else ""
         title += f": measured on {self.hardware}" if self.hardware else ""
         table = [(r.label, *(_cells(r) if r.status == OK else [f"{r.status}: {r.cause}"])) for r in self.rows]

@@ -38,6 +38,8 @@ class Answer:
     seq_len: int | None = None
     """The longest that fits, if that is what was grown."""
     tiled_operators: int = 0
+    home_bytes: int = 0
+    """State that stays away between steps."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,6 +74,8 @@ class Fit:
             ("peak", *(format_bytes(answer.peak_bytes) for answer in found)),
             *((f"  {_words(part)}", *(format_bytes(a.parts_bytes[part]) for a in found)) for part in parts),
         ]
+        if any(answer.home_bytes for answer in found):
+            rows.append(("state at home", *(format_bytes(answer.home_bytes) for answer in found)))
         bases = sorted({answer.costs for answer in found})
         notes = [f"Each lever includes those to its left, and may take up to {self.max_slowdown:g} times eager's time."]
         if self.eager.batch_size is None:
@@ -113,7 +117,8 @@ def _answer(attempt: Attempt, budget_bytes: int) -> Answer:
     batch_size = attempt.batch.size if attempt.peak_bytes <= budget_bytes else None
     time_s = attempt.slowdown / attempt.batch.tiling_slowdown * costs.total_s
     tiled = sum(len(cut.operators) for cut in graph.tiling.cuts) if graph.tiling else 0
-    return Answer(batch_size, attempt.slowdown, time_s, attempt.peak_bytes, parts, costs.basis, timed_out, None, tiled)
+    figures = attempt.slowdown, time_s, attempt.peak_bytes, parts, costs.basis, timed_out
+    return Answer(batch_size, *figures, None, tiled, graph.home_bytes)
 
 
 def _words(part: str) -> str:

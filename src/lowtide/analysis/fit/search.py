@@ -14,8 +14,10 @@ from lowtide.analysis.fit.batches import Batch, Batches
 from lowtide.core.budget import Budget
 from lowtide.core.plan import Plan
 from lowtide.core.waiting import with_waiting
+from lowtide.planning.homes import floor_with_homes
 from lowtide.planning.plan import solved
 from lowtide.planning.request import Outcome, PlanRequest, Target
+from lowtide.solve.homes import choices_in
 from lowtide.solve.remat import Levers
 
 _TRUSTED_GUESSES = 5
@@ -25,6 +27,7 @@ _WORTHWHILE_GROWTH = 0.02
 _ORDER_SHARE, _SEARCH_SHARE = 0.03, 0.15
 """Of the timeout, for one batch that is tried."""
 _CONFIRMATIONS = 4
+_STATE_WORTH_MOVING, _ROOM_FOR_TRANSFERS, _STRIDE = 0.25, 1.5, 1.25
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,30 @@ class BatchSearch:
             if before.plan and guide.plan and guide.plan.cut_short:  # more time may have led to a larger batch
                 before = replace(before, plan=replace(before.plan, cut_short=True))
             found[name] = before
-        return found
+        return found | {"spill": search._with_homes(before)}
+
+    def _with_homes(self, before: Attempt) -> Attempt:
+        """Where the state takes much of the budget, a larger batch may fit with that state at home."""
+        batches, least = self.batches, before.batch.size + 1 if self._fits(before) else self.batches.smallest
+        if before.batch.graph.resident_bytes < _STATE_WORTH_MOVING * self.budget_bytes or least > batches.most:
+            return before
+
+        def is_crowded(size: int) -> bool:
+            batch = batches.predicted(size)
+            floor = floor_with_homes(batch.graph, batch.costs, choices_in(batch.graph))
+            return _ROOM_FOR_TRANSFERS * floor.size_bytes > self.budget_bytes
+
+        size = least
+        while size < batches.most and not is_crowded(larger := int(min(batches.most, max(size + 1, size * _STRIDE)))):
+            size = larger
+        for _ in range(_CONFIRMATIONS):
+            found = _attempt(size, self.planned(size, replace(self.request, levers=Levers(True, True, True))))
+            if self._serves(found):
+                return found
+            if size == least:
+                break
+            size = max(least, int(size / _STRIDE**2))
+        return before
 
     def _fits(self, attempt: Attempt) -> bool:
         return attempt.peak_bytes <= self.budget_bytes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from lowtide.core.costs import Costs
-from lowtide.core.graph import COLLECTIVE, LEAST_HOME_BYTES, NO_HOMES, Graph, Homes, Operator, Role
+from lowtide.core.graph import COLLECTIVE, LEAST_HOME_BYTES, Graph, Homes, Operator, Role
 from lowtide.ir.calls import RELEASE, KernelCall, UpdateCall, View, views
 
 LOOKUP = "aten.embedding.default"
@@ -22,11 +22,13 @@ class HomeChoices:
     """Storages, in the order in which they go home."""
     taken: frozenset[int] = frozenset()
     """Those of them that are at home already, and stay there."""
+    room_bytes: float = math.inf
+    """What the homes and the spills may take together."""
 
 
 def choices_in(graph: Graph, roles: dict[int, Role] | None = None, taken: Collection[int] = ()) -> HomeChoices:
     """`roles` has the storages that a real call can move. Otherwise they are told by their own roles."""
-    lasting = {graph.values[value] for value in graph.outputs}
+    lasting = {graph.values[value] for value in graph.outputs} | dropped(graph)
     if roles is None:
         roles = {
             at: each.role for at, each in enumerate(graph.storages) if each.role in _TURNS and not each.eager_keeps
@@ -37,9 +39,14 @@ def choices_in(graph: Graph, roles: dict[int, Role] | None = None, taken: Collec
     return HomeChoices(tuple(possible), frozenset(taken).intersection(possible))
 
 
+def dropped(graph: Graph) -> set[int]:
+    """What the step lets go of unused, such as the gradients of the step before. At home it needs no transfer."""
+    return {graph.values[value] for each in graph.operators if each.target == RELEASE for value in each.reads}
+
+
 def _written_unseen(operator: Operator) -> list[int]:
     """What it changes with no new value, or after it has returned."""
-    if operator.target.startswith(COLLECTIVE) or operator.target == RELEASE:
+    if operator.target.startswith(COLLECTIVE):
         return list(operator.reads)
     call = operator.call
     statistics = [call.args[at] for at in call.first_run_only] if isinstance(call, KernelCall) else []
@@ -60,7 +67,9 @@ def streamable(graph: Graph, most_bytes: float, splits: Callable[[UpdateCall, in
     for operator in graph.operators:
         call, used = operator.call, {graph.values[value] for value in operator.reads}
         is_large = sum(graph.sizes_bytes[value] for value in operator.reads + operator.makes) > most_bytes
-        if is_large and isinstance(call, UpdateCall) and call.members[0].parameter.layout.shape:
+        if operator.target == RELEASE:
+            own, is_large = used, True
+        elif is_large and isinstance(call, UpdateCall) and call.members[0].parameter.layout.shape:
             largest_bytes = call.members[0].parameter.layout.span_bytes
             own = {at for at in used if graph.storages[at].size_bytes >= largest_bytes and splits(call, rows_of(call))}
         elif operator.target == LOOKUP and (table := next(views(call))).layout.is_contiguous:
@@ -74,12 +83,13 @@ def streamable(graph: Graph, most_bytes: float, splits: Callable[[UpdateCall, in
 
 def homed(graph: Graph, costs: Costs, homes: Homes) -> tuple[Graph, Costs]:
     """An operator that streams gets room for its pieces, and waits for their transfers."""
-    if homes == NO_HOMES or graph.homes == homes:
+    if graph.homes == homes:
         return graph, costs
     operators, own_costs, streamed = list(graph.operators), list(costs.operators), set(homes.streamed)
     own_bytes = min((cost.workspace_bytes for cost in own_costs), default=0)  # the device's, which each one has
     for index, operator in enumerate(graph.operators if streamed else ()):
-        if not (size_bytes := sum(graph.sizes_bytes[v] for v in operator.reads if graph.values[v] in streamed)):
+        size_bytes = sum(graph.sizes_bytes[value] for value in operator.reads if graph.values[value] in streamed)
+        if not size_bytes or operator.target == RELEASE:
             continue
         cost, transfers = own_costs[index], costs.transfers
         if isinstance(call := operator.call, UpdateCall):

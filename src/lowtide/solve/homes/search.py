@@ -19,11 +19,18 @@ from lowtide.core.costs import Costs
 from lowtide.core.graph import LEAST_HOME_BYTES, Graph, Homes, Role
 from lowtide.core.plan import Plan
 from lowtide.core.progress import working
-from lowtide.core.simulate import blocks, eager_peak_bytes, live_bytes, run_instructions, with_instructions
+from lowtide.core.simulate import (
+    blocks,
+    eager_peak_bytes,
+    live_bytes,
+    run_instructions,
+    spill_store_bytes,
+    with_instructions,
+)
 from lowtide.core.structure import structure_of
 from lowtide.ir.calls import UpdateCall
 from lowtide.solve import address
-from lowtide.solve.homes.choices import HomeChoices, homed, streamable
+from lowtide.solve.homes.choices import HomeChoices, dropped, homed, streamable
 from lowtide.solve.homes.eviction import with_transfers
 from lowtide.solve.homes.order import floating, gathered_order
 from lowtide.solve.limits import WORK_PER_S, Limits
@@ -37,7 +44,7 @@ _HEADROOMS = 0.2, 0.1, 0.35, 0.5
 _STAYING_SHARES = 0.15, 0.3, 0.45, 0.6, 0.75, 0.9, 1.0
 _GAP_ROOMS = 0.03, 0.07, 0.15, 0.3
 _ABOVE_THE_FLOOR = 1.02, 1.05, 1.1, 1.2, 1.4, 1.7, 2, 3, 5, 9
-_WHOLE_SHARE = 0.45
+_WHOLE_SHARE = 0.6
 """An operator streams its state if it would otherwise need more of the room than this."""
 _MARGIN = 1.5
 """Real transfers are not as even as predicted ones."""
@@ -73,8 +80,7 @@ def plan_with_homes(
 
     With no budget it adds only the transfers of state that it must.
     """
-    cuts, choices = limits.cuts, choices if levers.homes else HomeChoices(tuple(sorted(choices.taken)), choices.taken)
-    search = _Search(graph, costs, choices, levers, splits, place, limits)
+    cuts, search = limits.cuts, _Search(graph, costs, choices, levers, splits, place, limits)
     if budget.size_bytes is not None:
         plan = search.within(budget.size_bytes) or search.lowest(math.inf)
     elif budget.lowest:
@@ -84,6 +90,14 @@ def plan_with_homes(
         plan = search.plain()
     check(graph, plan, homed(graph, costs, plan.homes)[1])
     return replace(plan, cut_short=limits.cuts > cuts)
+
+
+def fastest_time_s(
+    graph: Graph, costs: Costs, choices: HomeChoices, budget_bytes: int, limits: Limits, levers: Levers, splits: Splits
+) -> float:
+    """For comparing graphs. Infinite if no plan fits."""
+    plan = _Search(graph, costs, choices, levers, splits, False, limits).within(budget_bytes)
+    return plan.time_s if plan else math.inf
 
 
 def lowest_floor(graph: Graph, costs: Costs, choices: HomeChoices, splits: Splits) -> tuple[Graph, Costs]:
@@ -103,6 +117,7 @@ class _Search:
         place: bool,
         limits: Limits,
     ) -> None:
+        choices = choices if levers.homes else replace(choices, possible=tuple(sorted(choices.taken)))
         self.graph, self.costs, self.choices, self.levers, self.splits = graph, costs, choices, levers, splits
         self.placing, self.limits = place and graph.alignment_bytes is not None, limits
         self.floor = peak_floor(*lowest_floor(graph, costs, choices, splits), spill=False)
@@ -114,6 +129,11 @@ class _Search:
         """Those of weights. They may wait at home for clipping, whatever the levers."""
         made = {at for at, each in enumerate(graph.storages) if each.spillable and each.size_bytes >= LEAST_HOME_BYTES}
         self.spillable = (made if levers.spill else made & self.gradients) - graph.held_storages
+        self.idle = (
+            set(choices.possible)
+            - choices.taken
+            - {graph.values[v] for op in graph.operators for v in op.reads + op.makes}
+        )
         self._runs: dict[float, list[int] | None] = {1.0: self.order}
         self._graphs: dict[Homes, tuple[Graph, Costs]] = {}
         self._activations = self._activations_alone()
@@ -165,37 +185,43 @@ class _Search:
         return with_instructions(graph, costs, replace(self.empty, homes=homes), instructions)
 
     def _score(self, plan: Plan | None, target_bytes: int) -> tuple[float, float]:
-        """What this graph leaves idle at home, another call will fetch and put back."""
+        """By how much it is too large, on the device or at home; and its time.
+
+        What this graph leaves idle at home, another call will fetch and put back.
+        """
         if plan is None:
             return math.inf, math.inf
-        graph, transfers = self.graph, self.costs.transfers
-        used = {graph.values[value] for each in graph.operators for value in each.reads + each.makes}
-        idle_bytes = sum(graph.storages[at].size_bytes for at in set(plan.homes.storages) - used - self.choices.taken)
-        return max(plan.peak_bytes, target_bytes), plan.time_s + transfers.fetch_s(2 * idle_bytes)
+        graph = self.homed(plan.homes)[0]
+        idle_bytes = sum(graph.storages[at].size_bytes for at in self.idle.intersection(plan.homes.storages))
+        home_bytes = graph.home_bytes + spill_store_bytes(graph, plan.instructions)
+        excess = max(0, plan.peak_bytes - target_bytes) or max(0.0, 1 - self.choices.room_bytes / max(1, home_bytes))
+        return excess, plan.time_s + self.costs.transfers.fetch_s(2 * idle_bytes)
 
     def fastest(self, target_bytes: int) -> tuple[_Recipe, Plan]:
         best, plan = _Recipe(), self.built(_Recipe(), target_bytes)
         score = self._score(plan, target_bytes)
 
-        def improve(recipes: Iterable[_Recipe], slack: float = 0.0) -> None:
-            """Until two in a row are worse. With `slack`, a later one wins if it is about as fast as the fastest."""
+        def improve(recipes: Iterable[_Recipe], slack: float = 0.0, patience: int = 2) -> None:
+            """Until this many in a row are worse. With `slack`, a later one wins if it is about as fast as the fastest."""
             nonlocal best, plan, score
             misses = 0
             for recipe in recipes:
-                if score[0] <= target_bytes and (misses == 2 or self.limits.expired):
+                if not score[0] and (misses == patience or self.limits.expired):
                     break
                 own = self._score(found := self.built(recipe, target_bytes), target_bytes)
                 if is_better := own < (score[0], score[1] * (1 + slack)):
                     best, plan, score = recipe, found, min(own, score)
-                misses = 0 if is_better or score[0] > target_bytes else misses + 1
+                misses = 0 if is_better or score[0] else misses + 1
 
         shares = _KEPT_SHARES[1:] if self.levers.recompute else ()
-        improve([best._replace(kept=share) for share in shares])
+        improve([best._replace(kept=share) for share in shares], _NEGLIGIBLE_TIME / 2)  # it spills less
         if len(self.choices.taken) < len(self.choices.possible):
-            improve([best._replace(staying=share) for share in _STAYING_SHARES], _NEGLIGIBLE_TIME)
+            improve(
+                [best._replace(staying=share) for share in _STAYING_SHARES], 2 * _NEGLIGIBLE_TIME, len(_STAYING_SHARES)
+            )
         if best.staying:
             improve([best._replace(kept=share) for share in shares if share < best.kept])
-        if self.costs.transfers.can_hide or score[0] > target_bytes:
+        if self.costs.transfers.can_hide or score[0]:
             improve([best._replace(headroom=share) for share in _HEADROOMS[1:]])
         assert plan
         return best, plan
@@ -220,9 +246,13 @@ class _Search:
                 return plan
         return None
 
+    def _taken(self) -> Homes:
+        gone = self.choices.taken & dropped(self.graph)
+        return Homes(tuple(sorted(self.choices.taken - gone)), tuple(sorted(gone)))
+
     def plain(self) -> Plan:
         """Nothing is recomputed, and only what is at home already is moved. There is room to fetch a little ahead."""
-        graph, costs = self.homed(homes := Homes(tuple(sorted(self.choices.taken))))
+        graph, costs = self.homed(homes := self._taken())
         blocking = with_transfers(graph, costs, self.order, graph.away | (self.gradients & self.spillable), 0)
         ahead_bytes = 2 * max((graph.storages[at].size_bytes for at in graph.away), default=0)
         plan = with_instructions(graph, costs, replace(self.empty, homes=homes), blocking)

@@ -35,7 +35,7 @@ def overlap_transfers(
     starts, ends = timeline.starts, timeline.ends
     order = sorted(range(len(timeline.instructions)), key=lambda at: (starts.get(at, at), at not in starts))
     places = {at: place for place, at in enumerate(order)}
-    for at in starts:  # a spill that was to end with a fetch that has moved ends with what now precedes that moment
+    for at in starts:  # a spill that was to end with a fetch ends with what now precedes that moment
         places[at] = -1
     last = list(accumulate((places[at] for at in range(len(order))), max))
     return tuple(
@@ -174,5 +174,4 @@ class _Timeline:
         self.spare_bytes[moment:needed_at] -= self.graph.sizes_bytes[value]
         self.fetches_s = max(self.fetches_s, self.clock_s) + self.transfers.fetch_s(self.graph.sizes_bytes[value])
         self.arrivals_s[value] = self.fetches_s
-        if needed_at > moment:
-            self.starts[needed_at] = moment
+        self.starts[needed_at] = moment
