@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import lowtide
 from lowtide.device.cuda import Cuda
 from lowtide.device.find import require_device
+from lowtide.ir.tensors import checksum, span_of
 
 CAP = 1.03
 Step = Callable[..., torch.Tensor]
@@ -56,13 +57,14 @@ def language_model(name: str, tiny: bool, liger: bool) -> tuple[Any, tuple[int, 
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
+    width, inner, layers = (64, 128, 2) if tiny else (4096, 14_336, 32) if name == "llama-8b" else (2048, 8192, 16)
     config = transformers.LlamaConfig(
         vocab_size=512 if tiny else 128_256,
-        hidden_size=64 if tiny else 2048,
-        intermediate_size=128 if tiny else 8192,
-        num_hidden_layers=2 if tiny else 16,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
         num_key_value_heads=8,
-        tie_word_embeddings=True,
+        tie_word_embeddings=name != "llama-8b",
         use_cache=False,
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -160,6 +162,42 @@ def measure_trainer(row: dict[str, Any], folder: Path) -> None:
     partial_file.replace(folder / f"{row['name']}.json")
 
 
+def measure_offloaded(row: dict[str, Any], folder: Path) -> None:
+    """All weights of an 8B model, with clipping, on 128K tokens an update. The second update is timed."""
+    gpu, device = row["device"] == "cuda", require_device(row["device"])
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    with alone_on_card(folder, 70 * 2**30 * gpu):
+        _, (model, optimizer), (tokens,) = workload(row["model"], row["method"], row["device"])
+
+        def step(is_last: bool) -> torch.Tensor:
+            (loss := model(tokens, labels=tokens).loss).backward()
+            if is_last:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+            return loss.detach()
+
+        if row["method"] == "lowtide":
+            step = lowtide.optimize(step, lowtide.offload(model, row["device"]), optimizer, budget="22GiB", timeout=10)
+            if gpu:
+                torch.cuda.set_per_process_memory_fraction(24 * 2**30 / device.memory_bytes())
+                torch.cuda.reset_peak_memory_stats()
+        times_s, count = [], 16 if gpu else 2
+        for _ in range(2):
+            start_s = time.perf_counter()
+            loss = [step(at + 1 == count) for at in range(count)][-1].item()
+            device.synchronize()
+            times_s.append(time.perf_counter() - start_s)
+        found = {"first_s": times_s[0], "step_s": times_s[1], "loss": loss}
+        if gpu:
+            found |= {"allocated_bytes": torch.cuda.max_memory_allocated(), "reserved_bytes": device.usage_bytes()[1]}
+        found["bits"] = sum(checksum(span_of(each.detach())) for each in model.parameters())
+        (folder / f"{row['name']}.json").write_text(json.dumps(found))
+        if plan := getattr(step, "plan", None):
+            print(plan)
+
+
 def measure(row: dict[str, Any], folder: Path) -> tuple[Step, tuple[torch.Tensor, ...], dict[str, Any]]:
     gpu, found = row["device"] == "cuda", dict[str, Any]()
     synchronize = torch.cuda.synchronize if gpu else lambda: None
@@ -218,4 +256,4 @@ def measure(row: dict[str, Any], folder: Path) -> tuple[Step, tuple[torch.Tensor
 
 if __name__ == "__main__":
     given = json.loads(sys.argv[1])
-    (measure_trainer if given["model"] == "trainer" else measure)(given, Path(sys.argv[2]))
+    {"trainer": measure_trainer, "llama-8b": measure_offloaded}.get(given["model"], measure)(given, Path(sys.argv[2]))

@@ -27,7 +27,7 @@ from lowtide.formats import files  # noqa: E402
 from lowtide.formats.sheets import csv_text  # noqa: E402
 
 ROW = ROOT / "benchmarks" / "cuda_row.py"
-WAVES = ("llama-1b-lora", "llama-1b"), ("resnet50", "gpt2"), ("trainer", "vit")
+WAVES = ("llama-1b-lora", "llama-1b"), ("resnet50", "gpt2"), ("trainer", "vit"), ("llama-8b",)
 """The models of a wave share the card. The most telling come first, since the last may not fit in the time."""
 MODELS = [model for wave in WAVES for model in wave]
 _CHECKERS = 6
@@ -42,6 +42,8 @@ def rows_of(model: str, device: str) -> list[Row]:
     half = half if device == "cuda" else {"budget": "min"}
     if model == "trainer":
         methods["half"] = {"beside": ("eager", 0.5)} if device == "cuda" else half
+    elif model == "llama-8b":  # eager does not fit, so checkpointing stands in its place
+        methods = {"eager": {"method": "checkpoint"}, "offloaded, capped at 24 GiB": {}}
     elif model.startswith("llama"):
         methods["min"] = {"budget": "min"}
         methods[f"inexact, in {peer}'s memory, capped"] = like_peer | {"options": {"exact": False}, "capped": True}
@@ -103,7 +105,7 @@ def run_checks(device: str, folder: Path, deadline_s: float) -> bool:
 
 
 def tabulate(rows: list[Row]) -> pd.DataFrame:
-    found = pd.DataFrame(rows).reindex(columns=["model", "label", "status", *_FIGURES, "retries", "loss"])
+    found = pd.DataFrame(rows).reindex(columns=["model", "label", "status", *_FIGURES, "retries", "loss", "bits"])
     eager = found[found.label == "eager"].set_index("model").loc[found.model].set_index(found.index)
     table = found[["model", "label", "status"]].rename(columns={"label": "method"})
     for name in ("allocated", "reserved", "promised"):
@@ -115,6 +117,7 @@ def tabulate(rows: list[Row]) -> pd.DataFrame:
         first_s=found.first_s.round(),
         retries=found.retries,
         loss=found.loss.round(4),
+        equal_bits=(found.bits == eager.bits).where(found.bits.notna()),
     )
 
 
@@ -133,7 +136,7 @@ def main(arguments: list[str] | None = None) -> int:
             parser.error(f"{options.logs} exists already")
         (folder := (options.logs or Path(name)).resolve()).mkdir(parents=True, exist_ok=True)
         for wave in WAVES:
-            if wave is WAVES[-1]:
+            if wave is WAVES[-2]:
                 passed = run_checks(options.device, folder, deadline_s)
             chosen = [row for model in wave if model in options.models for row in rows_of(model, options.device)]
             rows += run_rows(chosen, folder, deadline_s)

@@ -4,7 +4,7 @@ pip install peft accelerate
 python examples/fine_tune_lora.py                 # downloads distilgpt2, and learns from Python's own manual
 python examples/fine_tune_lora.py --budget none   # the same run without lowtide, with the same losses
 
-On a CPU, try both after `ulimit -d 2000000`: only the first has room.
+On a CPU, try both after `ulimit -d 3500000`: only the first has room.
 """
 
 import argparse

@@ -56,6 +56,38 @@ def spills_give_eagers_bits(device):
     assert assert_trains_as_eager(make, budget=budget, spill=True, timeout=6).plan.spilled_bytes
 
 
+def state_at_home_gives_eagers_bits_with_clipping_and_accumulation(device):
+    width = 256 if device == "cpu" else 4096
+
+    def make(offloads, optimizer):
+        loop, calls = on(device, mlp(width, 8, dropout=0.1), batches(4, 32, width), optimizer), []
+        model, optimizer = loop.state
+
+        def step(x, y):
+            functional.cross_entropy(model(x), y).backward()
+            calls.append(1)
+            if len(calls) % 2 == 0:
+                norm = nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+                optimizer.step()
+                optimizer.zero_grad()
+                return norm
+            return None
+
+        if offloads:
+            lowtide.offload(model, device)
+        loop.step = step
+        return loop
+
+    for offloads, optimizer in ((False, torch.optim.AdamW), (True, partial(torch.optim.AdamW, fused=True))):
+        options = {"budget": 8 * 4 * width**2, "spill": True, "timeout": 3}
+        expected, _ = run(partial(make, False, optimizer), lambda loop: loop.step)
+        found, step = run(
+            partial(make, offloads, optimizer), lambda loop, o=options: lowtide.optimize(loop.step, *loop.state, **o)
+        )
+        assert_same(found, expected)
+        assert step.plan.home_bytes
+
+
 def many_lengths_share_a_schedule(device):
     rows = [count * scale(device) for count in (1000, 1000, 700, 333, 1024, 900)]
     make = lambda: on(device, mlp(256, 6, dropout=0.1), [batches(1, count, 256)[0] for count in rows])  # noqa: E731

@@ -34,7 +34,7 @@ def test_on_a_gpu(name):
         checks.CHECKS[name]("cuda")
 
 
-@pytest.mark.parametrize("word", ["grad_scaler", "allocators_figures", "reads_values", "static", "switch"])
+@pytest.mark.parametrize("word", ["grad_scaler", "allocators_figures", "reads_values", "static", "switch", "at_home"])
 def test_on_the_cpu(word):
     (function,) = (function for name, function in checks.CHECKS.items() if word in name)
     function("cpu")

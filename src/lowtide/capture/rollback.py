@@ -156,7 +156,7 @@ class Checkpoint:
 def explain(error: BaseException, facts: list[str], python_ran: bool) -> None:
     """A refusal says in its own message what was applied. Any other error gets a note."""
     if not isinstance(error, LowtideError):
-        whole = "lowtide: the step was interrupted, and all state is whole and in memory"
+        whole = "lowtide: the step was interrupted, and all state is whole"
         unchanged = ". No optimizer update had been applied, so the weights are as before the step."
         error.add_note(f"{whole}. But {'; '.join(facts)}." if facts else whole + unchanged)
     elif facts or python_ran:

@@ -202,7 +202,7 @@ class _Search:
         score = self._score(plan, target_bytes)
 
         def improve(recipes: Iterable[_Recipe], slack: float = 0.0, patience: int = 2) -> None:
-            """Until this many in a row are worse. With `slack`, a later one wins if it is about as fast as the fastest."""
+            """Until this many in a row are worse. With `slack`, a later one wins if it is nearly the fastest."""
             nonlocal best, plan, score
             misses = 0
             for recipe in recipes:
