@@ -196,6 +196,29 @@ def test_an_offloaded_model_keeps_all_its_state_at_home(options):
     assert offloaded(wide, **options).plan.home_bytes == 3 * WEIGHTS_BYTES
 
 
+@pytest.mark.parametrize(
+    ("alias", "moves"),
+    [
+        (lambda model: model.state_dict()["weight"], True),
+        (lambda model: model.weight.data[3:].T, True),
+        (lambda model: model.weight.detach().numpy(), False),
+        (lambda model: model.share_memory().weight.data, False),
+    ],
+)
+def test_an_alias_from_before_offload_goes_on_seeing_the_weight(alias, moves):
+    seen = alias(model := nn.Linear(256, 256))
+    lowtide.offload(model, "cpu").weight.data.fill_(3)
+    assert (seen == 3).all() and is_at_home(model.weight) == moves
+
+
+def test_a_model_that_was_offloaded_in_inference_mode_can_train():
+    model = nn.Linear(256, 256)
+    with torch.inference_mode():
+        lowtide.offload(model, "cpu")
+    model(torch.ones(256, requires_grad=True)).sum().backward()
+    assert (model.weight.grad == 1).all()
+
+
 def test_state_goes_home_without_a_compiler(either_tracker):
     assert offloaded(partial(clipping, every=2), **TIGHT).plan.home_bytes
 

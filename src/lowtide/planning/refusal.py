@@ -6,7 +6,7 @@ from collections.abc import Callable
 from lowtide.core.budget import format_bytes
 from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Graph, Operator, Role
-from lowtide.ir.calls import views
+from lowtide.ir.calls import UPDATE, views
 from lowtide.planning.homes import floor_with_homes
 from lowtide.planning.request import Outcome, PlanRequest
 from lowtide.solve.homes import choices_in
@@ -26,8 +26,11 @@ def refusal(
     floor, room_bytes = peak_floor(graph, outcome.costs, spill), budget_bytes - graph.resident_bytes * (not spill)
     is_proven = budget_bytes < floor.size_bytes
     ways = [f"ask for {outcome.minimum_bytes} bytes or more"]
-    if graph.alignment_bytes is not None and graph.resident_bytes < budget_bytes:
+    is_update = is_proven and floor.operator is not None and floor.operator.target == UPDATE
+    if graph.alignment_bytes is not None and graph.resident_bytes < budget_bytes and not is_update:
         ways.append("use a smaller batch")
+    if graph.homes.storages and floor.state_bytes > budget_bytes / 2:
+        ways.append("give each weight a storage of its own: one that is shared, also with NumPy, cannot go home")
     if not spill and spills_would_fit(outcome, _ROOM_FOR_SPILLS):
         ways.append("allow spills")
     is_near = outcome.minimum_bytes - budget_bytes <= (_WITHIN_REACH - 1) * room_bytes
@@ -68,6 +71,9 @@ def obstacle(outcome: Outcome, spill: bool, line_of: LineOf) -> str:
     is_tile = maker is not None and "/tile" in str(maker.name)
     what = f"{'one tile of ' * is_tile}a {view.layout.dtype} {role}{',' * is_tile} of shape {list(view.layout.shape)}"
     text = f"{floor.reason}. Its largest tensor is {what}"
+    if storage.size_bytes > 1.1 * view.layout.span_bytes:
+        bucket = ", such as a bucket of DDP's, which bucket_cap_mb sets" * (storage.role is Role.GRADIENT)
+        text += f", in a storage of {format_bytes(storage.size_bytes)}{bucket}"
     if line := maker and line_of(maker):
         source = linecache.getline(*line).strip()
         return f"{text}, from {line[0]}:{line[1]}{f' (`{source}`)' * bool(source)}"

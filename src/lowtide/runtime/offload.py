@@ -1,6 +1,7 @@
 """`lowtide.offload`: for a model whose weights do not fit in the device's memory at all."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import closing
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from lowtide import private
 from lowtide.capture import patches
 from lowtide.capture.residence import Resident, is_large
+from lowtide.capture.survey import Survey, unexplained
 from lowtide.capture.tracker import is_plain
 from lowtide.capture.visibility import is_mapped_from_file
 from lowtide.core.errors import InputError
@@ -47,8 +49,9 @@ def offload(model: Model, device: str | torch.device | None = None) -> Model:
     for tensor, *_ in sharing.values():
         leaving_bytes += private.storage_of(tensor).nbytes() * (is_large(tensor) and not _is_there(tensor, target))
     homes.require_room(target, leaving_bytes, "offloading the weights")
-    with torch.no_grad():
-        for tensors in sharing.values():
+    with torch.inference_mode(False), torch.no_grad():
+        _add_aliases(sharing, target)
+        for tensors in filter(None, sharing.values()):
             _move(tensors, target)
     for tensor in filter(is_large, model.parameters()):
         Resident(tensor, Role.PARAMETER).note_at_home()
@@ -58,6 +61,24 @@ def offload(model: Model, device: str | torch.device | None = None) -> Model:
 
 def _is_there(tensor: torch.Tensor, device: Device) -> bool:
     return tensor.device == device.place and bool(homes.home_of(private.storage_of(tensor)))
+
+
+def _is_shared(storage: torch.UntypedStorage) -> bool:
+    return storage.device.type == "cpu" and storage.is_shared()
+
+
+def _add_aliases(sharing: dict[int, list[torch.Tensor]], device: Device) -> None:
+    """On one device, an earlier `state_dict` moves with the weights. What NumPy or another process can see stays."""
+    groups = {
+        private.storage_of(own[0]): {id(x): x for x in own} for own in sharing.values() if own[0].device == device.place
+    }
+    doubted = {key: own for key, own in groups.items() if unexplained(key, own, Counter(), ())[0] or _is_shared(key)}
+    if not doubted:
+        return
+    with closing(Survey(doubted, {key for own in doubted.values() for key in own}, 0)) as survey:
+        for storage in doubted:
+            can_move = survey.has_only_tensors(storage) and not _is_shared(storage)
+            sharing[private.address_of(storage)] = list(survey.groups[storage].values()) if can_move else []
 
 
 def _move(tensors: list[torch.Tensor], device: Device) -> None:
@@ -71,8 +92,10 @@ def _move(tensors: list[torch.Tensor], device: Device) -> None:
     else:
         new = torch.UntypedStorage(old.nbytes(), device=device.place).copy_(old)
     for tensor in tensors:
-        gradient = tensor.grad
-        tensor.grad, tensor.data = None, tensor_in(new, layout_of(tensor))
-        tensor.grad = None if gradient is None else gradient.to(device.place)
+        if (gradient := tensor.grad if tensor.is_leaf else None) is not None:
+            tensor.grad = None
+        tensor.data = tensor_in(new, layout_of(tensor))
+        if gradient is not None:
+            tensor.grad = gradient.to(device.place)
     if is_mapped and not private.tensor_count(old):
         drop_file_pages(old)

@@ -31,6 +31,7 @@ class Workload:
     state: tuple[nn.Module | torch.optim.Optimizer, ...]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    clips: bool = False
 
 
 @contextmanager
@@ -93,7 +94,7 @@ def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
         optimizer.zero_grad()
         return loss.detach()
 
-    return Workload(train, (model, optimizer), args, kwargs)
+    return Workload(train, (model, optimizer), args, kwargs, case.clip)
 
 
 def _predictions(output: Any) -> list[torch.Tensor]:

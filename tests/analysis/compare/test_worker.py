@@ -38,6 +38,12 @@ def test_checkpointing_trains_to_eagers_bits(answer, case):
     assert (found["equal"], found["compile_s"], found["note"]) == (True, None, "Checkpoints 3 x Block.")
 
 
+def test_checkpointing_clips_as_eager_does(answer):
+    answer("small", "eager", Case(clip=True))
+    found = answer("small", "checkpoint", Case(clip=True))
+    assert found["equal"] and "follows backward" in found["note"]
+
+
 def test_other_training_is_not_equal_and_says_where(answer):
     answer("small", "eager")
     found = answer("small", "checkpoint", Case(optimizer="momentum"))

@@ -43,8 +43,11 @@ def _checkpointed(work: Workload) -> Wrapped:
     model, optimizer = work.state
     assert isinstance(model, nn.Module) and isinstance(optimizer, torch.optim.Optimizer)
     blocks = ", ".join(f"{count} x {kind}" for kind, count in checkpoint_blocks(model).most_common())
-    update_in_backward(optimizer)
     note = f"Checkpoints {blocks}." if blocks else "Found no blocks to checkpoint; only the optimizer is in backward."
+    if work.clips:
+        note = f"Checkpoints {blocks or 'no blocks'}. Clipping needs all gradients, so the update follows backward."
+    else:
+        update_in_backward(optimizer)
     return Wrapped(work.step, lambda: {"note": note})
 
 

@@ -101,8 +101,8 @@ class BatchSearch:
             floor = floor_with_homes(batch.graph, batch.costs, choices_in(batch.graph))
             return _ROOM_FOR_TRANSFERS * floor.size_bytes > self.budget_bytes
 
-        size = least
-        while size < batches.most and not is_crowded(larger := int(min(batches.most, max(size + 1, size * _STRIDE)))):
+        size, most = least, least if least == before.batch.size and is_crowded(least) else batches.most
+        while size < most and not is_crowded(larger := int(min(batches.most, max(size + 1, size * _STRIDE)))):
             size = larger
         for _ in range(_CONFIRMATIONS):
             found = _attempt(size, self.planned(size, replace(self.request, levers=Levers(True, True, True))))
