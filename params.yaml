@@ -76,6 +76,8 @@ autocast: null
 clip: false
 device: cpu
 ranks: 1
+shard: false
+link_rate: null
 jobs: null
 model_files:
   alexnet: stages/__init__.py
@@ -120,7 +122,7 @@ model_files:
   xlmr: stages/__init__.py
 compared:
   resnet18: stages/__init__.py
-conf_digest: sha256-0abe2ec40710b3c8
+conf_digest: sha256-7d85a207108f4f58
 models:
   alexnet:
     torchvision: alexnet

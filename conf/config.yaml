@@ -15,6 +15,8 @@ autocast: null
 clip: false # the gradients' norm, as a Trainer does
 device: cpu
 ranks: 1 # data-parallel; the batch size and all memory are per rank
+shard: false # the ranks use fully_shard, in place of DDP
+link_rate: null # GB/s between ranks; null is 1 on cpu, and 50 on cuda
 jobs: null # cases at once within a stage, except while timing; null is one for each core
 
 profile:

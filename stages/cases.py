@@ -11,4 +11,4 @@ def spec_of(model: str) -> ModelSpec:
 def case_of(mode: str, batch_size: int) -> Case:
     chosen = settings()
     shared = chosen.seq_len, chosen.optimizer, chosen.dtype, chosen.autocast, chosen.device, chosen.ranks
-    return Case(mode, batch_size, *shared, clip=chosen.clip)
+    return Case(mode, batch_size, *shared, clip=chosen.clip, shard=chosen.shard, link_rate=chosen.link_rate)

@@ -141,6 +141,8 @@ class Settings(Group):
     clip: Annotated[bool, _OF_A_CASE]
     device: Annotated[str, _OF_A_CASE, Reruns("profile")]
     ranks: Annotated[Count, _OF_A_CASE]
+    shard: Annotated[bool, _OF_A_CASE]
+    link_rate: Annotated[float | None, _OF_A_CASE]
     jobs: Count | None
     profile: Annotated[Profile, Reruns("profile")]
     solver: Annotated[Solver, Reruns("reorder address remat_spill report")]

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -195,6 +196,19 @@ def run_composite(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, A
 def identity(generator: torch.Generator) -> int:
     """The address of the C++ object, which several Python objects may wrap."""
     return generator._cdata  # type: ignore[attr-defined]
+
+
+def is_dtensor(item: object) -> bool:
+    return isinstance(item, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    """A DTensor's own tensor on this rank, and no view of that. Any other is itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def sharded_like(like: Any, local: torch.Tensor) -> torch.Tensor:
+    return type(like)(local, like._spec, requires_grad=False) if is_dtensor(like) else local
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

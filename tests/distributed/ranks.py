@@ -366,13 +366,12 @@ def what_cannot_be_planned_is_refused_by_name():
 @scenario
 def sharding_is_refused_by_name():
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
     mesh = init_device_mesh("cpu", (2,))
     for name, model in (
-        ("FSDP", fully_shard(mlp(), mesh=mesh)),
-        ("FSDP", FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"))),
+        ("FSDP1", FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"))),
         ("tensor parallelism", parallelize_module(nn.Linear(4, 4), mesh, ColwiseParallel())),
     ):
         with pytest.raises(lowtide.CaptureError, match=name):
@@ -386,12 +385,12 @@ def any_number_of_ranks_get_the_bits_of_ddp():
     assert_trains_as_eager(make, timeout=0.2, static=True)
 
 
-def main(folder, names):
+def main(folder, names, functions):
     distributed.init_process_group("gloo", timeout=timedelta(seconds=200))
     outcomes = {}
-    for name in names or SCENARIOS:
+    for name in names:
         try:
-            globals()[name]()
+            functions[name]()
             outcomes[name] = "passed"
         except BaseException:
             outcomes[name] = traceback.format_exc()
@@ -402,4 +401,4 @@ def main(folder, names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    main(sys.argv[1], sys.argv[2:] or SCENARIOS, globals())

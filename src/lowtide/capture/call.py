@@ -65,6 +65,8 @@ class FollowedCall(ABC):
             self._paths.tracker.forget_verdicts(True)
         else:
             state, gradients = declared.tensors + declared.optimizer_tensors(), list(declared.gradients().values())
+            if declared.has_shards:
+                state, gradients = [*map(private.local_of, (*state, *gradients))], []
             self._paths.visibility.before_call(state, gradients, trees.nearest_tensors(arguments), declared.bound())
 
     def begin_segment(self, carried: Sequence[torch.Tensor]) -> None:
@@ -114,14 +116,25 @@ class FollowedCall(ABC):
     @abstractmethod
     def stop(self) -> None: ...
 
-    def follow(self, function: Callable[..., Any], args: Any, kwargs: Any, replicas: patches.StandIn) -> Any:
+    def follow(
+        self,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        replicas: patches.StandIn,
+        replacements: patches.Replacements = (),
+    ) -> Any:
         """Run the step's Python."""
         follower, self.replicas = self.follower, replicas
         with follower.own_work():
             self.checkpoint.before_python()
         modes = switches.thread_modes()
         try:
-            with patches.applied(self), follower.following(), replicas.standing_in():
+            with (
+                patches.applied(self, replacements),
+                follower.following(self.declared.has_shards),
+                replicas.standing_in(),
+            ):
                 result = run_step(function, args, kwargs)
         except Exception as error:
             if follower.failure is None and (cause := _hidden_access(str(error))):

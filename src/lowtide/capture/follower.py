@@ -62,9 +62,9 @@ class Follower(private.TorchDispatchMode):
         return self.executor.segment
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self, has_shards: bool = False) -> Iterator[None]:
         private.push_mode(self)
-        self.tracker.enter(self.purpose is Purpose.RECORD)
+        self.tracker.enter(self.purpose is Purpose.RECORD, has_shards)
         private.show_to_profiler(False)  # it would read pending tensors' pointers. It sees the kernels when they run
         try:
             with torch.autograd.set_multithreading_enabled(False):

@@ -8,6 +8,7 @@ Any other class is followed operator by operator, and so is an update that canno
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
@@ -17,7 +18,7 @@ import torch
 from torch.optim import Optimizer
 
 from lowtide import private
-from lowtide.capture import access
+from lowtide.capture import access, sharded
 from lowtide.capture.follower import Follower
 from lowtide.capture.interfaces import Use
 from lowtide.capture.paths import Form, StateEntry
@@ -108,13 +109,28 @@ class Updates:
         closure = args[0] if args else kwargs.get("closure")
         with torch.enable_grad():
             loss = interrupts.allowed(closure) if closure else None
+        with follower.own_work():
+            is_sharded = follower.segment.declared.has_shards and sharded.updates_shards(optimizer)
+        with sharded.on_local_tensors(optimizer) if is_sharded else nullcontext(optimizer) as own:
+            is_seen = self._issue_all(real, own)
+        if is_seen is None:
+            return interrupts.allowed(real, optimizer, lambda: loss)
+        self.count += 1
+        if is_seen:
+            with follower.own_work():
+                access.end_segment(follower, "another library can see what an optimizer updates")
+        return loss
+
+    def _issue_all(self, real: Callable[..., Any], optimizer: Optimizer) -> bool | None:
+        """Returns whether one of its tensors is visible; or None, if it has to be followed operator by operator."""
+        follower = self._follower
         groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in optimizer.param_groups]
         groups = [(group, members) for group, members in groups if members]
         usual = not torch.is_autocast_enabled("cpu") and not torch.is_autocast_enabled("cuda")
         with follower.own_work():
             splits = usual and all(_splits(follower.tracker, optimizer, group, members) for group, members in groups)
         if not splits:
-            return interrupts.allowed(real, optimizer, lambda: loss)
+            return None
         is_seen = False
         for group, members in groups:
             try:
@@ -123,11 +139,7 @@ class Updates:
                 with follower.own_work():
                     access.end_segment(follower, "the step gives an optimizer new state and then updates")
                 is_seen |= self._issue(real, optimizer, group, members)
-        self.count += 1
-        if is_seen:
-            with follower.own_work():
-                access.end_segment(follower, "another library can see what an optimizer updates")
-        return loss
+        return is_seen
 
     def _issue(
         self, step: Callable[..., Any], optimizer: Optimizer, group: dict[str, Any], parameters: list[torch.Tensor]
@@ -260,8 +272,9 @@ def future_state(optimizers: Sequence[Optimizer]) -> Iterator[tuple[Optimizer, t
     for optimizer in (each for each in optimizers if is_separable(each) and not state_of(each)):
         for group in optimizer.param_groups:
             made = partial(_state_layouts, type(optimizer).__name__, deciding_options(group))
-            for each in (each for each in group["params"] if each.requires_grad and is_plain(each)):
-                yield from ((optimizer, each, key, layout.span_bytes) for key, layout in made(each).items())
+            for each in (each for each in group["params"] if each.requires_grad and is_plain(private.local_of(each))):
+                layouts = made(private.local_of(each)).items()
+                yield from ((optimizer, each, key, layout.span_bytes) for key, layout in layouts)
 
 
 def future_state_bytes(optimizers: Sequence[Optimizer]) -> int:

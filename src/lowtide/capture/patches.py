@@ -38,6 +38,7 @@ from lowtide.ir.optimizers import is_separable
 from lowtide.ir.tensors import tensors_in
 
 Real = Callable[..., Any]
+Replacements = tuple[tuple[Any, str, Callable[..., Any]], ...]
 _TORCH = f"{Path(torch.__file__).parent}/"
 
 
@@ -255,7 +256,7 @@ def _recurrent(step: Running, real: Real, /, *args: Any, **kwargs: Any) -> Any:
 
 
 _POOL_METHODS = "apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered"
-TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
+TABLE: Replacements = (
     *((torch.Tensor, name, _with_bytes) for name in ("untyped_storage", "apply_", "map_", "map2_")),
     *((torch.Tensor, name, _with_address) for name in ("data_ptr", "const_data_ptr") if hasattr(torch.Tensor, name)),
     *((torch.UntypedStorage, name, _with_bytes) for name in ("copy_", "fill_", "resize_")),
@@ -287,7 +288,7 @@ TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
     (DistributedDataParallel, private.AFTER_FORWARD, _for_replicas("after_forward")),
     (torch.autograd, private.BACKWARD, _for_replicas("backward")),
 )
-ASSUMED_GPU_TABLE: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
+ASSUMED_GPU_TABLE: Replacements = (
     (functional, "dropout", _if_gpu_assumed(assumed_gpu.dropout)),
     (functional, "scaled_dot_product_attention", _if_gpu_assumed(assumed_gpu.attention)),
     *((owner, name, _recurrent) for owner in private.RNN_OWNERS for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")),
@@ -326,8 +327,8 @@ os.register_at_fork(after_in_child=_leave_step_in_child)
 
 
 @contextmanager
-def applied(step: Running) -> Iterator[None]:
-    table, outer = TABLE + ASSUMED_GPU_TABLE * step.assumes_gpu, getattr(_thread, "step", None)
+def applied(step: Running, more: Replacements = ()) -> Iterator[None]:
+    table, outer = TABLE + more + ASSUMED_GPU_TABLE * step.assumes_gpu, getattr(_thread, "step", None)
     if found := triton.classes():
         table += (found[0], "run", _triton_launch), (found[1], private.TRITON_TRIAL, _triton_trial)
     kinds = {type(optimizer) for optimizer in step.follower.segment.declared.optimizers if is_separable(optimizer)}

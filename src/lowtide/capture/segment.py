@@ -85,6 +85,10 @@ class Segment:
         self.rooms: dict[int, int] = {}
         """By the position of a read, the workspace of the operator that then runs at once."""
         self.communicates = False
+        self.turns: Any = None
+        """Under FSDP, the call's `distributed.turns.Turns`."""
+        self.ahead_bytes = 0
+        """What a plan leaves for gathers that begin ahead of their use."""
         self._sizes = [paths.sizes.by_id[0]]
         self._flow: Dataflow | None = None
         self._origins, self._origins_until = dict[int, Place](), 1

@@ -67,6 +67,10 @@ class Declared:
         self.tensors: list[torch.Tensor] = list((distinct | _by_id(buffers)).values())[1:]
         """Parameters, and then buffers."""
 
+    @cached_property
+    def has_shards(self) -> bool:
+        return any(base.__name__ == "FSDPModule" for kind in self._kinds for base in kind.__mro__)
+
     def gradients(self) -> dict[int, torch.Tensor]:
         """By the place of the parameter."""
         parameters = enumerate(self.tensors[: self.parameter_count])
@@ -81,6 +85,7 @@ class Declared:
     def size_bytes(self, device: torch.device) -> int:
         """Of the weights, buffers, gradients and optimizer state that are there, and not at home."""
         tensors = [*self.tensors, *self.gradients().values(), *self.optimizer_tensors()]
+        tensors = list(map(private.local_of, tensors)) if self.has_shards else tensors
         dense = (each for each in tensors if each.device == device and each.layout is torch.strided)
         whole = (each for each in dense if not each.is_nested and not nn.parameter.is_lazy(each))
         return sum(each.nbytes for each in whole if not (homes.are_in_use() and _is_at_home(each)))

@@ -65,7 +65,7 @@ struct Tracker : torch::CustomClassHolder, Trail {
   std::unordered_map<c10::OperatorHandle, int64_t> handlings[2];  // for the CPU, and for CUDA
   Memo<Kernel> kernels;
   int64_t autocast = 0;  // as it stood at the latest question
-  bool is_described = false, is_usual = true;
+  bool is_described = false, is_usual = true, passes_subclasses = false;
   std::atomic<bool> signalled = false;
 
   Tensors operands;
@@ -78,9 +78,9 @@ struct Tracker : torch::CustomClassHolder, Trail {
   ~Tracker() override { lift_guards(); }
 
   // The handler is the mode on top of the stack. It is taken off, since PyTorch picks other formulas under any mode.
-  void enter(bool hears_of_views) {
+  void enter(bool hears_of_views, bool has_subclasses) {
     handler = Modes::pop_stack();
-    following = this, views_are_followed = hears_of_views;
+    following = this, views_are_followed = hears_of_views, passes_subclasses = has_subclasses;
     c10::impl::tls_set_dispatch_key_included(KEY, true);
   }
 
@@ -207,6 +207,10 @@ struct Tracker : torch::CustomClassHolder, Trail {
 
   void dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     if (signalled.load(std::memory_order_acquire) && signalled.exchange(false)) ask("lowtide::launch", {});
+    // A DTensor's own dispatch comes first, and the operators on its local tensor are then followed. It works out
+    // shapes on the meta device.
+    if (passes_subclasses && (keys.has(DispatchKey::Python) || keys.has_backend(c10::BackendComponent::MetaBit)))
+      return op.redispatchBoxed(keys & BELOW, stack);
     int64_t kind = handling(op, keys.has_backend(c10::BackendComponent::CUDABit));
     switch (kind) {
       case LITERAL:

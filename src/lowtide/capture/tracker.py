@@ -158,7 +158,7 @@ class Tracker:
         self.forget_verdicts(False)
         self.clear()
 
-    def enter(self, hears_of_views: bool) -> None:
+    def enter(self, hears_of_views: bool, has_subclasses: bool) -> None:
         """Follow this thread. The handler is the dispatch mode on top of its stack."""
 
     def leave(self) -> None:

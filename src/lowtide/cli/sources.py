@@ -41,6 +41,8 @@ def add_model_flags(parser: argparse.ArgumentParser, batch_help: str = "default:
     group.add_argument("--autocast", choices=AUTOCASTS, nargs="?", const="bfloat16", help="default: off")
     group.add_argument("--device", choices=DEVICES, help="default: cpu")
     group.add_argument("--ranks", type=count, metavar="N", help="data-parallel ranks; sizes are per rank (default: 1)")
+    group.add_argument("--shard", action="store_const", const=True, help="the ranks use fully_shard, in place of DDP")
+    group.add_argument("--link-rate", type=float, metavar="GB/S", help="between ranks (default: 1 on cpu, 50 on cuda)")
     group.add_argument("--lora", type=count, metavar="RANK", help="freeze a Hugging Face model, and train adapters")
     group.add_argument(
         "--option",

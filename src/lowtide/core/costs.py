@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lowtide.core.errors import InputError
-from lowtide.core.graph import COLLECTIVE, Graph, Operator
+from lowtide.core.graph import Graph, Operator
 
 BUSY = "estimated (busy machine)"
 
@@ -126,8 +126,8 @@ class Roofline:
         return self.narrow_speedup if operator.flops and operator.call and operator.call.is_narrow else 1.0
 
     def time_s(self, operator: Operator) -> float:
-        if operator.target.startswith(COLLECTIVE):
-            return self.launch_s + operator.moved_bytes / self.link_bytes_per_s
+        if operator.communicates:
+            return self.launch_s + operator.moved_bytes / (operator.link_bytes_per_s or self.link_bytes_per_s)
         flops_per_s = self.flops_per_s * self.speedup(operator)
         return self.launch_s + max(operator.flops / flops_per_s, operator.moved_bytes / self.bytes_per_s)
 

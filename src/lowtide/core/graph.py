@@ -18,6 +18,8 @@ ASSUMED_GPU = "cuda"
 """As a graph's device, with no index: it was recorded with no GPU, and its costs can only be estimated."""
 LEAST_HOME_BYTES = 2**16
 """A smaller tensor is not worth a transfer, and would waste much of its last page."""
+GATHER = "lowtide.gather_shards.default"
+"""The target of a sharded weight's all-gather; see `lowtide.ir.gather`."""
 COLLECTIVE = "distributed."
 """How the target of an operator that involves other ranks begins. Its `moved_bytes` are those that it sends."""
 
@@ -91,6 +93,12 @@ class Operator:
     flops: int = 0
     moved_bytes: int = 0
     call: Call | None = None
+    link_bytes_per_s: float | None = None
+    """For one that communicates, if the user has named a rate."""
+
+    @property
+    def communicates(self) -> bool:
+        return self.target == GATHER or self.target.startswith(COLLECTIVE)
 
     @property
     def results(self) -> tuple[int, ...]:

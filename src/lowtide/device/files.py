@@ -43,7 +43,7 @@ def naming_the_folder() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        way_out = WAY_OUT if os.path.isdir(spill_folder()) else "Name a folder that exists in LOWTIDE_SPILL_DIR"
+        way_out = WAY_OUT if Path(spill_folder()).is_dir() else "Name a folder that exists in LOWTIDE_SPILL_DIR"
         raise OSError(error.errno, f"cannot spill to {spill_folder()}: {error.strerror}. {way_out}") from None
 
 

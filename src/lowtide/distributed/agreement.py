@@ -42,6 +42,15 @@ class Agreement:
     def agree(self, collectives: str) -> None:
         pass
 
+    def notes_of(self, note: dict[str, Any]) -> list[dict[str, Any]]:
+        return [note]
+
+    def disagreement(self) -> CaptureError:
+        return CaptureError(
+            "the ranks would communicate differently in this call. Every rank must give gradients to the same "
+            "parameters in the same order, synchronize them in the same calls, and call the same collectives."
+        )
+
     def sharing_refusals(self, on_all_ranks: Callable[[], None], all_come: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -100,17 +109,29 @@ class StoreAgreement(Agreement):
 
     def agree(self, collectives: str) -> None:
         """Return once every rank has a plan, and all of those plans communicate alike."""
-        notes = self._synchronize({"collectives": collectives})
-        while any("planning" in note for _, note in notes):
-            notes = self._synchronize({"collectives": collectives})
-        self._last_refusal = ""
-        if len(notes) > 1:
+        if len(notes := self._after_planning({"collectives": collectives})) > 1:
             self._all_refused = True
             raise CaptureError(
                 f"ranks {notes[0][0]} and {notes[1][0]} would communicate differently in this call. Every rank must "
                 "give gradients to the same parameters in the same order (also with find_unused_parameters), "
                 "use no_sync in the same calls, and call the same collectives."
             )
+
+    def notes_of(self, note: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each distinct one, in the same order on all ranks."""
+        return [each for _, each in self._after_planning(note)]
+
+    def disagreement(self) -> CaptureError:
+        """For all ranks to raise after the same round."""
+        self._all_refused = True
+        return super().disagreement()
+
+    def _after_planning(self, note: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
+        notes = self._synchronize(note)
+        while any("planning" in each for _, each in notes):
+            notes = self._synchronize(note)
+        self._last_refusal = ""
+        return notes
 
     @contextmanager
     def sharing_refusals(self, on_all_ranks: Callable[[], None], all_come: bool) -> Iterator[None]:

@@ -22,7 +22,7 @@ from lowtide.capture.paths import Bucket
 from lowtide.capture.segment import Purpose
 from lowtide.core.graph import ALIGNMENTS_BYTES, Phase
 from lowtide.distributed import reducer
-from lowtide.distributed.collectives import Collectives, same_ranks
+from lowtide.distributed.collectives import Collectives, same_ranks, unseen_by_autograd
 
 Tensors = Sequence[torch.Tensor]
 _IN_BUCKET = "_lowtide_in_bucket"
@@ -105,7 +105,7 @@ class Replicas:
 
     def _broadcast(self, buffers: Tensors, group: Any) -> None:
         issue = partial(distributed.broadcast, group=group, group_src=0, async_op=True)
-        with _unseen_by_autograd(self._follower, Phase.FORWARD):
+        with unseen_by_autograd(self._follower, Phase.FORWARD):
             for kind in dict.fromkeys(map(_kind, buffers)):
                 members = [buffer for buffer in buffers if _kind(buffer) == kind]
                 flat, views = _bucket(members, aligned=False)
@@ -190,7 +190,7 @@ class _Reducer:
             )
         if parameter not in self._round.ready:
             self._round.ready[parameter] = None
-            with _unseen_by_autograd(self._follower, Phase.BACKWARD):
+            with unseen_by_autograd(self._follower, Phase.BACKWARD):
                 self._add(parameter)
 
     def finish(self) -> bool:
@@ -202,7 +202,7 @@ class _Reducer:
             self._follower.refuse(
                 f"{self._name(idle[0])} gets no gradient. Give DistributedDataParallel find_unused_parameters=True"
             )
-        with _unseen_by_autograd(self._follower, Phase.BACKWARD):
+        with unseen_by_autograd(self._follower, Phase.BACKWARD):
             for parameter in idle:
                 if parameter.grad is not None:  # it may have one from under no_sync
                     self._accumulating.add(parameter)
@@ -293,17 +293,6 @@ class _Reducer:
 
     def _name(self, parameter: torch.Tensor) -> str:
         return self._follower.segment.declared.names.get(id(parameter), "a parameter")
-
-
-@contextmanager
-def _unseen_by_autograd(follower: Follower, phase: Phase) -> Iterator[None]:
-    """Followed, but with no history and no change of version."""
-    follower.phase = phase
-    try:
-        with torch.no_grad(), private.below_autograd():
-            yield
-    finally:
-        follower.phase = None
 
 
 def _kind(tensor: torch.Tensor) -> object:

@@ -72,7 +72,7 @@ def communicates(operator: OpOverload) -> bool:
 
 def joins_ranks(operator: OpOverload) -> bool:
     """Whether it is a collective in which every rank of its group takes part."""
-    return operator.namespace == "c10d" and not re.search("send|recv", str(operator))
+    return operator.namespace in ("c10d", "_c10d_functional") and not re.search("send|recv|wait|wrap", str(operator))
 
 
 def kind_of(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kind:

@@ -12,7 +12,7 @@ import torch
 from lowtide import private
 from lowtide.core.costs import ROOFLINES, Cost, Costs, Roofline, Transfers
 from lowtide.core.errors import InputError
-from lowtide.core.graph import ASSUMED_GPU, Graph, allocation_bytes
+from lowtide.core.graph import ASSUMED_GPU, GATHER, Graph, allocation_bytes
 from lowtide.core.progress import working
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device, is_out_of_memory
@@ -28,6 +28,7 @@ _MEASURING = threading.RLock()
 _CHEAP_S = 1e-3
 """An operator this quick is measured even after `max_total_s`."""
 _PROBE_EVERY_S = 0.5
+_COLLECTIVE_LATENCY_S = 2e-4
 
 
 @dataclass(frozen=True)
@@ -206,8 +207,12 @@ def _measure(
         return None
     try:
         with switches.switched(switches.current(), call.switches):
-            return measure_kernel(graph, operator, device, timing, live.weights)
+            found = measure_kernel(graph, operator, device, timing, live.weights)
     except (RuntimeError, IndexError, ValueError, OSError) as error:  # it may want special data, or find no memory
         if is_out_of_memory(error):
             live.starved.append(operator.target)
         return None
+    if operator.target == GATHER:  # only its copy was measured
+        link_s = _COLLECTIVE_LATENCY_S + ROOFLINES[device.place.type].time_s(operator)
+        return replace(found, cost=replace(found.cost, time_s=found.cost.time_s + link_s))
+    return found

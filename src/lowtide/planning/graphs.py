@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from lowtide.capture.builder import Links, StateSlot, build_graph
 from lowtide.capture.optimizers import future_state
 from lowtide.capture.segment import Node, Segment
-from lowtide.core.graph import Graph, Role, Storage
+from lowtide.core.graph import GATHER, Graph, Role, Storage, allocation_bytes
 from lowtide.device.find import require_device
 from lowtide.ir.calls import UPDATE
 from lowtide.rewrite import rewrite
@@ -18,7 +18,11 @@ def graph_of(
     segment: Segment, nodes: Sequence[Node], kept: Collection[int], name: str, assumed_gpu: bool = False
 ) -> tuple[Graph, Links]:
     graph, links = build_graph(segment, nodes, kept, name, assumed_gpu)
-    return rewrite(graph, links.commits, links.large_writes), links
+    graph = rewrite(graph, links.commits, links.large_writes)
+    if segment.ahead_bytes and any(operator.target == GATHER for operator in graph.operators):
+        size_bytes = allocation_bytes(segment.ahead_bytes, graph.device)
+        graph = _with_resident(graph, Storage(size_bytes, Role.BUFFER, "gathers ahead", spillable=False))
+    return graph, links
 
 
 def whole_graph(segment: Segment, name: str, trains: bool) -> tuple[Graph, Links]:

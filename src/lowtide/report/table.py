@@ -26,7 +26,7 @@ ERROR_COLUMNS = {
 }
 _USUAL_LEVERS = [lever for lever in LEVERS if lever != "offload"]
 """They have columns even in a run without them."""
-SETTING_COLUMNS = ("seq_len", "optimizer", "dtype", "autocast", "clip", "ranks")
+SETTING_COLUMNS = ("seq_len", "optimizer", "dtype", "autocast", "clip", "ranks", "shard", "link_rate")
 SOLVER_COLUMNS = ("solver.name", "solver.method", "solver.timeout", "solver.seed")
 _SOLVE = ("solver_time", "method", "gap")
 _ALLOCATOR = ("allocated_mem_at_peak", "max_mem_fragmentation", "alloc_runtime", "alloc_count")

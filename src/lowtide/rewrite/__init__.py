@@ -6,6 +6,7 @@ from lowtide.core.graph import Graph
 from lowtide.rewrite.convolutions import split_convolution_backward
 from lowtide.rewrite.dropout import narrow_masks
 from lowtide.rewrite.factories import drop_templates
+from lowtide.rewrite.gathers import keep_pace
 from lowtide.rewrite.lists import split_lists
 from lowtide.rewrite.overwrites import allow_overwrites
 from lowtide.rewrite.reads import order_reads
@@ -15,7 +16,7 @@ from lowtide.rewrite.sums import separate_sums
 def rewrite(graph: Graph, commits: Collection[str] = (), reluctant: Collection[str] = ()) -> Graph:
     """`commits` names the operators that must wait until the step's Python has ended, and `reluctant` those that
     had better."""
-    graph = order_reads(drop_templates(graph), commits, reluctant)
+    graph = keep_pace(order_reads(drop_templates(graph), commits, reluctant))
     graph = narrow_masks(split_convolution_backward(separate_sums(graph)))
     return allow_overwrites(split_lists(graph, commits, reluctant))
 

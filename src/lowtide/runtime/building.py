@@ -120,7 +120,9 @@ def live_call(segment: Segment, graph: Graph, links: Links, ranks: Agreement = _
     movable = (at for at in links.owners if graph.storages[at].spillable and not _is_at_home(segment, links.owners[at]))
     sizes_bytes = {at: graph.storages[at].size_bytes for at in movable}
     state_spilled = partial(spilled, segment, links, sizes_bytes, require_device(graph.device))
-    homes = cache(lambda: choices_for(graph, residents_of(segment, graph, links)))
+    homes = cache(
+        lambda: choices_for(graph, {} if segment.declared.has_shards else residents_of(segment, graph, links))
+    )
     return LiveCall(weights, state_spilled, ranks, lambda op: segment.nodes([links.position(op)])[0].place.line, homes)
 
 

@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,8 +25,11 @@ from lowtide.core.errors import BudgetError, CaptureError, LowtideError
 from lowtide.device import homes
 from lowtide.device.find import require_device
 from lowtide.device.interface import is_out_of_memory
+from lowtide.distributed import fsdp
 from lowtide.distributed.agreement import Agreement
 from lowtide.distributed.replicas import Replicas
+from lowtide.distributed.shards import Shards
+from lowtide.distributed.turns import Stage, Turns
 from lowtide.measure import allocations
 from lowtide.planning.automatic import lower_budget
 from lowtide.planning.planner import CallPart, Planner
@@ -72,11 +75,18 @@ class Execution(FollowedCall):
         self._partial_line, self._shortages = "", 0
         # A replay has no Python that could look at a tensor, so only a spill must know who else can.
         judged = arguments if purpose is Purpose.RUN or planner.options.spill or homes.are_in_use() else None
+        self.shards: Shards | None = None
+        self._turns: Turns | None = None
         super().__init__(state, programs.paths, purpose, planner.profiler.max_operator_bytes, math.inf, judged)
 
     def begin_segment(self, carried: Sequence[torch.Tensor]) -> None:
         super().begin_segment(carried)
         self._programs.note_homes(count_at_home(self.declared))
+        if self.declared.has_shards:
+            self.shards = self.shards or Shards(self, fsdp.states_in(self.declared.modules))
+            self.segment.ahead_bytes = ahead_bytes = self.shards.ahead_bytes(self._planner.budget)
+            self.segment.turns = self._turns = self._turns or Turns(self.shards.sources, self._agreement, ahead_bytes)
+            self.shards.begin_segment()
         self._evaluator = Evaluator(self._planner, self._programs.launches)
         self._speculation = Speculation(self._programs, self.segment, self._evaluator.forget)
 
@@ -90,7 +100,9 @@ class Execution(FollowedCall):
         """`before_run` sees the program and the result, while its tensors are still pending."""
         with self.undone_on_failure():
             try:
-                result = self.follow(function, args, kwargs, Replicas(self))
+                with self.shards.standing_in() if self.shards else nullcontext():
+                    more = self.shards.replacements() if self.shards else ()
+                    result = self.follow(function, args, kwargs, Replicas(self), more)
             except Exception as error:
                 if self.follower.failure is None and not isinstance(error, CaptureError):
                     self._finish_after(error)
@@ -100,9 +112,11 @@ class Execution(FollowedCall):
                 if before_run and program:
                     before_run(program, result)
                 programs = [program, *(each for each, _ in self.ran)]  # ranks may differ in where segments end
-                if self._terms.in_lockstep and not any(each and each.collectives for each in programs):
+                if self._terms.in_lockstep and not self._turns and not any(x and x.collectives for x in programs):
                     self._agreement.agree("")
                 self._finish(program)
+                if self._turns:
+                    self._turns.agree(Stage.MEETS)
         return result
 
     def _part(self, if_first: CallPart) -> CallPart:
@@ -131,12 +145,17 @@ class Execution(FollowedCall):
             if isinstance(error, LowtideError):
                 error.may_have_updated = self.checkpoint.may_have_updated
             if not self.completed:
+                if self.shards and not self.checkpoint.may_have_updated:
+                    self.shards.undo()
                 explain(error, self.undo(), python_ran=self.replicas is not None and not self._planner.options.trains)
             if isinstance(error, LayoutSurprise):
                 self._programs.forget()
             raise
         finally:
             self._evaluator.forget()
+            if self.shards:
+                self.shards.close()
+            self.shards = self._turns = None
             self.close()
 
     def launch(self) -> None:
@@ -156,7 +175,9 @@ class Execution(FollowedCall):
         try:
             yield
         except Exception as error:
-            is_undecided = self.follower.purpose is Purpose.RUN and not self.checkpoint.applied.has_committed
+            is_undecided = self.follower.purpose is Purpose.RUN and not (
+                self.checkpoint.applied.has_committed or self.shards
+            )
             if not (self._planner.options.auto and is_undecided and is_out_of_memory(error) and (failed := running())):
                 raise
             if failed.promise_bytes > self._planner.limit_bytes or self._shortages == _MOST_SHORTAGES:
@@ -196,9 +217,9 @@ class Execution(FollowedCall):
 
     def before_collective(self) -> None:
         """A trainer's ranks all make the same ones, and one that has refused would never come to this."""
-        if self._planner.options.trains:
+        if self._turns or self._planner.options.trains:
             with self._failing():
-                self._agreement.agree("")
+                self._turns.agree(Stage.MEETS) if self._turns else self._agreement.agree("")
 
     def measured(self, run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
         return allocations.with_workspace_bytes(run, require_device(str(device)))
@@ -263,6 +284,8 @@ class Execution(FollowedCall):
         segment = self.segment
         if not segment.position and (self.ran or part is CallPart.LATER):
             return None
+        if self.shards:
+            self.shards.require_lendable()
         self._sizes_bytes = segment.sizes_bytes()
         if self._planner.budget != Budget() and not self._programs.knows(self._path_end()):
             history.release(result, segment.tracker)
@@ -271,7 +294,7 @@ class Execution(FollowedCall):
         if self._terms.observer:
             with charged(Activity.PLANNING):
                 self._terms.observer(segment, program)
-        if program.collectives:
+        if program.collectives and not self._turns:
             self._agreement.agree(program.collectives)
         return program
 

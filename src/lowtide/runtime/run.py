@@ -19,8 +19,10 @@ from lowtide.core.structure import NONE
 from lowtide.device.arena import Script
 from lowtide.device.spill import SpillStore
 from lowtide.distributed.collectives import WAIT
+from lowtide.distributed.turns import Stage
 from lowtide.ir import batch_norm, scratch, switches
 from lowtide.ir.calls import READ, Named
+from lowtide.ir.gather import filled_by
 from lowtide.runtime import table as to
 from lowtide.runtime.frames import new_frame
 from lowtide.runtime.homes import HomeMover
@@ -67,6 +69,10 @@ class Run:
         self._generators: dict[torch.device, torch.Generator] = {}
         self._in_flight: dict[int, tuple[Any, torch.Tensor]] = {}
         self._bases: dict[int, list[torch.Tensor | None]] = {}
+        if segment.turns and (program.turns or program.update_count):
+            segment.turns.agree(
+                Stage.REDUCES if program.collectives else Stage.GATHERS, program.turns, program.collectives
+            )
         if self._arena:
             with self._on_own_stream():
                 self.arena_address = self._arena.reserve(program.arena_bytes)
@@ -85,7 +91,10 @@ class Run:
                 private.show_to_profiler(True)
                 if self._switched:
                     switches.set_all(self._switches)
-                return self._resume(issued, reading)
+                if not (turns := self._segment.turns):
+                    return self._resume(issued, reading)
+                with filled_by(turns.fill):
+                    return self._resume(issued, reading)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the step's temporaries
             self._name_operator(error)
@@ -130,6 +139,8 @@ class Run:
             self._next = at + 1
             del made
         self._next, self.waits_for = count, END
+        if self._segment.turns:
+            self._segment.turns.lend()
         if issued == END:
             self.outputs = dict(zip(table.outputs, self._frame.tensors(list(table.outputs.values())), strict=True))
             self.outputs |= {int(self.program.numbers[at]): home for at, home in self.homes.made.items()}
@@ -292,8 +303,12 @@ class Run:
         return tensor
 
     def start_collective(self, position: int, tensor: torch.Tensor) -> None:
+        if self._segment.turns:
+            self._segment.turns.before_reduction()
         alias = tensor.detach()
         self._in_flight[position] = self._segment.payloads[position](alias), alias
+        if self._segment.turns:
+            self._segment.turns.begin_ahead()
 
     def wait_for_collective(self, started_at: int) -> None:
         if started_at not in self._in_flight:

@@ -9,10 +9,11 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import distributed, nn
 from torch.optim import Optimizer
 
 from lowtide.capture import patches, trees
+from lowtide.capture.loading import new_tracker
 from lowtide.capture.segment import Purpose
 from lowtide.capture.state import Declared, ModulesAndOptimizers
 from lowtide.core import interrupts
@@ -21,7 +22,7 @@ from lowtide.core.budget import Budget, format_bytes
 from lowtide.core.describe import Summary, listing
 from lowtide.core.errors import CaptureError
 from lowtide.core.support import require_linux
-from lowtide.distributed import reducer
+from lowtide.distributed import fsdp, reducer
 from lowtide.distributed.agreement import Agreement, agreement_in
 from lowtide.planning.automatic import choose_budget
 from lowtide.planning.planner import Planner
@@ -36,10 +37,10 @@ _SETTLING_CALLS, _JUDGED_CALLS, _MOST_OWN_SHARE, _NOTICEABLE_S = 10, 50, 0.2, 2.
 _PLAIN = CallTerms()
 _SHARDED = {
     "DataParallel": "DataParallel",
-    "FullyShardedDataParallel": "FSDP (FullyShardedDataParallel)",
-    "FSDPModule": "FSDP (fully_shard)",
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel)",
     "DTensor": "tensor parallelism (DTensor)",
 }
+_WAYS = "Pass a whole model on one device, alone or in DistributedDataParallel, or shard it with fully_shard"
 
 
 class Runner:
@@ -55,6 +56,7 @@ class Runner:
         self._lock = threading.RLock()
         self._warned, self._settled_s = False, (0.0, 0.0)
         self._replicas = reducer.replicas_in(state)
+        self._shards = fsdp.states_in(part for item in state if isinstance(item, nn.Module) for part in item.modules())
         # It will train, so DDP's own buckets need not be there when the first call begins.
         if any(isinstance(item, Optimizer) for item in state) and all(
             d.process_group.size() < 3 for d in self._replicas
@@ -89,6 +91,8 @@ class Runner:
     def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], terms: CallTerms) -> Any:
         planner = self._planner
         agreement = agreement_in(self._replicas[0].process_group) if self._replicas else Agreement()
+        if self._shards:
+            agreement = agreement_in(_ready_for_shards(self._shards, planner.options.static, bool(self._replicas)))
         # After a refusal only some ranks may have dropped theirs, and plain DDP needs them all to be equally new.
         with (
             self._lock,
@@ -161,9 +165,28 @@ class Runner:
 
 def _refuse_sharded(state: ModulesAndOptimizers) -> None:
     modules = [item for item in state if isinstance(item, nn.Module)]
-    parts = (part for module in modules for part in (*module.modules(), *module.parameters()))
+    states = fsdp.states_in(part for module in modules for part in module.modules())
+    own = {id(weight.sharded_param) for group in fsdp.groups_of(states) for weight in fsdp.weights_of(group)}
+    parts = (part for module in modules for part in (*module.modules(), *module.parameters()) if id(part) not in own)
     kinds = {kind.__name__ for each in set(map(type, parts)) for kind in each.__mro__}
     if sharded := next((name for kind, name in _SHARDED.items() if kind in kinds), None):
-        raise CaptureError(
-            f"{sharded} cannot be planned. Pass a whole model on one device, alone or in DistributedDataParallel"
-        )
+        raise CaptureError(f"{sharded} cannot be planned. {_WAYS}")
+
+
+def _ready_for_shards(states: list[fsdp.State], static: bool, has_replicas: bool) -> Any:
+    """The process group of all the model's ranks."""
+    groups = fsdp.groups_of(states)
+    shards_group, replicas_group = fsdp.process_groups(groups[0])
+    everyone = shards_group if replicas_group is None else distributed.group.WORLD
+    ranks = set(distributed.get_process_group_ranks(everyone))
+    others = {
+        "FSDP with static=True": static,
+        "FSDP beside DistributedDataParallel": has_replicas,
+        "FSDP with no C++ compiler": not new_tracker().is_compiled,
+        "FSDP on meshes of different ranks": any(fsdp.ranks_of(group) != ranks for group in groups),
+        "A call in the middle of FSDP's own forward or gather": not fsdp.is_between_passes(states),
+    }
+    if cause := fsdp.unsupported(states) or next((name for name, present in others.items() if present), None):
+        raise CaptureError(f"{cause} cannot be planned. Do without it, or run this step without lowtide")
+    fsdp.prepare(states)
+    return everyone

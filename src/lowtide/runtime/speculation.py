@@ -33,7 +33,7 @@ class Speculation:
         self._guesses, self._known_sizes = 0, len(programs.paths.sizes.by_id)
         self.program: Program | None = None
         """The latest that has begun."""
-        self.is_new = False
+        self.is_new = segment.declared.has_shards  # a gather cannot be taken back
         """Whether it is known that no program takes this path."""
         self._wake_at(LAUNCH_EVERY)
 

@@ -21,6 +21,7 @@ from lowtide.core.extras import require
 from lowtide.device.find import require_device
 from lowtide.zoo import huggingface
 from lowtide.zoo.adapters import add_adapters
+from lowtide.zoo.shards import shard
 from lowtide.zoo.spec import OPTIMIZERS, Case, ModelSpec
 from lowtide.zoo.weightless import Made, on_meta, without_data
 
@@ -60,6 +61,10 @@ def build(spec: ModelSpec, case: Case, weights: bool = True) -> Workload:
     with blaming(f"build {spec.name}"):
         model, inputs = make() if weights else on_meta(make)
     model.train(case.mode == "train")
+    if case.shard:
+        if weights:
+            raise InputError(f"the step is for one of {case.ranks} ranks, and cannot run alone")
+        shard(model, case.ranks)
     inputs = trees.mapped(
         inputs, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, torch.Tensor
     )

@@ -1,5 +1,7 @@
 """A model's step as a graph, captured with no weights allocated."""
 
+from dataclasses import replace
+
 from lowtide.core.graph import Graph
 from lowtide.core.progress import working
 from lowtide.planning.recording import record
@@ -13,4 +15,11 @@ def load(spec: ModelSpec, case: Case) -> Graph:
     name = f"{spec.name}, {case.mode}, batch {case.batch_size}"
     shapes = ", ".join(str(list(each.shape)) for each in (*work.args, *work.kwargs.values()) if hasattr(each, "shape"))
     with blaming(f"run {spec.name} on its inputs, of shape {shapes}"):
-        return record(work.step, work.state, work.args, work.kwargs, name, ranks=case.ranks, device=case.device)
+        graph = record(
+            work.step, work.state, work.args, work.kwargs, name, 1 if case.shard else case.ranks, case.device
+        )
+    if case.link_rate is None:
+        return graph
+    rate = 1e9 * case.link_rate
+    operators = (replace(each, link_bytes_per_s=rate) if each.communicates else each for each in graph.operators)
+    return replace(graph, operators=tuple(operators))

@@ -1,6 +1,7 @@
 """What to build and how to run it, as checked data. A known model needs no torch, so a mistake is refused at once."""
 
 import difflib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
@@ -41,6 +42,9 @@ class Case:
     ranks: int = 1
     lora: int | None = None
     clip: bool = False
+    shard: bool = False
+    link_rate: float | None = None
+    """In GB/s."""
 
     def __post_init__(self) -> None:
         choices = {"mode": MODES, "optimizer": tuple(OPTIMIZERS), "dtype": DTYPES, "device": DEVICES}
@@ -49,8 +53,13 @@ class Case:
                 raise unknown(name, getattr(self, name), valid)
         _require_count("the batch size", self.batch_size)
         _require_count("the number of ranks", self.ranks)
-        if not isinstance(self.clip, bool):
-            raise InputError(f"clip is {self.clip!r}; it must be true or false")
+        for name in ("clip", "shard"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} is {getattr(self, name)!r}; it must be true or false")
+        if self.ranks == 1 and (self.shard or self.link_rate is not None):
+            raise InputError(f"{'sharding' if self.shard else 'a link rate'} needs two ranks or more. Name the ranks")
+        if self.link_rate is not None and not (type(self.link_rate) in (int, float) and 0 < self.link_rate < math.inf):
+            raise InputError(f"the link rate is {self.link_rate!r}; it must be a positive number of GB/s")
         if self.lora is not None:
             _require_count("the rank of the adapters", self.lora)
         if self.seq_len is not None:

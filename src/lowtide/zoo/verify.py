@@ -76,7 +76,7 @@ def verify(
 
 
 def _why_not(plan: Plan, case: Case, settings: VerifySettings) -> str:
-    if case.ranks > 1 and case.mode == "train":
+    if case.shard or (case.ranks > 1 and case.mode == "train"):
         return f"the plan is for one of {case.ranks} ranks, and cannot run alone"
     if case.device == "cpu" and not resident.is_supported():
         return "peaks on the CPU are measured only under Linux"

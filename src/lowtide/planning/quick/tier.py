@@ -62,7 +62,7 @@ class QuickTier:
             recompute=options.budget != Budget(),
             measure=self._profiler.kernel_costs,
             is_worth_keeping=lambda found: not self.payoff.pays(path, len(found.graph.kinds), self.saving_s(found)),
-            other_bytes=device.overhead_bytes() + future_bytes,
+            other_bytes=device.overhead_bytes() + future_bytes + segment.ahead_bytes,
             exact=options.exact,
             reorders=options.is_modest,
         )
@@ -92,5 +92,5 @@ class QuickTier:
                 return budget.size_bytes
             return max(self._peaks.limit_bytes(), state_bytes + _SMALL_BYTES)
 
-        other_bytes += require_device(device_of(segment)).overhead_bytes()
+        other_bytes += require_device(device_of(segment)).overhead_bytes() + segment.ahead_bytes
         return self._planner.plan_part(segment, positions, kept, other_bytes, limit_bytes)
