@@ -1,5 +1,6 @@
 """Scenarios for `fully_shard`, each beside plain FSDP2. Every rank runs them under torchrun, as those in ranks.py."""
 
+import os
 import sys
 import tempfile
 import time
@@ -20,7 +21,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
-from lowtide.distributed import turns
+from lowtide import private
+from lowtide.distributed import links, turns
 from tests.distributed.ranks import RANK, from_all, main
 from tests.loops import assert_same, batches, mlp
 
@@ -109,6 +111,36 @@ def ranks_with_other_lengths_and_plans_lend_each_other_their_shards():
         patch.setattr(turns, "PIECE_BYTES", 10_000)
         as_plain(unclipped, inputs=partial(data, (4, 4 + 300 * RANK, 5)), budget="min" if RANK else "100MiB")
     assert any(map(any, from_all(lent)))
+
+
+@scenario
+def gathers_begin_ahead_within_their_room():
+    held, real = [], turns.Turns.begin_ahead
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            turns.Turns, "begin_ahead", lambda own: (real(own), held.append(sum(x.nbytes for _, x, _ in own._ahead)))
+        )
+        as_plain(inputs=partial(data, (4, 4)), budget="10MiB")
+    assert max(held) == 131 * 130 * 4
+
+
+@scenario
+def no_view_that_the_backend_still_has_holds_the_plans_bytes():
+    for count in (10, 100_000):
+        for start in (links.gather, partial(links.reduce_scatter, operation=distributed.ReduceOp.SUM)):
+            with private.bare_dispatch():
+                (running := start(rows := torch.ones(2, count), distributed.group.WORLD)).wait()
+            assert running.works and private.tensor_count(private.storage_of(rows)) == 1
+
+
+@scenario
+def spills_and_a_branch_that_one_rank_takes():
+    def make():
+        model = sharded()
+        model[1].register_forward_hook(lambda _, __, out: out.tanh() * 2 if RANK else None)
+        return model
+
+    as_plain(make=make, inputs=partial(data, (600, 600)), optimizer=partial(torch.optim.AdamW, fused=True), spill=True)
 
 
 @scenario
@@ -225,6 +257,20 @@ def what_cannot_be_planned_is_refused_by_name():
     ):
         with pytest.raises(lowtide.CaptureError, match=words):
             lowtide.optimize(partial(step, model) if step else model, model, **options)(x)
+
+
+def a_rank_that_dies_ends_the_others_call_with_their_shards_unchanged():
+    model = sharded()
+    optimizer, (first, second, _) = torch.optim.AdamW(model.parameters()), data()
+    step = lowtide.optimize(partial(clipped, model, optimizer), model, optimizer, timeout=0.1)
+    step(*first)
+    before = seen(model.state_dict())
+    with pytest.MonkeyPatch.context() as patch:
+        if RANK:  # with no farewell, in the middle of its plan
+            patch.setattr(turns.Turns, "before_reduction", lambda _: os._exit(0))
+        with pytest.raises(RuntimeError, match=r"(?i)connection"):
+            step(*second)
+    assert_same(seen(model.state_dict()), before)
 
 
 def hybrid_sharding_keeps_its_bits():

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.distributed.ranks import SCENARIOS
 
 
-def outcomes(folder, ranks, *names):
+def outcomes(folder, ranks, *names, module="ranks"):
     """One launch of gloo ranks on loopback runs these scenarios, or all."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -20,7 +20,7 @@ def outcomes(folder, ranks, *names):
         f"--master-port={port}",
     ]
     done = subprocess.run(
-        [sys.executable, *launch, "-m", "tests.distributed.ranks", folder, *names],
+        [sys.executable, *launch, "-m", f"tests.distributed.{module}", folder, *names],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         cwd=Path(__file__).parents[2],
         capture_output=True,

@@ -3,6 +3,7 @@
 import random
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 from torch import nn
 
 import lowtide
+from lowtide.private import local_of
 from tests.integrations import runs
 from tests.integrations.data import llama, padded
 
@@ -61,7 +63,7 @@ def refusal_of(run):
 
 
 def assert_same_weights(one, other):
-    assert all(map(torch.equal, one.state_dict().values(), other.state_dict().values()))
+    assert all(map(torch.equal, *(map(local_of, each.state_dict().values()) for each in (one, other))))
 
 
 def assert_trainer_resumes(folder, long_row, updates, **changes):
@@ -87,12 +89,12 @@ class Module(runs.Automatic):
         self.log("held_out", self.model(**batch)["loss"], batch_size=2)
 
 
-def assert_lightning_resumes(folder, long_at, updates, workers=0, own_generator=False, **options):
+def assert_lightning_resumes(folder, long_at, updates, workers=0, own_generator=False, fresh=dict, **options):
     def fitted(budget, **fitting):
         transformers.set_seed(0)
         module, trainer = (
             Module(long_at),
-            runs.lightning_trainer(folder, max_epochs=2, accumulate_grad_batches=2, **options),
+            runs.lightning_trainer(folder, max_epochs=2, accumulate_grad_batches=2, **options, **fresh()),
         )
         if budget:
             lowtide.attach(trainer, **BUDGET | {"budget": budget})
@@ -108,7 +110,7 @@ def assert_lightning_resumes(folder, long_at, updates, workers=0, own_generator=
         return module
 
     path = re.search("ckpt_path='(.*)'", refusal_of(lambda: fitted(BUDGET["budget"])))[1]
-    assert torch.load(path, weights_only=True)["global_step"] == updates
+    assert torch.load(f"{path}/meta.pt" if Path(path).is_dir() else path, weights_only=True)["global_step"] == updates
     assert_same_weights(fitted("1GiB", ckpt_path=path), fitted(None))
 
 

@@ -14,6 +14,7 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState
 
 import lowtide
+from lowtide.private import local_of
 from tests.integrations.data import llama, padded, texts
 from tests.loops import assert_same
 
@@ -30,7 +31,8 @@ def assert_same_run(run, **options):
         transformers.set_seed(0)
         with tempfile.TemporaryDirectory() as folder:
             model, logs = run(attach, folder)
-        found.append([*model.state_dict().items(), ("logs", logs), ("generator", torch.get_rng_state())])
+        weights = [(name, local_of(each)) for name, each in model.state_dict().items()]
+        found.append([*weights, ("logs", logs), ("generator", torch.get_rng_state())])
     assert_same(found[1], found[0])
     return attached[-1]
 

@@ -103,7 +103,7 @@ def test_a_trainer_that_finds_its_batch_size_takes_a_refusal_as_out_of_memory(tm
     ("change", "name"),
     [
         (lambda trainer: setattr(trainer.args, "deepspeed", "zero3.json"), "DeepSpeed"),
-        (lambda trainer: setattr(trainer.args, "fsdp", ["full_shard"]), "FSDP"),
+        (lambda trainer: setattr(trainer.args, "fsdp", ["full_shard"]), "FSDP1"),
         (lambda trainer: setattr(trainer.args, "torch_compile", True), "torch_compile"),
     ],
 )
@@ -114,9 +114,14 @@ def test_what_a_trainer_cannot_have_is_refused_by_name_at_once(tmp_path, change,
     assert "training_step" not in vars(trainer)
 
 
-def test_lightning_refuses_sharding_and_compiling_and_anything_else_is_no_trainer(tmp_path):
-    sharded = lightning_trainer(tmp_path, strategy=lightning.pytorch.strategies.ModelParallelStrategy())
-    with pytest.raises(lowtide.CaptureError, match="ModelParallelStrategy"):
+def test_each_framework_keeps_its_bits_under_fsdp2(tmp_path):
+    runs.assert_same_on_two_ranks("tests.integrations.sharded", tmp_path)
+
+
+def test_lightning_refuses_fsdp1_and_compiling_and_anything_else_is_no_trainer(tmp_path):
+    sharded = lightning_trainer(tmp_path)
+    sharded._accelerator_connector.strategy = lightning.pytorch.strategies.FSDPStrategy()  # it insists on a GPU
+    with pytest.raises(lowtide.CaptureError, match="FSDP1"):
         lowtide.attach(sharded)
     with pytest.raises(lowtide.CaptureError, match=r"torch\.compile"):
         fitted(lowtide.attach, torch.compile(runs.Automatic(), backend="eager"), lightning_trainer(tmp_path))

@@ -78,6 +78,7 @@ USES = {
     "strided normal draws": lambda h: (torch.randn(1), h[:, ::2].normal_(), h[:, ::2].normal_(), torch.randn(1)),
     "quantizing": lambda h: torch.quantize_per_tensor(h, 0.1, 0, torch.qint8).dequantize(),
     "resizing": lambda h: torch.add(h, 1, out=torch.empty(0)),
+    "a CPU with an index": lambda h: (h.to("cpu:0") + torch.ones(1, device="cpu:0")).sum().item(),
     "a checked factorization": lambda h: torch.linalg.cholesky(h @ h.t() + torch.eye(8)),
 }
 

@@ -250,6 +250,7 @@ def _with_specs(item: Any, operands: dict[int, int], device: str) -> Any:
         return item
     if id(item) in operands:
         return Operand(operands[id(item)])
+    device = device or "cpu" * (item.device.type == "cpu")  # only a fake tensor keeps the index of "cpu:0"
     return New(
         layout_of(item)._replace(device=device) if device else layout_of(item), private.storage_of(item).nbytes()
     )

@@ -66,14 +66,9 @@ def taken(own: Sequence[str], common: Sequence[str]) -> list[bool]:
     return [bool(waiting) and waiting[0] == name and waiting.popleft() is not None for name in common]
 
 
-def _started(rows: torch.Tensor, own: torch.Tensor, group: Any) -> list[Any]:
+def _started(rows: torch.Tensor, own: torch.Tensor, group: Any) -> links.Running:
     rows[group.rank()].copy_(own)
     return links.gather(rows, group)
-
-
-def _wait(works: list[Any]) -> None:
-    for work in works:
-        work.wait()
 
 
 class Turns:
@@ -82,7 +77,7 @@ class Turns:
     def __init__(self, sources: Mapping[str, Source], ranks: Agreement, room_bytes: int) -> None:
         """Gathers that all ranks need begin ahead of their use, as far as `room_bytes` hold them."""
         self._sources, self._ranks, self._waiting = sources, ranks, deque[_Turn]()
-        self._room_bytes, self._ahead = room_bytes, deque[tuple[str, torch.Tensor, list[Any]]]()
+        self._room_bytes, self._ahead = room_bytes, deque[tuple[str, torch.Tensor, links.Running]]()
 
     def agree(self, stage: Stage, own: Sequence[str] = (), reductions: str = "") -> None:
         """Returns once this rank may run these. `reductions` is equal on ranks whose reductions are."""
@@ -92,7 +87,7 @@ class Turns:
             first = min(note["stage"] for note in notes)
             if first > Stage.GATHERS and len({(note["stage"], note["collectives"]) for note in notes}) > 1:
                 raise self._ranks.disagreement()
-            lists = [note["names"] if note["stage"] == first else [] for note in notes]
+            lists: list[list[str]] = [note["names"] if note["stage"] == first else [] for note in notes]
             common = reduce(merged, [each for each in lists if each], lists[0] if first > Stage.GATHERS else [])
             for_all = map(all, zip(*(taken(each, common) for each in lists), strict=True))
             self._waiting = deque(map(_Turn, common, taken(own if stage == first else (), common), for_all))
@@ -114,13 +109,13 @@ class Turns:
         self.lend()
         source = self._sources[name]
         if self._ahead:
-            begun, rows, works = self._ahead.popleft()
-            _wait(works)
+            begun, rows, running = self._ahead.popleft()
+            running.wait()
             whole.copy_(rows)
-            del rows, works
+            del rows
         else:
             begun, _, is_for_all = self._waiting.popleft()
-            _wait(_started(whole, source.shard(), source.group)) if is_for_all else self._in_pieces(source, whole)
+            _started(whole, source.shard(), source.group).wait() if is_for_all else self._in_pieces(source, whole)
         assert begun == name
         self.begin_ahead()
 
@@ -141,6 +136,6 @@ class Turns:
         for start in range(0, len(shard), count):
             own = shard[start : start + count]
             piece = own.new_empty((ranks, len(own)), dtype=source.dtype)
-            _wait(_started(piece, own, source.group))
+            _started(piece, own, source.group).wait()
             if whole is not None:
                 whole[:, start : start + count] = piece

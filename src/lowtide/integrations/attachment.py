@@ -107,7 +107,7 @@ def loop(attachment: Attachment, real: Callable[..., Any], /, *args: Any, **kwar
 def refuse_any(features: dict[str, object]) -> None:
     """Raise for the first of these that is in use."""
     if used := next((name for name, present in features.items() if present), None):
-        way = "" if "compile" in used else ", and train on one device, or with one process for each under DDP"
+        way = "" if "compile" in used else ", and train on one device, or with one process for each under DDP or FSDP2"
         raise CaptureError(f"{used} cannot be planned. Turn it off{way}")
 
 

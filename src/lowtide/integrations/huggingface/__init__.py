@@ -30,7 +30,7 @@ def attach(trainer: Any, attachment: Attachment) -> None:
     refuse_any(
         {
             "DeepSpeed": arguments.deepspeed or trainer.is_deepspeed_enabled,
-            "FSDP": arguments.fsdp or trainer.is_fsdp_enabled,
+            "FSDP1": (arguments.fsdp or trainer.is_fsdp_enabled) and not trainer.accelerator.is_fsdp2,
             "torch_compile": arguments.torch_compile or trainer.accelerator.state.dynamo_plugin.backend != "NO",
             "DataParallel, which a Trainer uses when it sees several GPUs,": arguments.n_gpu > 1,
         }

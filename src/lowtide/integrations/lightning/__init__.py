@@ -21,8 +21,7 @@ def attach(trainer: Any, attachment: Attachment) -> None:
     refuse_any(
         {
             "DeepSpeed": "DeepSpeedStrategy" in strategies,
-            "FSDP": any("FSDP" in name for name in strategies),
-            "ModelParallelStrategy (FSDP or tensor parallelism)": "ModelParallelStrategy" in strategies,
+            "FSDP1 (FSDPStrategy)": "FSDPStrategy" in strategies,
         }
     )
     epoch, rescue = trainer.fit_loop.epoch_loop, LightningRescue(trainer)
