@@ -31,7 +31,7 @@ def gather(rows: torch.Tensor, group: Any) -> Running:
         works = [distributed.broadcast(x, group=group, group_src=at, async_op=True) for at, x in enumerate(views)]
         return Running(works, views)
     views = [rows.view(-1), rows[group.rank()]]
-    start = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+    start: Any = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
     return Running([start(*views, group=group, async_op=True)], views)
 
 
@@ -40,5 +40,5 @@ def reduce_scatter(rows: torch.Tensor, group: Any, operation: Any) -> Running:
     views = [rows[group.rank()], rows.view(-1)]
     if _is_gloo(rows, group):
         return Running([distributed.all_reduce(views[1], op=operation, group=group, async_op=True)], views)
-    start = getattr(distributed, "reduce_scatter_single", None) or distributed.reduce_scatter_tensor
+    start: Any = getattr(distributed, "reduce_scatter_single", None) or distributed.reduce_scatter_tensor
     return Running([start(*views, op=operation, group=group, async_op=True)], views)
