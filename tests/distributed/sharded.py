@@ -189,6 +189,24 @@ def two_updates_in_one_call_and_checkpointed_blocks():
 
 
 @scenario
+def a_teacher_follows_its_student_within_the_step():
+    def make():
+        return nn.ModuleList([sharded(), sharded().requires_grad_(False)])
+
+    def step(models, optimizer, x, _):
+        with torch.no_grad():
+            target = models[1](x)
+        models[1].reshard()
+        functional.mse_loss(models[0](x), target).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            torch._foreach_lerp_(list(models[1].parameters()), list(models[0].parameters()), 0.1)
+
+    as_plain(step, make, partial(data, (8, 8 + 200 * RANK)))
+
+
+@scenario
 def a_language_model_with_tied_weights_or_adapters():
     def make(lora):
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 101}
@@ -248,12 +266,19 @@ def what_cannot_be_planned_is_refused_by_name():
         with torch.no_grad():
             next(model[0].parameters()).mul_(2)
 
+    def hooked(change):
+        model = sharded()
+        model[1][0].register_forward_pre_hook(lambda layer, _: (change(layer.weight), None)[1])
+        return model
+
     x, square = torch.ones(2, 130), partial(nn.Sequential, nn.Linear(130, 130), nn.Linear(130, 130))
     for words, model, step, options in (
         ("CPUOffloadPolicy", sharded(offload_policy=CPUOffloadPolicy(pin_memory=False)), None, {}),
         ("another dimension", sharded(square(), shard_placement_fn=lambda p: Shard(p.dim() - 1)), None, {}),
         ("static=True", sharded(), None, {"static": True}),
         ("changes a sharded weight", sharded(), changing, {}),
+        ("gathered weight", hooked(lambda weight: weight.data.clamp_(0, 1)), lambda m, x: m(x).sum().backward(), {}),
+        ("gathered weight", hooked(lambda weight: setattr(weight, "data", weight.data * 2)), None, {}),
     ):
         with pytest.raises(lowtide.CaptureError, match=words):
             lowtide.optimize(partial(step, model) if step else model, model, **options)(x)

@@ -109,6 +109,7 @@ class Updates:
         closure = args[0] if args else kwargs.get("closure")
         with torch.enable_grad():
             loss = interrupts.allowed(closure) if closure else None
+        follower.segment.before_update()
         with follower.own_work():
             is_sharded = follower.segment.declared.has_shards and sharded.updates_shards(optimizer)
         with sharded.on_local_tensors(optimizer) if is_sharded else nullcontext(optimizer) as own:

@@ -87,6 +87,7 @@ class Segment:
         self.communicates = False
         self.turns: Any = None
         """Under FSDP, the call's `distributed.turns.Turns`."""
+        self.before_update: Callable[[], None] = lambda: None
         self.ahead_bytes = 0
         """What a plan leaves for gathers that begin ahead of their use."""
         self._sizes = [paths.sizes.by_id[0]]

@@ -24,7 +24,7 @@ from lowtide.capture.state import state_of
 from lowtide.core.budget import Budget
 from lowtide.core.graph import Phase, Role
 from lowtide.distributed import fsdp, links
-from lowtide.distributed.collectives import Collectives, unseen_by_autograd
+from lowtide.distributed.collectives import Collectives, Start, unseen_by_autograd
 from lowtide.distributed.turns import Source
 from lowtide.ir.gather import gather_shards
 
@@ -58,6 +58,8 @@ class Shards:
         self._versions: dict[int, int] = {}
         """By the id of a weight that this segment has gathered or reduced: the node that has last written its shard."""
         self._unreduced: set[int] = set()
+        self._made: dict[int, tuple[int, int]] = {}
+        """By the id of a gathered weight: its storage's address, and the node of this segment that has made it."""
 
     def _bytes_of(self, weight: fsdp.Weight) -> torch.Tensor:
         return self._follower.tracker.in_holder(fsdp.shard_of(weight))
@@ -75,7 +77,8 @@ class Shards:
         segment, declared = self._follower.segment, self._call.declared
         state = (x for each in declared.optimizers for own in state_of(each).values() for x in own.values())
         gradients = [each.grad for each in declared.tensors if private.is_dtensor(each) and each.grad is not None]
-        self._versions, self._unreduced = {}, set()
+        self._versions, self._unreduced, segment.before_update = {}, set(), self._end_gathers
+        self._made = {key: (address, 0) for key, (address, _) in self._made.items()}
         for role, tensors in (
             (Role.PARAMETER, map(fsdp.shard_of, self._weights)),
             (Role.OPTIMIZER_STATE, filter(private.is_dtensor, state)),
@@ -99,6 +102,7 @@ class Shards:
             self._call.checkpoint.keep(part)
         try:
             yield
+            self._require_as_gathered(self._weights, or_written=False)
         finally:
             with private.bare_dispatch(), private.without_torch_function():
                 self._in_flight = None
@@ -119,6 +123,8 @@ class Shards:
         follower = self._follower
         if not any(group is each for each in self._groups):
             follower.refuse("this model from fully_shard was not passed to lowtide.optimize. Pass it with the state")
+        is_reused = not fsdp.needs_gather(group) and not group.is_unsharded
+        self._require_as_gathered(fsdp.weights_of(group), or_written=is_reused)
         if fsdp.needs_gather(group) or not (group.is_unsharded or id(group) in self._gathered):
             self._gathered.add(id(group))
             with follower.own_work():
@@ -143,15 +149,49 @@ class Shards:
         with follower.own_work():
             if not follower.tracker.status(rows).pending or not follower.tracker.status(fsdp.shard_of(weight)).held:
                 follower.refuse("a sharded weight is used on another CUDA stream, or NumPy has a view of its shard")
+            self._made[id(weight)] = private.storage_address(rows), follower.tracker.status(rows).written_at
         self._unreduced.add(id(weight))
+
+    def _require_as_gathered(self, weights: Sequence[fsdp.Weight], or_written: bool) -> None:
+        """Plain FSDP would lose such a change when it gathers for the backward, or keep a replacement for good."""
+        with self._follower.own_work():
+            for weight in (each for each in weights if id(each) in self._made):
+                whole, (address, made_at) = fsdp.whole_of(weight), self._made[id(weight)]
+                is_written = or_written and self._follower.tracker.status(whole).written_at != made_at
+                if is_written or private.storage_address(whole) != address:
+                    self._follower.refuse(
+                        f"a forward changes the gathered weight {self._name(weight)}, which never reaches its shards. "
+                        "Change the sharded weight, before the forward"
+                    )
+
+    def _name(self, weight: fsdp.Weight) -> str:
+        return self._call.declared.names.get(id(weight.sharded_param), "")
+
+    def _end_gathers(self) -> None:
+        """Of the weights that no reduction has followed, such as a teacher's. All ranks may then change them."""
+        if self._unreduced and not private.in_backward():
+            self.require_lendable()
+            weights = [each for each in self._weights if id(each) in self._unreduced]
+            with unseen_by_autograd(self._follower, Phase.BACKWARD):
+                token = fsdp.shard_of(weights[0]).new_empty(1)
+                self._start("fence", token, lambda _: None, weights)
+                self._collectives.wait(token)
+
+    def _start(self, kind: str, tensor: torch.Tensor, begin: Start, weights: Sequence[fsdp.Weight]) -> None:
+        """No rank gathers these weights after it."""
+        names, shards = [self._names[id(each)] for each in weights], list(map(fsdp.shard_of, weights))
+        self._collectives.start(kind, tensor, begin, names, fences=shards)
+        with self._follower.own_work():
+            self._versions |= {id(weight): self._written_at(weight) for weight in weights}
+        self._unreduced -= set(map(id, weights))
 
     def require_lendable(self) -> None:
         """Another rank may need a shard as it was for as long as this segment has not reduced its gradient."""
         for weight in self._weights:
             if id(weight) in self._unreduced and self._was_written(weight):
                 self._follower.refuse(
-                    "the step changes a sharded weight that it has used, before that weight's gradient is reduced. "
-                    "Change it in another call"
+                    f"the step changes a sharded weight that it has used, {self._name(weight)}, while another rank may "
+                    "still gather it. Change it before its use, after the optimizer's step, or in another call"
                 )
 
     def reduce(self, reduction: fsdp.Reduction) -> tuple[Any, ...]:
@@ -165,14 +205,7 @@ class Shards:
             if factors[0] not in (None, 1):
                 flat.div_(factors[0])
             begin = partial(links.reduce_scatter, group=reduction.shards_group, operation=factors[2])
-            details, shards = (
-                [self._names[id(each)] for each in reduction.weights],
-                map(fsdp.shard_of, reduction.weights),
-            )
-            self._collectives.start("reduce_scatter", flat, begin, details, fences=list(shards))
-            with self._follower.own_work():
-                self._versions |= {id(weight): self._written_at(weight) for weight in reduction.weights}
-            self._unreduced -= set(map(id, reduction.weights))
+            self._start("reduce_scatter", flat, begin, reduction.weights)
             self.receive()
             self._in_flight = _InFlight(reduction, flat, starts, factors)
             return reduction.result(self.receive() if reduction.replicas_group is not None else None)
