@@ -112,6 +112,7 @@ is_limited = False
 expected, _ = run(make, lambda loop: loop.step)
 is_limited = True
 found, step = run(make, lambda loop: lowtide.optimize(loop.step, *loop.state, budget="auto", timeout=1))
+resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
 assert_same(found, expected)
 assert step.plan.recomputed_operators and step.plan.eager_peak_bytes > 200 * 2**20
 """
