@@ -1,6 +1,7 @@
 """`budget="auto"`: what it reads, and what happens when memory runs out all the same."""
 
 import logging
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -116,5 +117,8 @@ resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
 assert_same(found, expected)
 assert step.plan.recomputed_operators and step.plan.eager_peak_bytes > 200 * 2**20
 """
-    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # or what eager has freed stays in the heap, as hidden room
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
     assert done.returncode == 0 and "memory ran out" in done.stderr, done.stderr[-2000:]
