@@ -23,6 +23,8 @@ def test_a_model_is_planned_and_checked_with_the_plans_own_settings(folder, caps
     assert found["order_bound_bytes"] <= found["peak_bytes"] <= found["arena_peak_bytes"] < found["eager_peak_bytes"]
     assert main(["check", "transformer", "plan.json"]) == main(["check", "graph.json", "plan.json"]) == 0
     assert main(["check", "transformer", "plan.json", "--batch-size", "4"]) == 1
+    assert "made with another --batch-size" in capsys.readouterr().err
+    assert main(["check", "chain.json", "plan.json"]) == 1
     assert "another graph" in capsys.readouterr().err
 
 

@@ -21,7 +21,7 @@ from lowtide.core.costs import estimate
 from lowtide.core.simulate import eager_plan
 from lowtide.formats import files
 from lowtide.planning import plan as planning
-from lowtide.planning import planner, schedules
+from lowtide.planning import planner, schedules, tiling
 from lowtide.planning.plan import plan
 from lowtide.planning.plan_files import read_outcome
 from lowtide.planning.request import GPU_OWN_BYTES, PlanRequest, Target
@@ -156,3 +156,12 @@ def test_the_ilps_alone_reach_the_searchs_peak_on_a_small_step(monkeypatch, solv
     found = plan(graph, Target(), replace(request, budget=Budget(budget_bytes)), estimate)
     check(found.graph, found.plan, found.costs, budget_bytes)
     assert found.plan.solves[1].method == f"ilp:{solver}"
+
+
+def test_with_no_time_to_compare_them_tiles_are_not_much_finer_than_the_budget_needs():
+    sizes = {"vocab_size": 16000, "hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    graph = load(*choose("llama", batch_size=8, seq_len=512, options=sizes | {"num_hidden_layers": 6}))
+    budget = Budget(int(0.6 * eager_plan(graph, estimate(graph)).peak_bytes))
+    chosen = tiling.choose(graph, budget, True, False, Limits.after(0), None, None)[0]
+    logits_bytes = 8 * 512 * 16000 * 4
+    assert logits_bytes / 20 < chosen.tile_bytes < logits_bytes

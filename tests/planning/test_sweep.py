@@ -81,11 +81,13 @@ def test_each_lever_keeps_to_its_own_instructions():
 
 
 def test_a_point_that_misses_for_lack_of_time_says_so_and_only_an_impossible_target_ends_the_sweep():
-    _, found = swept(*training_chain(10), (0.1, 0.25, 0.95, 1.0), timeout_s=0, levers=["remat"])
+    _, found = swept(*training_chain(10), (0.25, 0.6, 0.95, 1.0), timeout_s=0, levers=["remat"])
     assert [(point.saving, not point.outcome.fits, point.outcome.plan.cut_short) for point in found["remat"]] == [
-        (saving, True, True) for saving in (0.1, 0.25, 0.95)
+        (0.25, False, True),
+        (0.6, True, True),
+        (0.95, True, True),
     ]
-    assert all(point.reached <= 0 for point in found["remat"])
+    assert all(0.25 <= point.reached < 0.6 for point in found["remat"])
 
 
 def test_a_mistyped_lever_or_saving_is_refused():

@@ -122,4 +122,5 @@ def test_the_promise_at_a_new_length_is_read_without_spelling_out_the_plan(monke
     promise_bytes = step.plan.arena_peak_bytes
     assert not spelt
     whole = pickle.loads(pickle.dumps(step.plan))
+    assert repr(step.plan) == repr(whole)
     assert whole == step.plan and whole.peak_bytes < whole.arena_peak_bytes == promise_bytes and "Peak" in str(whole)

@@ -11,7 +11,7 @@ from lowtide.core.costs import Transfers
 from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Role
 from lowtide.core.plan import Action
-from lowtide.core.simulate import eager_plan
+from lowtide.core.simulate import added_s, eager_plan
 from lowtide.planning.plan import solved
 from lowtide.planning.refusal import refusal
 from lowtide.planning.request import ArenaKind, PlanRequest, Target
@@ -156,3 +156,16 @@ def test_a_search_that_is_cut_short_repeats_little_more_than_the_budget_needs(mo
     found = plan_for(problem, budget_bytes, 1)
     check(graph, found, costs, budget_bytes)
     assert found.cut_short and found.overhead < 1.5 * best.overhead < lowest.overhead
+
+
+def test_a_search_that_is_cut_short_does_not_refuse_what_a_greedy_plan_meets(monkeypatch):
+    def gives_up(self, budget_bytes, limits):
+        limits.note_cut()
+        return self.ordered
+
+    graph, costs = problem = training_chain(60, weight_bytes=0)
+    monkeypatch.setattr("lowtide.solve.budgets._BudgetSearch.within", gives_up)
+    found = plan_for(problem, 40 * 1024, 1)
+    check(graph, found, costs, 40 * 1024)
+    (solve,) = (each for each in found.solves if each.problem == "remat")
+    assert solve.objective == pytest.approx(sum(added_s(graph, costs, found.instructions)))

@@ -23,6 +23,7 @@ from lowtide.rewrite.tiles.exactness import Tester
 from lowtide.solve.budgets import LOWEST_TIME_RATIO
 from lowtide.solve.limits import Limits
 from lowtide.solve.order import reorder
+from lowtide.solve.quick.greedy import replanned
 from lowtide.solve.quick.reach import Reach
 from lowtide.solve.remat import Levers, Search
 
@@ -218,7 +219,9 @@ def _fastest(found: list[Level], budget_bytes: int, spill: bool, limits: Limits)
     for at, (level, search) in enumerate(possible):
         if level.costs.total_s < (1 - _WORTHWHILE_TIME) * best_s:
             share = limits.share(1 / (len(possible) - at))
-            plan = search.fit(_start(level, share), target_bytes, share, _EFFORT)
+            start = _start(level, share)  # from a greedy plan, so that a short search still tells what this size costs
+            start = replanned(level.graph, level.costs, start, target_bytes) or start
+            plan = search.fit(start, target_bytes, share, _EFFORT)
             if plan.peak_bytes <= nearly_bytes and plan.time_s < (1 - _WORTHWHILE_TIME) * best_s:
                 best, best_s = level, plan.time_s
     return best

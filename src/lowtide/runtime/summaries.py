@@ -29,6 +29,9 @@ class _Deferred(Summary):
 
     __hash__ = Summary.__hash__
 
+    def __repr__(self) -> str:
+        return repr(self._in_full())
+
     def __reduce__(self) -> tuple[Any, ...]:
         return copy, (self._in_full(),)
 

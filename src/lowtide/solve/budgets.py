@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from lowtide.compiled import clock_s
 from lowtide.core.budget import Budget
 from lowtide.core.check import check
 from lowtide.core.costs import Costs
@@ -21,7 +22,7 @@ from lowtide.solve.order import reorder
 from lowtide.solve.quick.greedy import replanned
 from lowtide.solve.relax import relaxed
 from lowtide.solve.remat import NEGLIGIBLE_SAVING, Levers, Search
-from lowtide.solve.tradeoff import fastest, lowest, with_ilps
+from lowtide.solve.tradeoff import fastest, lowest, recorded, with_ilps
 
 LOWEST_TIME_RATIO = 2.0
 """The budget "min" allows a step this many times as long as eager's."""
@@ -144,17 +145,22 @@ class _BudgetSearch:
         return faster if faster and faster.time_s < plan.time_s else plan
 
     def loosened(self, plan: Plan, budget_bytes: int, limits: Limits) -> Plan:
-        """A search that was cut short may leave much of the budget unused. Its repeats are then chosen again."""
-        if plan.promise_bytes > _SNUG * budget_bytes or len(plan.instructions) == len(self.graph.operators):
+        """A search that was cut short may miss the budget, or repeat too much. Its repeats are then chosen again."""
+        most_s, started_s = plan.time_s if plan.promise_bytes <= budget_bytes else math.inf, clock_s()
+        if not self.searches or limits.only_ilps or most_s <= self.costs.total_s:
             return plan
-        bare = _without_addresses(self.graph, self.costs, plan)
+        bare, search = _without_addresses(self.graph, self.costs, plan), self.searches[-1]
+        passes = [relaxed] * (plan.promise_bytes <= _SNUG * budget_bytes) + [replanned] * search.levers.recompute
         for room in _LOOSE_GAP_ROOMS:
             terms = self.graph, self.costs, bare, int(budget_bytes * (1 - room * self.placing))
-            greedy = replanned(*terms) if any(search.levers.recompute for search in self.searches) else None
-            found = min(filter(None, (relaxed(*terms), greedy)), key=lambda each: each.time_s)
-            found = self.placed(found, limits.allowing(_LEAST_S * WORK_PER_S / 5), budget_bytes)
+            found = min(filter(None, (each(*terms) for each in passes)), key=lambda each: each.time_s, default=None)
+            if found is None or found.time_s >= most_s:
+                break
+            found = self.placed(
+                recorded(search, found, started_s), limits.allowing(_LEAST_S * WORK_PER_S / 5), budget_bytes
+            )
             if found.promise_bytes <= budget_bytes:
-                return found if found.time_s < plan.time_s else plan
+                return found if found.time_s < most_s else plan
         return plan
 
     def tightened(self, search: Search, plan: Plan, budget_bytes: int, limits: Limits) -> Plan | None:

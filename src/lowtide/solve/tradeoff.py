@@ -26,24 +26,24 @@ def fastest(search: Search, start: Plan, budget_bytes: int, limits: Limits, effo
     """The fastest plan found within the budget, or else the nearest to it."""
     started_s = clock_s()
     plan = start if limits.only_ilps else search.fit(start, budget_bytes, limits, effort)
-    return _recorded(search, plan, started_s)
+    return recorded(search, plan, started_s)
 
 
 def lowest(search: Search, start: Plan, limits: Limits, most_s: float = math.inf, effort: float = 1.0) -> Plan:
     """The lowest peak found in a step of at most `most_s`, and the fastest plan at about that peak."""
     started_s = clock_s()
     if limits.only_ilps:  # they need a budget
-        return _recorded(search, start, started_s)
+        return recorded(search, start, started_s)
     plan = search.descend(start, limits.share(0.7), most_s, effort)
     plan = search.fit(plan, plan.peak_bytes, limits.share(0.5), effort / 4)
     about_bytes = min(start.peak_bytes, int(plan.peak_bytes * (1 + 2 * NEGLIGIBLE_SAVING)))
     looser = search.fit(start if start.peak_bytes == about_bytes else plan, about_bytes, limits, effort / 4)
     if looser.time_s < plan.time_s - _WORTHWHILE_TIME * search.costs.total_s:
         plan = looser
-    return _recorded(search, plan, started_s)
+    return recorded(search, plan, started_s)
 
 
-def _recorded(search: Search, plan: Plan, started_s: float) -> Plan:
+def recorded(search: Search, plan: Plan, started_s: float) -> Plan:
     added_s = max(0.0, plan.time_s - search.costs.total_s)
     solve = Solve(search.levers.name, "search", added_s, 0.0, _EVERY_PLAN, clock_s() - started_s)
     return replace(plan, solves=(*(earlier for earlier in plan.solves if earlier.problem == "order"), solve))
