@@ -114,14 +114,23 @@ def ranks_with_other_lengths_and_plans_lend_each_other_their_shards():
 
 
 @scenario
-def gathers_begin_ahead_within_their_room():
-    held, real = [], turns.Turns.begin_ahead
+def gathers_begin_ahead_within_their_room_and_before_the_reduction_that_would_hold_them_up():
+    def deep():
+        return sharded(nn.Sequential(*(nn.Linear(130, 130) for _ in range(15)), nn.Linear(130, 5)))
+
+    def noting(real, held):
+        return lambda own, *args: (real(own, *args), held.append(sum(x.nbytes for _, x, _ in own._ahead)))[0]
+
+    def reducing(own, start):
+        return reduce(own, noting(lambda _: start(), at_reductions).__get__(own))
+
+    held, at_reductions, reduce, block_bytes = [], [], turns.Turns.reduce, 131 * 130 * 4
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            turns.Turns, "begin_ahead", lambda own: (real(own), held.append(sum(x.nbytes for _, x, _ in own._ahead)))
-        )
-        as_plain(inputs=partial(data, (4, 4)), budget="10MiB")
-    assert max(held) == 131 * 130 * 4
+        patch.setattr(turns.Turns, "_begin", noting(turns.Turns._begin, held))
+        patch.setattr(turns.Turns, "reduce", reducing)
+        patch.setattr("lowtide.distributed.shards._AHEAD_SHARE", 1)
+        as_plain(unclipped, deep, partial(data, (4, 4)), torch.optim.SGD, budget="1.5MiB")
+    assert max(held) == block_bytes and max(at_reductions) >= 130 * 130 * 4
 
 
 @scenario
@@ -292,7 +301,7 @@ def a_rank_that_dies_ends_the_others_call_with_their_shards_unchanged():
     before = seen(model.state_dict())
     with pytest.MonkeyPatch.context() as patch:
         if RANK:  # with no farewell, in the middle of its plan
-            patch.setattr(turns.Turns, "before_reduction", lambda _: os._exit(0))
+            patch.setattr(turns.Turns, "reduce", lambda *_: os._exit(0))
         with pytest.raises(RuntimeError, match=r"(?i)connection"):
             step(*second)
     assert_same(seen(model.state_dict()), before)

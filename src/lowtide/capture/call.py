@@ -162,6 +162,7 @@ class FollowedCall(ABC):
         """This object is in reference cycles, and must keep no tensor until they are collected."""
         with private.bare_dispatch(), private.without_torch_function():
             self.segment.tracker.clear()
+            self.segment.tracker.note_data([])
         self._paths.visibility.after_call()
         self.checkpoint.applied.close()
         self.updates.forget()

@@ -56,7 +56,7 @@ class Checkpoint:
         self._declared, self._tracker, self._earlier_line = segment.declared, segment.tracker, earlier_line
         self._kept: list[_Contents] = []
         self._owners: dict[int, object] = {}
-        self._data, self._learns = list[torch.Tensor](), list[bool]()
+        self._learns: list[bool] = []
         for optimizer in self._declared.optimizers:
             self.keep(optimizer)
         devices = [torch.device("cpu"), *([] if segment.stream is None else [segment.stream.device])]
@@ -68,7 +68,7 @@ class Checkpoint:
     def before_python(self) -> None:
         """A replay has none, so it changes no module, and cannot be refused."""
         self._kept.append(_Contents([*map(vars, self._declared.modules), *self._declared.tables]))
-        self._data = [tensor.data for tensor in self._declared.tensors]
+        self._tracker.note_data(self._declared.tensors)
         self._learns = [tensor.requires_grad for tensor in self._declared.tensors]
         self._note_gradients(hold=True)
 
@@ -111,7 +111,7 @@ class Checkpoint:
         made = (
             leaf for leaf in private.tree_leaves(list(changed)) if isinstance(leaf, torch.Tensor) and is_plain(leaf)
         )
-        moved = zip(self._declared.tensors, self._data, strict=True)
+        moved = zip(self._declared.tensors, self._tracker.noted_data(), strict=True)
         return any(self._tracker.status(tensor).pending for tensor in made) or any(
             is_plain(old) and private.storage_address(now) != private.storage_address(old) for now, old in moved
         )
@@ -130,7 +130,7 @@ class Checkpoint:
                 table.update(content)
         if not applied.updates_begun:
             applied.put_back()
-        for tensor, data, learns in zip(self._declared.tensors, self._data, self._learns, strict=False):
+        for tensor, data, learns in zip(self._declared.tensors, self._tracker.noted_data(), self._learns, strict=False):
             if tensor.is_leaf and not applied.updates_begun:
                 tensor.requires_grad = learns
             if self._is_hollow(tensor) or (not applied.updates_begun and is_plain(data) and not tensor.is_set_to(data)):

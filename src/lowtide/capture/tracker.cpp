@@ -68,7 +68,7 @@ struct Tracker : torch::CustomClassHolder, Trail {
   bool is_described = false, is_usual = true, passes_subclasses = false;
   std::atomic<bool> signalled = false;
 
-  Tensors operands;
+  Tensors operands, noted_data;
   Ints used;  // their codes
   std::string key;
   std::optional<Kernel> answered;
@@ -354,6 +354,12 @@ TORCH_LIBRARY(lowtide_native, library) {
       .def("vouch",
            [](Self self, c10::List<at::Tensor> tensors, int64_t holders) { return self->vouch(tensors, holders); })
       .def("are_plain", [](Self, const Tensors& tensors) { return std::ranges::all_of(tensors, is_plain); })
+      .def("note_data",
+           [](Self self, Tensors tensors) {
+             for (auto& tensor : tensors) tensor = tensor.variable_data();
+             self->noted_data = std::move(tensors);
+           })
+      .def("noted_data", [](Self self) { return self->noted_data; })
       .def("origins",
            [](Self, const Tensors& tensors) {
              Ints found(tensors.size());

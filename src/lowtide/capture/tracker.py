@@ -155,6 +155,7 @@ class Tracker:
         self.is_compiled = False
         self._entries: list[_Entry] = []
         self._places: dict[Hashable, int] = {}
+        self.note_data([])
         self.forget_verdicts(False)
         self.clear()
 
@@ -210,6 +211,13 @@ class Tracker:
 
     def are_plain(self, tensors: list[torch.Tensor]) -> bool:
         return all(map(is_plain, tensors))
+
+    def note_data(self, tensors: list[torch.Tensor]) -> None:
+        """Keep each one's `.data`, in place of those noted before. `clear` leaves them."""
+        self._noted_data = [tensor.data for tensor in tensors]
+
+    def noted_data(self) -> list[torch.Tensor]:
+        return self._noted_data
 
     def layouts_key(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         """Equal for plain tensors that have equal layouts, share their storages alike, and learn alike."""

@@ -11,6 +11,7 @@ from lowtide.core.budget import format_bytes
 from lowtide.core.columns import aligned
 from lowtide.core.costs import Costs
 from lowtide.core.graph import Graph, Role, Tiling
+from lowtide.core.link import with_link
 from lowtide.core.plan import Action, Plan
 from lowtide.core.simulate import Block, blocks, goes_home, live_bytes, spill_store_bytes
 from lowtide.core.waiting import with_waiting
@@ -73,11 +74,14 @@ def describe(graph: Graph, costs: Costs, plan: Plan, budget_bytes: int | None = 
             ran.add(instruction.index)
 
     basis = "given by the graph" if abstract else costs.basis
+    blocking_s, plan = plan.time_s, with_link(graph, costs, plan)
     busy_s, plan = plan.time_s, with_waiting(graph, costs, plan)
     lines = headline(plan, budget_bytes, abstract)
     if graph.tiling and graph.tiling.added_time > 0:
         total = (1 + plan.overhead) * (1 + graph.tiling.added_time) - 1
         lines[1] += f", and {total:.1%} with the tiles"
+    if busy_s < blocking_s:
+        lines += [f"Another {blocking_s - busy_s:.3g} s of gathers and reductions runs beside compute"]
     if (idle := 1 - busy_s / (plan.time_s or 1)) > _WORTH_SAYING and busy_s:
         lines += [f"The GPU waits for the host for {idle:.0%} of the step. A larger batch or static=True would help"]
     lines += [f"Simulated for {graph.name or 'the step'}: {len(graph.operators):,} operators, costs {basis}"]

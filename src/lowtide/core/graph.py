@@ -22,6 +22,7 @@ GATHER = "lowtide.gather_shards.default"
 """The target of a sharded weight's all-gather; see `lowtide.ir.gather`."""
 COLLECTIVE = "distributed."
 """How the target of an operator that involves other ranks begins. Its `moved_bytes` are those that it sends."""
+WAIT = f"{COLLECTIVE}wait"
 
 
 def allocation_bytes(size_bytes: int, device: str) -> int:

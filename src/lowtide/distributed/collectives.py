@@ -16,10 +16,9 @@ from lowtide.capture.follower import Follower
 from lowtide.capture.interfaces import Use
 from lowtide.capture.paths import Bucket, Form
 from lowtide.capture.trail import WRITTEN
-from lowtide.core.graph import COLLECTIVE, Phase
+from lowtide.core.graph import COLLECTIVE, WAIT, Phase
 from lowtide.ir.calls import CollectiveCall, View
 
-WAIT = f"{COLLECTIVE}wait"
 Start = Callable[[torch.Tensor], Any]
 """Starts a collective on this tensor, and returns what to wait for, or None."""
 

@@ -9,13 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from difflib import SequenceMatcher
 from enum import IntEnum
 from functools import reduce
-from typing import Any, NamedTuple
+from itertools import accumulate, starmap
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from lowtide.distributed import links
 from lowtide.distributed.agreement import Agreement
 
+T = TypeVar("T")
 REDUCTION = ""
 """In a list of the names of gathered weights, it stands for any other collective."""
 PIECE_BYTES = 2**20
@@ -37,9 +39,18 @@ class Source(NamedTuple):
     group: Any
 
 
-class _Turn(NamedTuple):
+class Planned(NamedTuple):
+    """One of a rank's own collectives."""
+
     name: str
-    is_own: bool
+    start: int
+    """The place of the one after which it begins, or else its own."""
+
+
+class Turn(NamedTuple):
+    name: str
+    start: int | None
+    """As this rank has planned it. None if only other ranks need it."""
     is_for_all: bool
 
 
@@ -60,10 +71,27 @@ def _phases(names: Sequence[str]) -> list[list[str]]:
     return found
 
 
-def taken(own: Sequence[str], common: Sequence[str]) -> list[bool]:
-    """For each of the common list, whether it serves the next of one's own."""
+def _taken(own: Sequence[Planned], common: Sequence[str]) -> list[Planned | None]:
+    """For each of the common list, the one of a rank's own that it serves."""
     waiting = deque(own)
-    return [bool(waiting) and waiting[0] == name and waiting.popleft() is not None for name in common]
+    return [waiting.popleft() if waiting and waiting[0].name == name else None for name in common]
+
+
+def common_turns(lists: Sequence[Sequence[Planned]], own: Sequence[Planned]) -> list[Turn]:
+    """In the order in which they begin. A gather goes before a reduction only if every rank has planned that."""
+    common = reduce(merged, [[name for name, _ in each] for each in lists if each] or [[]])
+    served = [_taken(each, common) for each in lists]
+    counts = [list(accumulate(name == REDUCTION for name, _ in each)) for each in lists]
+    turns, count, phase = list[tuple[int, bool, Turn]](), 0, 0
+    for name, mine, *theirs in zip(common, _taken(own, common), *served, strict=True):
+        turn = Turn(name, mine.start if mine else None, all(theirs))
+        if name == REDUCTION:
+            turns.append((count, True, turn))
+            count += 1
+        else:
+            phase = max(phase, *(own[each.start] if each else count for own, each in zip(counts, theirs, strict=True)))
+            turns.append((phase, False, turn))
+    return [turn for *_, turn in sorted(turns, key=lambda each: each[:2])]
 
 
 def _started(rows: torch.Tensor, own: torch.Tensor, group: Any) -> links.Running:
@@ -74,39 +102,39 @@ def _started(rows: torch.Tensor, own: torch.Tensor, group: Any) -> links.Running
 class Turns:
     """For one call of a step."""
 
-    def __init__(self, sources: Mapping[str, Source], ranks: Agreement, room_bytes: int) -> None:
-        """Gathers that all ranks need begin ahead of their use, as far as `room_bytes` hold them."""
-        self._sources, self._ranks, self._waiting = sources, ranks, deque[_Turn]()
-        self._room_bytes, self._ahead = room_bytes, deque[tuple[str, torch.Tensor, links.Running]]()
+    def __init__(self, sources: Mapping[str, Source], ranks: Agreement) -> None:
+        self._sources, self._ranks, self._waiting = sources, ranks, deque[Turn]()
+        self._ahead, self._done = deque[tuple[str, torch.Tensor, links.Running]](), 0
 
-    def agree(self, stage: Stage, own: Sequence[str] = (), reductions: str = "") -> None:
+    def agree(self, stage: Stage, own: Sequence[Planned] = (), reductions: str = "") -> None:
         """Returns once this rank may run these. `reductions` is equal on ranks whose reductions are."""
         assert not self._ahead
         while True:
-            notes = self._ranks.notes_of({"stage": stage, "names": list(own), "collectives": reductions})
+            notes = self._ranks.notes_of({"stage": stage, "turns": list(own), "collectives": reductions})
             first = min(note["stage"] for note in notes)
             if first > Stage.GATHERS and len({(note["stage"], note["collectives"]) for note in notes}) > 1:
                 raise self._ranks.disagreement()
-            lists: list[list[str]] = [note["names"] if note["stage"] == first else [] for note in notes]
-            common = reduce(merged, [each for each in lists if each], lists[0] if first > Stage.GATHERS else [])
-            for_all = map(all, zip(*(taken(each, common) for each in lists), strict=True))
-            self._waiting = deque(map(_Turn, common, taken(own if stage == first else (), common), for_all))
+            lists = [list(starmap(Planned, note["turns"])) if note["stage"] == first else [] for note in notes]
+            self._waiting, self._done = deque(common_turns(lists, own if stage == first else ())), 0
             if stage == first:
                 return
             self.lend()
 
     def lend(self) -> None:
         """Take part in the other ranks' gathers, up to this rank's own next collective."""
-        while not self._ahead and self._waiting and not self._waiting[0].is_own:
+        while self._waiting and self._waiting[0].start is None:
             self._in_pieces(self._sources[self._waiting.popleft().name], None)
 
-    def before_reduction(self) -> None:
+    def reduce(self, start: Callable[[], T]) -> T:
         self.lend()
-        turn = self._waiting.popleft()
-        assert turn.name == REDUCTION and not self._ahead
+        while (turn := self._waiting.popleft()).name != REDUCTION:
+            self._begin(turn.name)
+            self.lend()
+        running = start()
+        self._go_on()
+        return running
 
     def fill(self, name: str, whole: torch.Tensor) -> None:
-        self.lend()
         source = self._sources[name]
         if self._ahead:
             begun, rows, running = self._ahead.popleft()
@@ -114,21 +142,26 @@ class Turns:
             whole.copy_(rows)
             del rows
         else:
+            self.lend()
             begun, _, is_for_all = self._waiting.popleft()
             _started(whole, source.shard(), source.group).wait() if is_for_all else self._in_pieces(source, whole)
         assert begun == name
-        self.begin_ahead()
+        self._go_on()
 
-    def begin_ahead(self) -> None:
-        """No shard changes before its last gather, so these read what they would read later."""
-        free_bytes = self._room_bytes - sum(rows.nbytes for _, rows, _ in self._ahead)
+    def _go_on(self) -> None:
+        """After one of this rank's own. A gather that not all ranks need holds up those behind it."""
         while self._waiting and (turn := self._waiting[0]).is_for_all and turn.name != REDUCTION:
-            source = self._sources[turn.name]
-            shard, ranks = source.shard(), source.group.size()
-            if (free_bytes := free_bytes - ranks * len(shard) * source.dtype.itemsize) < 0:
-                return
-            rows = shard.new_empty((ranks, len(shard)), dtype=source.dtype)
-            self._ahead.append((self._waiting.popleft().name, rows, _started(rows, shard, source.group)))
+            if turn.start is None or turn.start > self._done:
+                break
+            self._begin(self._waiting.popleft().name)
+        self._done += 1
+
+    def _begin(self, name: str) -> None:
+        """No shard changes before its last gather, so this reads what it would read later."""
+        source = self._sources[name]
+        shard = source.shard()
+        rows = shard.new_empty((source.group.size(), len(shard)), dtype=source.dtype)
+        self._ahead.append((name, rows, _started(rows, shard, source.group)))
 
     def _in_pieces(self, source: Source, whole: torch.Tensor | None) -> None:
         shard, ranks = source.shard(), source.group.size()

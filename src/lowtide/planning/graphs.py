@@ -9,6 +9,7 @@ from lowtide.capture.builder import Links, StateSlot, build_graph
 from lowtide.capture.optimizers import future_state
 from lowtide.capture.segment import Node, Segment
 from lowtide.core.graph import GATHER, Graph, Role, Storage, allocation_bytes
+from lowtide.core.link import ROOM
 from lowtide.device.find import require_device
 from lowtide.ir.calls import UPDATE
 from lowtide.rewrite import rewrite
@@ -21,7 +22,7 @@ def graph_of(
     graph = rewrite(graph, links.commits, links.large_writes)
     if segment.ahead_bytes and any(operator.target == GATHER for operator in graph.operators):
         size_bytes = allocation_bytes(segment.ahead_bytes, graph.device)
-        graph = _with_resident(graph, Storage(size_bytes, Role.BUFFER, "gathers ahead", spillable=False))
+        graph = _with_resident(graph, Storage(size_bytes, Role.BUFFER, ROOM, spillable=False))
     return graph, links
 
 

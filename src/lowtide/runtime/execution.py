@@ -84,8 +84,8 @@ class Execution(FollowedCall):
         self._programs.note_homes(count_at_home(self.declared))
         if self.declared.has_shards:
             self.shards = self.shards or Shards(self, fsdp.states_in(self.declared.modules))
-            self.segment.ahead_bytes = ahead_bytes = self.shards.ahead_bytes(self._planner.budget)
-            self.segment.turns = self._turns = self._turns or Turns(self.shards.sources, self._agreement, ahead_bytes)
+            self.segment.ahead_bytes = self.shards.ahead_bytes(self._planner.budget)
+            self.segment.turns = self._turns = self._turns or Turns(self.shards.sources, self._agreement)
             self.shards.begin_segment()
         self._evaluator = Evaluator(self._planner, self._programs.launches)
         self._speculation = Speculation(self._programs, self.segment, self._evaluator.forget)

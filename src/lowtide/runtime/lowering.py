@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from lowtide.capture.segment import COUNTED_BYTES
-from lowtide.core.graph import Operator
+from lowtide.core.graph import WAIT, Operator
 from lowtide.core.structure import COMMITS, FETCH, LARGE_WRITE, NONE, READS, RUN, ArrayPlan, among, expanded, starts_of
-from lowtide.distributed.collectives import WAIT
 from lowtide.planning.flat import FlatGraph
 from lowtide.runtime import table as to
 from lowtide.runtime.scripts import scripts_of

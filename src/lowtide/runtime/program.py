@@ -12,19 +12,17 @@ from lowtide.capture.builder import Links
 from lowtide.capture.paths import Form, Place
 from lowtide.capture.residence import Resident
 from lowtide.capture.segment import Segment
-from lowtide.core.graph import COLLECTIVE, GATHER
 from lowtide.core.plan import Plan
 from lowtide.core.structure import COMMITS, NONE, RUN, SPILL, ArrayPlan, among
 from lowtide.device.arena import Arena
 from lowtide.device.find import require_device
 from lowtide.device.interface import Device
-from lowtide.distributed.collectives import WAIT
-from lowtide.distributed.turns import REDUCTION
-from lowtide.ir.calls import KernelCall, UpdateCall
+from lowtide.ir.calls import UpdateCall
 from lowtide.planning.flat import FlatGraph
 from lowtide.planning.quick.result import QuickPlan
 from lowtide.planning.request import Outcome
 from lowtide.runtime.fusion import FusionGuard
+from lowtide.runtime.gathers import planned_turns
 from lowtide.runtime.lowering import TemplateOf, lower
 from lowtide.runtime.ordering import check_transfers
 from lowtide.runtime.tiles import TileGuard
@@ -84,8 +82,7 @@ class Program:
         commits = among(graph.positions[structure.flags & COMMITS > 0], len(self.trail.rows))
         forms = [self._forms[at] for at in self.trail.rows[commits, trail.FORM].tolist()]
         self.update_count = sum(len(form.call.members) for form in forms if isinstance(form.call, UpdateCall))
-        self.turns = _turns(graph, plan) if segment.declared.has_shards else []
-        """The weights that it gathers, by name, among its other collectives."""
+        self.turns = planned_turns(graph, plan.schedule, segment.ahead_bytes, bool(self.arena)) if segment.turns else []
         signatures = "".join(form.communication for form in forms)
         self.collectives = signatures and hashlib.sha256(signatures.encode()).hexdigest()[:16]
         """Equal on ranks whose calls communicate alike; empty if this one does not communicate."""
@@ -152,15 +149,6 @@ def _spill_bytes(graph: FlatGraph, plan: ArrayPlan) -> int:
         (structure.storages[value], None if graph.is_held[structure.storages[value]] else value) for value in spilled
     }
     return int(sum(graph.sizes_bytes[storage] for storage, _ in places))
-
-
-def _turns(graph: FlatGraph, plan: ArrayPlan) -> list[str]:
-    ran = (graph.examples[kind] for kind in graph.kinds[plan.schedule.indices[plan.schedule.actions == RUN]].tolist())
-    return [
-        each.call.args[1] if isinstance(each.call, KernelCall) else REDUCTION
-        for each in ran
-        if each.target == GATHER or (each.target.startswith(COLLECTIVE) and each.target != WAIT)
-    ]
 
 
 def _is_homed_state(graph: FlatGraph, storage: int) -> bool:

@@ -100,7 +100,6 @@ class _Source:
     index: int
     layout: Layout
     shift_bytes: int
-    is_same: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +122,7 @@ class Replay:
             if found := arguments.first_in(segment.tracker.in_owner(base)):
                 index, first = found
                 layout, shift_bytes = layout_of(base)._replace(offset=0), start_bytes_of(base) - first.start_bytes
-                self._sources[number] = _Source(index, layout, shift_bytes, layout_of(base) == first)
+                self._sources[number] = _Source(index, layout, shift_bytes)
             elif number in program.table.taken:  # not optimizer state
                 self._constants[number] = base
         self._written = [self._sources[n].index for n in segment.flow.written() if n in self._sources]
@@ -240,7 +239,8 @@ def require_apart(segment: Segment) -> None:
 
 
 def _view(tensor: torch.Tensor, source: _Source) -> torch.Tensor:
-    if source.is_same:
+    """A program makes its own views, which count from this tensor's first element."""
+    if not source.shift_bytes:
         return tensor.data
     return tensor_in(private.storage_of(tensor), source.layout, start_bytes_of(tensor) + source.shift_bytes)
 

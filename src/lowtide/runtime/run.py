@@ -5,6 +5,7 @@ import linecache
 import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,10 @@ from lowtide.capture import patches
 from lowtide.capture.segment import Segment
 from lowtide.capture.undo import Applied
 from lowtide.core.account import Activity, charged
-from lowtide.core.graph import COLLECTIVE
+from lowtide.core.graph import COLLECTIVE, WAIT
 from lowtide.core.structure import NONE
 from lowtide.device.arena import Script
 from lowtide.device.spill import SpillStore
-from lowtide.distributed.collectives import WAIT
 from lowtide.distributed.turns import Stage
 from lowtide.ir import batch_norm, scratch, switches
 from lowtide.ir.calls import READ, Named
@@ -303,12 +303,8 @@ class Run:
         return tensor
 
     def start_collective(self, position: int, tensor: torch.Tensor) -> None:
-        if self._segment.turns:
-            self._segment.turns.before_reduction()
-        alias = tensor.detach()
-        self._in_flight[position] = self._segment.payloads[position](alias), alias
-        if self._segment.turns:
-            self._segment.turns.begin_ahead()
+        start = partial(self._segment.payloads[position], alias := tensor.detach())
+        self._in_flight[position] = self._segment.turns.reduce(start) if self._segment.turns else start(), alias
 
     def wait_for_collective(self, started_at: int) -> None:
         if started_at not in self._in_flight:

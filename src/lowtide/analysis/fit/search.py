@@ -12,6 +12,7 @@ from itertools import count
 
 from lowtide.analysis.fit.batches import Batch, Batches
 from lowtide.core.budget import Budget
+from lowtide.core.link import with_link
 from lowtide.core.plan import Plan
 from lowtide.core.waiting import with_waiting
 from lowtide.planning.homes import floor_with_homes
@@ -44,7 +45,9 @@ class Attempt:
     def slowdown(self) -> float:
         if self.plan is None:
             return 1.0
-        return (1 + with_waiting(self.batch.graph, self.batch.costs, self.plan).overhead) * self.batch.tiling_slowdown
+        graph, costs = self.batch.graph, self.batch.costs
+        timed = with_waiting(graph, costs, with_link(graph, costs, self.plan))
+        return (1 + timed.overhead) * self.batch.tiling_slowdown
 
 
 Lever = Callable[[Batch, Attempt | None], Attempt]
