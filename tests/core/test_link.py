@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,15 +17,15 @@ def blocks_of(count, link_s):
 
 
 def test_a_gather_begins_no_earlier_than_hides_it():
-    assert starts(*blocks_of(5, 0.4), np.full(10, 10**6)) == [0, 0, 1, 2, 3]
+    assert starts(*blocks_of(5, 0.4), [10**6] * 10) == [0, 0, 1, 2, 3]
 
 
 def test_a_slow_link_begins_as_early_as_there_is_room():
-    assert starts(*blocks_of(5, 9.0), np.full(10, 200)) == [0, 0, 0, 1, 2]
+    assert starts(*blocks_of(5, 9.0), [200] * 10) == [0, 0, 0, 1, 2]
 
 
 def test_with_no_room_each_gather_blocks():
-    assert starts(*blocks_of(3, 0.4), np.full(6, 99)) == [0, 1, 2]
+    assert starts(*blocks_of(3, 0.4), [99] * 6) == [0, 1, 2]
 
 
 @settings(derandomize=True, deadline=None)
@@ -34,7 +33,7 @@ def test_with_no_room_each_gather_blocks():
 def test_gathers_begin_in_order_and_take_only_spare_bytes(moments):
     messages = [Message(at, time_s, size) for at, (size, time_s, _) in enumerate(moments) if size is not None]
     spare = [spare_bytes for *_, spare_bytes in moments]
-    found = starts(messages, [time_s * (size is None) for size, time_s, _ in moments], np.array(spare, np.int64))
+    found = starts(messages, [time_s * (size is None) for size, time_s, _ in moments], spare)
     for at, (start, each) in enumerate(zip(found, messages, strict=True)):
         assert 0 <= start <= at and (each.gathered_bytes or start == at)
         for moment in range(messages[start].moment + 1, each.moment + 1):

@@ -12,13 +12,10 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
-
 from lowtide.core.costs import Costs
 from lowtide.core.graph import GATHER, WAIT, Graph
 from lowtide.core.plan import Action, Instruction, Plan
 from lowtide.core.simulate import blocks, live_bytes, run_instructions
-from lowtide.core.structure import Bytes
 
 ROOM = "gathers ahead"
 """The name of a storage that only holds room for them."""
@@ -34,7 +31,7 @@ class Message(NamedTuple):
     gathered_bytes: int = 0
 
 
-def starts(messages: Sequence[Message], compute_s: Sequence[float], spare_bytes: Bytes) -> list[int]:
+def starts(messages: Sequence[Message], compute_s: Sequence[float], spare_bytes: Sequence[int]) -> list[int]:
     """For each, the place of the message after which it begins, or else its own. The last two are by moment.
 
     Gathers begin in their order, as late as still hides them, and no earlier than there is room.
@@ -45,12 +42,13 @@ def starts(messages: Sequence[Message], compute_s: Sequence[float], spare_bytes:
     for at, each in reversed(gathers):
         link_s = min(link_s, points_s[at]) - _MARGIN * each.time_s
         found[at] = min(at, bisect_right(points_s, link_s) - 1)
-    start, spare_bytes = 0, spare_bytes.copy()
+    start, free_bytes = 0, list(spare_bytes)
     for at, each in gathers:
-        first = moments[max(start, found[at])] + 1
-        tight = np.flatnonzero(spare_bytes[first : each.moment + 1] < each.gathered_bytes)
-        found[at] = start = bisect_left(moments, first + tight.max(initial=-1))
-        spare_bytes[moments[start] + 1 : each.moment + 1] -= each.gathered_bytes
+        first = moments[max(start, found[at])]
+        tight = (moment for moment in range(each.moment, first, -1) if free_bytes[moment] < each.gathered_bytes)
+        found[at] = start = bisect_left(moments, next(tight, first))
+        for moment in range(moments[start] + 1, each.moment + 1):
+            free_bytes[moment] -= each.gathered_bytes
     return found
 
 
@@ -58,18 +56,18 @@ def with_link(graph: Graph, costs: Costs, plan: Plan) -> Plan:
     """Its times without what runs beside compute. Eager's gathers have all the room that they want."""
     if not costs.transfers.can_hide or not any(each.target == GATHER for each in graph.operators):
         return plan
-    live = np.array(live_bytes(blocks(graph, plan.instructions), len(plan.instructions)))
+    live = live_bytes(blocks(graph, plan.instructions), len(plan.instructions))
     room_bytes = sum(each.size_bytes for each in graph.storages if each.name == ROOM)
-    spare_bytes = room_bytes + (live.max() - live[1:]) * (plan.arena_peak_bytes is None)
+    spare_bytes = [room_bytes + (plan.peak_bytes - each) * (plan.arena_peak_bytes is None) for each in live[1:]]
     eager = run_instructions(costs, range(len(graph.operators)))
     return replace(
         plan,
         time_s=plan.time_s - _hidden_s(graph, costs, plan.instructions, spare_bytes),
-        eager_time_s=plan.eager_time_s - _hidden_s(graph, costs, eager, np.full(len(eager), sum(graph.sizes_bytes))),
+        eager_time_s=plan.eager_time_s - _hidden_s(graph, costs, eager, [sum(graph.sizes_bytes)] * len(eager)),
     )
 
 
-def _hidden_s(graph: Graph, costs: Costs, instructions: Sequence[Instruction], spare_bytes: Bytes) -> float:
+def _hidden_s(graph: Graph, costs: Costs, instructions: Sequence[Instruction], spare_bytes: Sequence[int]) -> float:
     messages, compute_s = list[Message](), [0.0] * len(instructions)
     awaited, senders = dict[int, int](), dict[int, int]()
     for moment, each in enumerate(instructions):

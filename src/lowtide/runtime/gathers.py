@@ -32,4 +32,4 @@ def planned_turns(graph: FlatGraph, schedule: Schedule, room_bytes: int, has_are
         sizes_bytes = graph.sizes_bytes[structure.storages[lives.values[heads := lives.heads]]]
         live = live_bytes(lives.born[heads], lives.last[heads], sizes_bytes, count)[1:-1] + schedule.workspaces_bytes
         spare_bytes += live.max() - live
-    return list(map(Planned, names, link.starts(messages, compute_s, spare_bytes)))
+    return list(map(Planned, names, link.starts(messages, compute_s, spare_bytes.tolist())))
