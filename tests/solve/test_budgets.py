@@ -1,5 +1,6 @@
 from dataclasses import replace
 from fractions import Fraction
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,7 @@ from lowtide.core.costs import Transfers
 from lowtide.core.errors import BudgetError
 from lowtide.core.graph import Role
 from lowtide.core.plan import Action
-from lowtide.core.simulate import added_s, eager_plan
+from lowtide.core.simulate import added_s, eager_plan, run_instructions, with_instructions
 from lowtide.planning.plan import solved
 from lowtide.planning.refusal import refusal
 from lowtide.planning.request import ArenaKind, PlanRequest, Target
@@ -169,3 +170,38 @@ def test_a_search_that_is_cut_short_does_not_refuse_what_a_greedy_plan_meets(mon
     check(graph, found, costs, 40 * 1024)
     (solve,) = (each for each in found.solves if each.problem == "remat")
     assert solve.objective == pytest.approx(sum(added_s(graph, costs, found.instructions)))
+
+
+def test_a_search_that_is_cut_short_may_have_put_off_a_read_until_after_a_write_in_place(monkeypatch):
+    """As for ReLU6, whose input is copied for the backward and then overwritten."""
+    builder = Builder()
+    (made,) = builder.run([given := builder.value(64, Role.INPUT)], [1024])
+    (copy,) = builder.run([made], [1024])
+    (clamped,) = builder.run(writes=[made])
+    graph, costs = problem = builder.finish([given, *builder.run([clamped, copy], [64])])
+
+    def puts_it_off(self, budget_bytes, limits):
+        limits.note_cut()
+        late = with_instructions(graph, costs, self.ordered, run_instructions(costs, [0, 2, 0, 1, 3]))
+        check(graph, late, costs)
+        return late
+
+    monkeypatch.setattr("lowtide.solve.budgets._BudgetSearch.within", puts_it_off)
+    assert [each.index for each in plan_for(problem, 4096, 1).instructions] == [0, 1, 2, 3]
+
+
+@settings(max_examples=25)
+@given(problems(60), st.floats(0, 1))
+def test_the_lowest_plan_can_be_loosened_to_any_budget_above_it(problem, share):
+    graph, costs = problem
+    lowest = plan_for(problem, Budget(lowest=True), 0.2)
+    budget_bytes = lowest.promise_bytes + int(share * lowest.eager_peak_bytes) + 1
+
+    def cut_short(self, budget_bytes, limits):
+        limits.note_cut()
+        return lowest
+
+    with mock.patch("lowtide.solve.budgets._BudgetSearch.within", cut_short):
+        found = plan_for(problem, budget_bytes, 1)
+    check(graph, found, costs, budget_bytes)
+    assert found.time_s <= lowest.time_s

@@ -19,7 +19,7 @@ from lowtide.core.waiting import charged
 from lowtide.solve import address
 from lowtide.solve.limits import WORK_PER_S, Limits
 from lowtide.solve.order import reorder
-from lowtide.solve.quick.greedy import replanned
+from lowtide.solve.quick.greedy import reads_late, replanned
 from lowtide.solve.relax import relaxed
 from lowtide.solve.remat import NEGLIGIBLE_SAVING, Levers, Search
 from lowtide.solve.tradeoff import fastest, lowest, recorded, with_ilps
@@ -150,10 +150,15 @@ class _BudgetSearch:
         if not self.searches or limits.only_ilps or most_s <= self.costs.total_s:
             return plan
         bare, search = _without_addresses(self.graph, self.costs, plan), self.searches[-1]
-        passes = [relaxed] * (plan.promise_bytes <= _SNUG * budget_bytes) + [replanned] * search.levers.recompute
+        is_loose = plan.promise_bytes <= _SNUG * budget_bytes
+        ordered = self.ordered if reads_late(self.graph, bare) else bare
         for room in _LOOSE_GAP_ROOMS:
-            terms = self.graph, self.costs, bare, int(budget_bytes * (1 - room * self.placing))
-            found = min(filter(None, (each(*terms) for each in passes)), key=lambda each: each.time_s, default=None)
+            limit_bytes = int(budget_bytes * (1 - room * self.placing))
+            plans = (
+                relaxed(self.graph, self.costs, bare, limit_bytes) if is_loose else None,
+                replanned(self.graph, self.costs, ordered, limit_bytes) if search.levers.recompute else None,
+            )
+            found = min(filter(None, plans), key=lambda each: each.time_s, default=None)
             if found is None or found.time_s >= most_s:
                 break
             found = self.placed(

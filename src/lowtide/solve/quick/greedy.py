@@ -55,8 +55,18 @@ def recomputing(
     return None if count == NONE else runs[:count].copy()
 
 
+def reads_late(graph: Graph, plan: Plan) -> bool:
+    """Some first run reads a value that was destroyed and made again. Its first runs alone are then no valid order."""
+    destroyed = set[int]()
+    for index in dict.fromkeys(each.index for each in plan.instructions if each.action is Action.RUN):
+        if not destroyed.isdisjoint(graph.operators[index].reads):
+            return True
+        destroyed.update(old for old, _ in graph.operators[index].writes)
+    return False
+
+
 def replanned(graph: Graph, costs: Costs, plan: Plan, limit_bytes: int) -> Plan | None:
-    """An unplaced plan with the same first runs, and no spills."""
+    """An unplaced plan with the same first runs, and no spills. `plan` must not read late."""
     order = np.fromiter(dict.fromkeys(each.index for each in plan.instructions if each.action is Action.RUN), np.int32)
     sizes_bytes = np.array([storage.size_bytes for storage in graph.storages], np.int64)
     workspaces_bytes = np.array([cost.workspace_bytes for cost in costs.operators], np.int64)
