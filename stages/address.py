@@ -7,12 +7,12 @@ from lowtide.formats.files import write_plan
 from lowtide.solve.address import place
 from stages.common import Done, Record, continue_from, cores, refusing
 from stages.schema import settings
-from stages.solving import limits, times_of
+from stages.solving import limits, planned_costs, times_of
 
 
 def solve(record: Record) -> Done:
     graph = record.graph()
-    costs, ordered = record.costs(graph), record.plan(graph, "reorder")
+    costs, ordered = planned_costs(record, graph), record.plan(graph, "reorder")
     plan = place(graph, costs, ordered, allowed := replace(limits(), address_gap=settings().address.gap))
     write_plan(record.path("address"), graph, costs, plan)
     summary = f"{format_bytes(plan.promise_bytes)}, {plan.fragmentation:.2%} of it gaps"

@@ -10,7 +10,7 @@ from lowtide.core.graph import Graph, Tiling
 from lowtide.formats import files
 from lowtide.formats.records import from_json, to_json
 from lowtide.planning.plan_files import read_outcome
-from lowtide.planning.request import Outcome, Target
+from lowtide.planning.request import Outcome
 from lowtide.report.case import Tradeoff
 from stages.common import Record, reading
 from stages.finished import digest
@@ -35,7 +35,7 @@ def outcomes_of(record: Record, graph: Graph, costs: Costs, names: Iterable[str]
     @cache
     def in_tiles(tiling: Tiling | None) -> tuple[Graph, Costs]:
         if tiling is None:
-            return graph, Target.named(costs.device).completed(graph, costs)
+            return graph, costs
         graph_path, costs_path = tiled_paths(record, tiling)
         return (tiled := files.read_graph(graph_path)), files.read_costs(costs_path, tiled)
 

@@ -9,14 +9,14 @@ from lowtide.planning.sweep import sweep
 from stages.common import Done, Record, Refusal, continue_from, cores, refusing
 from stages.points import swept_costs, tiled_paths
 from stages.schema import settings
-from stages.solving import limits, times_of
+from stages.solving import limits, planned_costs, times_of
 
 
 def solve(record: Record) -> Done:
     graph, chosen = record.graph(), settings().remat_spill
     if "tiles" in chosen.levers:
         _require_torch()
-    costs, ordered = swept_costs(record.costs(graph)), record.plan(graph, "reorder")
+    costs, ordered = swept_costs(planned_costs(record, graph)), record.plan(graph, "reorder")
     allowed = replace(limits(), overhead_gap=chosen.gap, address_gap=settings().address.gap)
     swept, tradeoffs, times_s = sweep(graph, costs, ordered, chosen.savings, allowed, chosen.levers), [], {}
     for lever, point in ((lever, point) for lever, points in swept.items() for point in points):

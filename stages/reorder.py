@@ -8,12 +8,12 @@ from lowtide.formats.files import write_plan
 from lowtide.solve.order import reorder
 from stages.common import Done, Record, continue_from, cores, refusing
 from stages.schema import settings
-from stages.solving import limits, times_of
+from stages.solving import limits, planned_costs, times_of
 
 
 def solve(record: Record) -> Done:
     graph, chosen = record.graph(), settings().reorder
-    costs, allowed = record.costs(graph), replace(limits(), order_gap=chosen.gap)
+    costs, allowed = planned_costs(record, graph), replace(limits(), order_gap=chosen.gap)
     plan = reorder(graph, costs, allowed) if chosen.enabled else eager_plan(graph, costs)
     write_plan(record.path("reorder"), graph, costs, plan)
     proof = "".join(f", within {solved.gap:.2%} of the bound" for solved in plan.solves)

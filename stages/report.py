@@ -46,6 +46,7 @@ from stages.common import (
 from stages.inputs import ask_for_another_try
 from stages.points import outcomes_of, swept_costs, tradeoffs_of
 from stages.schema import settings
+from stages.solving import planned_costs
 
 _EXPORTS = RESULTS / "cases"
 
@@ -58,7 +59,7 @@ def gather(record: Record) -> CaseResult:
     if left["load"].failed_in:
         return CaseResult(*named)
     graph, tradeoffs = record.graph(), tradeoffs_of(record)
-    costs = None if left["profile"].failed_in else swept_costs(record.costs(graph))
+    costs = None if left["profile"].failed_in else swept_costs(planned_costs(record, graph))
     outcomes = outcomes_of(record, graph, costs, (point.name for point in tradeoffs)) if costs else {}
     with reading():
         runs = {name: from_json(Verification, run, record.label) for name, run in _verified(record, "runs").items()}

@@ -8,11 +8,12 @@ from stages.cases import case_of, spec_of
 from stages.common import Done, Record, continue_from, refusing, require_torch
 from stages.points import outcomes_of, tradeoffs_of
 from stages.schema import settings
+from stages.solving import planned_costs
 
 
 def run(record: Record) -> Done:
     graph, chosen, points = record.graph(), settings().verify, tradeoffs_of(record)
-    costs = record.costs(graph)
+    costs = planned_costs(record, graph)
     plans = (
         {"order": Outcome(graph, costs, record.plan(graph, "address"))} if record.as_left_by("address").found else {}
     )

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from lowtide.planning.request import GPU_OWN_BYTES
 from stages.scratch import copy_project
 from tests.report.browser import browser, show, words  # noqa: F401 (fixtures)
 
@@ -142,13 +143,18 @@ def test_the_page_shows_the_tables_figures_the_real_runs_and_the_failure(first_r
     assert "absent" in tab.inner_text("#chosen pre")
 
 
-def test_a_page_from_estimated_costs_calls_nothing_measured_or_simulated(first_run, show, tmp_path):  # noqa: F811
+def test_a_run_for_sharded_gpus_that_are_not_there_calls_nothing_measured_or_simulated(first_run, show, tmp_path):  # noqa: F811
     folder = shutil.copytree(first_run[0], tmp_path / "project", symlinks=True)
     changes = "profile.costs=estimate", "verify.enabled=false", "remat_spill.levers=[remat]"
-    python(folder, "stages.compose", "model=[tiny]", *SETTINGS, *changes)
-    for stage in ("profile", "reorder", "address", "remat_spill", "verify"):
+    sharded = "device=cuda", "ranks=4", "shard=true", "link_rate=50"
+    python(folder, "stages.compose", "model=[tiny]", *SETTINGS, *changes, *sharded)
+    for stage in ("load", "profile", "reorder", "address", "remat_spill", "verify"):
         python(folder, f"stages.{stage}", "tiny")
     python(folder, "stages.report")
+    row = rows(folder)["tiny"]
+    assert (row["ranks"], row["shard"], float(row["link_rate"])) == ("4", "True", 50)
+    peaks_gib = (float(row[f"{name}.peak_mem_usage"]) for name in ("simulated", "node_ordering", "address_generation"))
+    assert all(each * 2**30 > GPU_OWN_BYTES for each in peaks_gib)
     tab = show((folder / "results/report.html").read_text("utf-8"), phone=True)
     assert set(tab.locator(":is(figcaption, .lead) .tag").all_inner_texts()) == {"estimated"}
     assert "No plan of this case was run beside eager" in tab.inner_text("#chosen")
