@@ -5,7 +5,6 @@
 
 import argparse
 import resource
-import subprocess
 import time
 from contextlib import suppress
 
@@ -19,16 +18,21 @@ _SAMPLE_S = 0.25
 
 
 def repro() -> tuple[float, int]:
-    """Seconds, and the most that all its processes held together. Pages that they share count for each."""
+    """Seconds, and the most that all its processes held together. Pages that they share count for each.
+
+    A run that fails still says what it took, since one failed case makes the whole run end with an error.
+    """
     start_s, peak_bytes = time.monotonic(), 0
     run = psutil.Popen(["dvc", "repro"])
     while run.poll() is None:
         with suppress(psutil.Error):
             peak_bytes = max(peak_bytes, sum(each.memory_info().rss for each in (run, *run.children(recursive=True))))
         time.sleep(_SAMPLE_S)
+    taken_s = time.monotonic() - start_s
+    peak_bytes = max(peak_bytes, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
     if run.returncode:
-        raise subprocess.CalledProcessError(run.returncode, "dvc repro")
-    return time.monotonic() - start_s, max(peak_bytes, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+        raise SystemExit(f"dvc repro failed, after {taken_s / 60:.1f} minutes and {format_bytes(peak_bytes)}")
+    return taken_s, peak_bytes
 
 
 if __name__ == "__main__":
