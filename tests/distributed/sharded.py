@@ -262,10 +262,32 @@ def a_refusal_on_one_rank_is_raised_on_all_and_changes_no_shard():
         step = partial(clipped, model, optimizer)
         step(*first)
         if is_refused:
-            with pytest.raises(lowtide.BudgetError, match="no plan"):
+            with pytest.raises(lowtide.BudgetError, match="no plan") as refusal:
                 lowtide.optimize(step, model, optimizer, budget=1000 if RANK else "1GiB", timeout=0.1)(*second)
+            assert str(refusal.value).count("as before the call") == 1
         found.append(seen(step(*second), model.state_dict(), optimizer.state_dict()))
     assert_same(*found)
+
+
+@scenario
+def the_budget_that_a_refusal_names_will_do_with_no_room_for_gathers():
+    options = {"step": unclipped, "inputs": partial(data, (64, 64)), "optimizer": torch.optim.SGD}
+    with pytest.raises(lowtide.BudgetError) as refusal:
+        as_plain(budget=1000, **options)
+    least_bytes = refusal.value.minimum_bytes
+    step = as_plain(budget=least_bytes, **options)
+    assert step.plan.arena_peak_bytes <= least_bytes
+
+
+@scenario
+def a_model_that_is_sharded_too_late_or_not_passed_is_refused():
+    model = nn.Sequential(nn.Linear(130, 130), nn.Linear(130, 5))
+    step = lowtide.optimize(model, model)
+    optimizer = torch.optim.SGD(sharded(model).parameters())
+    with pytest.raises(lowtide.CaptureError, match="Shard the model first"):
+        step(torch.ones(2, 130))
+    with pytest.raises(lowtide.CaptureError, match="not passed"):
+        lowtide.optimize(partial(unclipped, model, optimizer), optimizer)
 
 
 @scenario

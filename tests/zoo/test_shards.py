@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from lowtide.core.costs import estimate
 from lowtide.core.errors import InputError
 from lowtide.core.graph import GATHER, Role
+from lowtide.solve.homes import choices_in
 from lowtide.zoo.load import load
 from lowtide.zoo.spec import Case, ModelSpec
 
@@ -25,6 +28,13 @@ def test_a_rank_holds_its_share_and_does_all_the_arithmetic(device):
     assert sum(each.flops for each in own.operators) == sum(each.flops for each in whole.operators)
     targets = [each.target for each in own.operators]
     assert (targets.count(GATHER), targets.count("distributed.reduce_scatter")) == (2 * 9 + 2, 3)
+
+
+def test_shards_stay_on_the_device_as_in_a_real_run():
+    wide = replace(SPEC, options=SPEC.options | {"vocab_size": 50_000})
+    whole, own = (load(wide, Case(seq_len=8, optimizer="adamw", ranks=2, shard=shard)) for shard in (False, True))
+    assert choices_in(whole).possible and not choices_in(own).possible
+    assert not any(each.spillable for each in own.storages if each.role is Role.PARAMETER)
 
 
 def test_frozen_weights_are_gathered_and_not_reduced():

@@ -218,7 +218,8 @@ class _Builder:
         for member, entries, parameter in zip(call.members, node.form.state, update.parameters, strict=True):
             own = replace(call, members=(member,))
             operands = list(dict.fromkeys(self._storage(view.value) for view in views(own)))
-            name, device = self._storages[operands[0]].name, member.parameter.layout.device
+            name = self._storages[operands[0]].name or self.segment.declared.names.get(id(parameter), "")
+            device = member.parameter.layout.device
             numbers = [None if entry.operand is None else node.operands[entry.operand] for entry in entries]
             state = [
                 self._slot(StateSlot(update.optimizer, parameter, key), size_bytes, number, f"{name}.{key}", device)

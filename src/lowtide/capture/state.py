@@ -114,6 +114,7 @@ class Declared:
 
     @cached_property
     def names(self) -> dict[int, str]:
-        """By the id of a parameter or buffer."""
+        """By the id of a parameter or buffer, or of this rank's part of one."""
         named = [pair for root, at in self._prefixed for pair in (*root.named_parameters(at), *root.named_buffers(at))]
+        named += [(name, private.local_of(tensor)) for name, tensor in named if self.has_shards]
         return {id(tensor): name for name, tensor in reversed(named)}

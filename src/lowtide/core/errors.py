@@ -10,11 +10,14 @@ class LowtideError(Exception):
     exit_code = 2
     is_on_all_ranks = True
     """False if some ranks of the step have not heard of it."""
+    is_from_another_rank = False
+    """That rank is raising it, so this one must too."""
     may_have_updated = False
     """A part of the call that it has ended was not taken back, and may have changed weights."""
 
     def add(self, sentence: str) -> None:
-        self.args = (f"{str(self).rstrip('.')}. {sentence}", *self.args[1:])
+        if sentence not in str(self):  # another rank may have said it
+            self.args = (f"{str(self).rstrip('.')}. {sentence}", *self.args[1:])
 
 
 class InputError(LowtideError, ValueError):

@@ -227,6 +227,11 @@ class Graph:
         return sum(self.storages[at].size_bytes for at in lasting.intersection(self.homes.storages))
 
     @cached_property
+    def has_gathers(self) -> bool:
+        """It is one rank's part of a sharded step."""
+        return any(operator.target == GATHER for operator in self.operators)
+
+    @cached_property
     def producers(self) -> dict[int, int]:
         """The operator that makes each value, in place or not."""
         return {value: index for index, operator in enumerate(self.operators) for value in operator.results}

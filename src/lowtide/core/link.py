@@ -54,7 +54,7 @@ def starts(messages: Sequence[Message], compute_s: Sequence[float], spare_bytes:
 
 def with_link(graph: Graph, costs: Costs, plan: Plan) -> Plan:
     """Its times without what runs beside compute. Eager's gathers have all the room that they want."""
-    if not costs.transfers.can_hide or not any(each.target == GATHER for each in graph.operators):
+    if not costs.transfers.can_hide or not graph.has_gathers:
         return plan
     live = live_bytes(blocks(graph, plan.instructions), len(plan.instructions))
     room_bytes = sum(each.size_bytes for each in graph.storages if each.name == ROOM)

@@ -209,8 +209,10 @@ class StoreAgreement(Agreement):
         if refusals := [(rank, each) for rank, each in notes if "refusal" in each]:
             self._all_refused = True
             rank, worst = max(refusals, key=lambda pair: pair[1]["minimum_bytes"] or 0)
-            text = f"on rank {rank}: {worst['refusal']}"
-            raise CaptureError(text) if worst["minimum_bytes"] is None else BudgetError(text, worst["minimum_bytes"])
+            text, minimum_bytes = f"on rank {rank}: {worst['refusal']}", worst["minimum_bytes"]
+            error = CaptureError(text) if minimum_bytes is None else BudgetError(text, minimum_bytes)
+            error.is_from_another_rank = True
+            raise error
         return notes
 
     def _exchange(self, note: dict[str, Any], timeout_s: float) -> list[tuple[int, dict[str, Any]]] | None:

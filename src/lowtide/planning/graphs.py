@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from lowtide.capture.builder import Links, StateSlot, build_graph
 from lowtide.capture.optimizers import future_state
 from lowtide.capture.segment import Node, Segment
-from lowtide.core.graph import GATHER, Graph, Role, Storage, allocation_bytes
+from lowtide.core.graph import Graph, Role, Storage, allocation_bytes
 from lowtide.core.link import ROOM
 from lowtide.device.find import require_device
 from lowtide.ir.calls import UPDATE
@@ -20,7 +20,7 @@ def graph_of(
 ) -> tuple[Graph, Links]:
     graph, links = build_graph(segment, nodes, kept, name, assumed_gpu)
     graph = rewrite(graph, links.commits, links.large_writes)
-    if segment.ahead_bytes and any(operator.target == GATHER for operator in graph.operators):
+    if segment.ahead_bytes and graph.has_gathers:
         size_bytes = allocation_bytes(segment.ahead_bytes, graph.device)
         graph = _with_resident(graph, Storage(size_bytes, Role.BUFFER, ROOM, spillable=False))
     return graph, links

@@ -70,6 +70,8 @@ class Planner:
         self._tilings: dict[str, list[Tiling | None]] = {}
         """By the family of a whole graph, the latest first."""
         self.quick = QuickTier(options, self._peaks, self.profiler)
+        self.has_room_ahead = True
+        """For gathers in flight. False once a plan has fitted only without that."""
 
     def change(self, **changes: Any) -> None:
         """The budget, or whether it spills. What was measured is kept."""

@@ -72,7 +72,8 @@ def obstacle(outcome: Outcome, spill: bool, line_of: LineOf) -> str:
     what = f"{'one tile of ' * is_tile}a {view.layout.dtype} {role}{',' * is_tile} of shape {list(view.layout.shape)}"
     text = f"{floor.reason}. Its largest tensor is {what}"
     if storage.size_bytes > 1.1 * view.layout.span_bytes:
-        bucket = ", such as a bucket of DDP's, which bucket_cap_mb sets" * (storage.role is Role.GRADIENT)
+        is_bucket = storage.role is Role.GRADIENT and any(each.communicates for each in graph.operators)
+        bucket = ", such as a bucket of DDP's, which bucket_cap_mb sets" * (is_bucket and not graph.has_gathers)
         text += f", in a storage of {format_bytes(storage.size_bytes)}{bucket}"
     if line := maker and line_of(maker):
         source = linecache.getline(*line).strip()

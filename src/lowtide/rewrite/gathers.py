@@ -9,7 +9,7 @@ from lowtide.rewrite.editor import Editor
 
 def keep_pace(graph: Graph) -> Graph:
     """No first gather comes before its place in the forward, and no backward goes on before its reduction has begun."""
-    if not any(operator.target == GATHER for operator in graph.operators):
+    if not graph.has_gathers:
         return graph
     editor, operators, reduction = Editor(graph), graph.operators, 0
     for at, operator in enumerate(operators):

@@ -3,10 +3,10 @@
 import math
 import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -42,6 +42,7 @@ from lowtide.runtime.programs import Programs
 from lowtide.runtime.speculation import Speculation
 from lowtide.runtime.values import Evaluator
 
+_T = TypeVar("_T")
 _MOST_SHORTAGES = 8
 """How often one call may run out of memory."""
 
@@ -67,6 +68,7 @@ class Execution(FollowedCall):
         agreement: Agreement,
         terms: CallTerms,
         arguments: object,
+        sharded_count: int,
     ) -> None:
         self._terms, self._name, self._continues = terms, terms.name, terms.continues
         self._programs, self._planner, self._agreement = programs, planner, agreement
@@ -75,6 +77,8 @@ class Execution(FollowedCall):
         self._partial_line, self._shortages = "", 0
         # A replay has no Python that could look at a tensor, so only a spill must know who else can.
         judged = arguments if purpose is Purpose.RUN or planner.options.spill or homes.are_in_use() else None
+        self._sharded_count = sharded_count
+        """How many modules were sharded when the step was made."""
         self.shards: Shards | None = None
         self._turns: Turns | None = None
         super().__init__(state, programs.paths, purpose, planner.profiler.max_operator_bytes, math.inf, judged)
@@ -83,12 +87,17 @@ class Execution(FollowedCall):
         super().begin_segment(carried)
         self._programs.note_homes(count_at_home(self.declared))
         if self.declared.has_shards:
-            self.shards = self.shards or Shards(self, fsdp.states_in(self.declared.modules))
-            self.segment.ahead_bytes = self.shards.ahead_bytes(self._planner.budget)
+            self.shards = self.shards or self._new_shards()
+            self.segment.ahead_bytes = self.shards.ahead_bytes(self._planner.budget) * self._planner.has_room_ahead
             self.segment.turns = self._turns = self._turns or Turns(self.shards.sources, self._agreement)
             self.shards.begin_segment()
         self._evaluator = Evaluator(self._planner, self._programs.launches)
         self._speculation = Speculation(self._programs, self.segment, self._evaluator.forget)
+
+    def _new_shards(self) -> Shards:
+        if len(states := fsdp.states_in(self.declared.modules)) != self._sharded_count:
+            raise CaptureError("fully_shard was applied after lowtide.optimize. Shard the model first")
+        return Shards(self, states)
 
     def call(
         self,
@@ -199,9 +208,22 @@ class Execution(FollowedCall):
             values = self._evaluator.at_hand(self.segment, used)
             while values is None:
                 with self._lowering_budget(lambda: self._evaluator.program):
-                    values = self._evaluator.values_for(self.segment, self.checkpoint.applied)
+                    evaluate = partial(self._evaluator.values_for, self.segment, self.checkpoint.applied)
+                    values = self._with_room_if_it_fits(evaluate)
                 self._programs.note_homes(count_at_home(self.declared))
             return values
+
+    def _with_room_if_it_fits(self, plan: Callable[[], _T]) -> _T:
+        """The room for gathers that begin ahead only saves time, so it is never the cause of a refusal."""
+        try:
+            return plan()
+        except BudgetError as error:
+            if not self.segment.ahead_bytes or error.is_from_another_rank:
+                raise
+        self.segment.ahead_bytes = 0
+        found = plan()
+        self._planner.has_room_ahead = False
+        return found
 
     def _meet_new_work(self) -> None:
         """No plan is known for this call, so it may be refused. Measuring needs the room of dropped gradients."""
@@ -306,7 +328,7 @@ class Execution(FollowedCall):
             self.stop()
             self._meet_new_work()
             with charged(Activity.PLANNING):
-                program = self._new_program(part, path_end, program, ranks)
+                program = self._with_room_if_it_fits(partial(self._new_program, part, path_end, program, ranks))
             self._programs.note_homes(count_at_home(self.declared))
             if self._continues and self._planner.budget_bytes:  # the next step would have to fault these pages in again
                 program.carried_bytes = max(program.carried_bytes, self._planner.budget_bytes - program.promise_bytes)
@@ -329,11 +351,14 @@ class Execution(FollowedCall):
         if not known:
             return searched_program(segment, self._name, part, planner, ranks, launches, difference)
         known.saving_s = 0.0
-        with suppress(BudgetError):  # a search that is cut short may miss what the quick plan has found
+        try:
             found = searched_program(segment, self._name, part, planner, ranks, launches, difference)
-            self._programs.drop(known)
-            return found
-        return known
+        except BudgetError as error:
+            if error.is_from_another_rank:
+                raise
+            return known  # a search that is cut short may miss what the quick plan has found
+        self._programs.drop(known)
+        return found
 
     @property
     def budget_bytes(self) -> int | None:

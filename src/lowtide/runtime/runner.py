@@ -12,6 +12,7 @@ import numpy as np
 from torch import distributed, nn
 from torch.optim import Optimizer
 
+from lowtide import private
 from lowtide.capture import patches, trees
 from lowtide.capture.loading import new_tracker
 from lowtide.capture.segment import Purpose
@@ -107,7 +108,9 @@ class Runner:
             self._programs.trim()
             purpose = Purpose.REPLAY if planner.options.static else Purpose.RUN
             planner.account.calls += not terms.continues
-            execution = Execution(self.state, self._programs, planner, purpose, agreement, terms, (args, kwargs))
+            execution = Execution(
+                self.state, self._programs, planner, purpose, agreement, terms, (args, kwargs), len(self._shards)
+            )
             try:
                 if purpose is Purpose.REPLAY:
                     return self._replayed(execution, function, args, kwargs)
@@ -171,6 +174,9 @@ def _refuse_sharded(state: ModulesAndOptimizers) -> None:
     kinds = {kind.__name__ for each in set(map(type, parts)) for kind in each.__mro__}
     if sharded := next((name for kind, name in _SHARDED.items() if kind in kinds), None):
         raise CaptureError(f"{sharded} cannot be planned. {_WAYS}")
+    groups = (group for item in state if isinstance(item, Optimizer) for group in item.param_groups)
+    if any(private.is_dtensor(each) and id(each) not in own for group in groups for each in group["params"]):
+        raise CaptureError("an optimizer has sharded weights of a model that was not passed. Pass it with the state")
 
 
 def _ready_for_shards(states: list[fsdp.State], static: bool, has_replicas: bool) -> Any:

@@ -57,7 +57,7 @@ class Case:
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} is {getattr(self, name)!r}; it must be true or false")
         if self.ranks == 1 and (self.shard or self.link_rate is not None):
-            raise InputError(f"{'sharding' if self.shard else 'a link rate'} needs two ranks or more. Name the ranks")
+            raise InputError(f"{'sharding' if self.shard else 'a link rate'} needs two ranks or more. Set their number")
         if self.link_rate is not None and not (type(self.link_rate) in (int, float) and 0 < self.link_rate < math.inf):
             raise InputError(f"the link rate is {self.link_rate!r}; it must be a positive number of GB/s")
         if self.lora is not None:

@@ -88,7 +88,8 @@ class Fit:
         if late := [name for name, answer in answers.items() if answer.timed_out]:
             notes.append(f"Time ran out for {' and '.join(late)}: a longer --timeout may find a {more}.")
         length = f", sequences of {self.seq_len:,}" if self.seq_len else ""
-        what = f"{self.model}, {self.case['mode']}{length}, within {format_bytes(self.budget_bytes)}"
+        ranks = f", sharded over {self.case['ranks']} ranks" if self.case.get("shard") else ""
+        what = f"{self.model}, {self.case['mode']}{length}{ranks}, within {format_bytes(self.budget_bytes)}"
         title = f"{what}; simulated, costs {' or '.join(bases)}"
         return "\n".join([title, *aligned(rows), *notes])
 

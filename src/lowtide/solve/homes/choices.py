@@ -28,6 +28,8 @@ class HomeChoices:
 
 def choices_in(graph: Graph, roles: dict[int, Role] | None = None, taken: Collection[int] = ()) -> HomeChoices:
     """`roles` has the storages that a real call can move. Otherwise they are told by their own roles."""
+    if graph.has_gathers:  # other ranks may ask for a shard at any moment
+        return HomeChoices()
     lasting = {graph.values[value] for value in graph.outputs} | dropped(graph)
     if roles is None:
         roles = {
